@@ -1,0 +1,139 @@
+// The Python module. Ops check their own shapes and indices; here they give up the GIL and take their device's lock.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "attention.h"
+#include "dispatch.h"
+#include "sampling.h"
+#include "selfcheck.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace drafttree;
+
+namespace {
+
+template <class T, size_t Dimensions>
+using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Ids = std::vector<int>;
+using Values = std::vector<float>;
+
+struct Running {
+  explicit Running(Device& device) : lock(device.mutex) {}
+  nb::gil_scoped_release release;
+  std::lock_guard<std::mutex> lock;
+};
+
+// Binds a function whose first argument is the device.
+template <class Result, class... Arguments>
+auto op(Result (*function)(Device&, Arguments...)) {
+  return [function](Device& device, Arguments... arguments) {
+    const Running running(device);
+    return function(device, arguments...);
+  };
+}
+
+void bind_records(nb::module_& module) {
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, const Array<float, 2>& values) {
+             require(values.shape(0) <= 1 << 28 && values.shape(1) <= 1 << 28, "the array is too large");
+             new (self) Matrix(int(values.shape(0)), int(values.shape(1)));
+             for (int r = 0; r < self->rows(); ++r) {
+               std::copy_n(values.data() + r * values.shape(1), self->columns(), self->row(r));
+             }
+           })
+      .def(
+          "numpy",
+          [](Matrix& self) {
+            return nb::ndarray<nb::numpy, float>(self.row(0), {size_t(self.rows()), size_t(self.columns())},
+                                                 nb::handle(), {self.stride(), 1});
+          },
+          nb::rv_policy::reference_internal);
+
+  nb::class_<Weight>(module, "Weight").def_prop_ro("bytes", &Weight::bytes);
+
+  nb::class_<Norm>(module, "Norm").def("__init__", [](Norm* self, const Array<float, 1>& weight, float epsilon) {
+    new (self) Norm({weight.data(), weight.size()}, epsilon);
+  });
+
+  nb::class_<Cache>(module, "Cache").def(nb::init<int, int, int, bool>()).def_prop_ro("page_bytes", &Cache::page_bytes);
+
+  nb::class_<Layout>(module, "Layout")
+      .def("__init__", [](Layout* self, std::vector<std::tuple<Ids, int, Ids, int>> given) {
+        std::vector<Span> spans;
+        for (auto& [pages, committed, parents, fresh] : given) {
+          spans.push_back({std::move(pages), committed, std::move(parents), fresh});
+        }
+        new (self) Layout(std::move(spans));
+      });
+
+  nb::class_<Rule>(module, "Rule").def(nb::init<int, Ids, float, Ids, Values, float, int, float, float>());
+}
+
+void bind_device(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def("__init__", [](Device* self, const std::string& kernels,
+                          int threads) { new (self) Device(find_kernels(kernels), threads); })
+      .def("read_bandwidth", op(read_bandwidth))
+      .def("pack", op(+[](Device& device, const Array<uint8_t, 1>& source, const std::string& stored, int outputs,
+                          int inputs, const std::string& format, const Values& bias) {
+             return pack_weight(device, std::as_bytes(std::span(source.data(), source.size())), parse_format(stored),
+                                outputs, inputs, parse_format(format), bias);
+           }))
+      .def("embed", op(+[](Device&, const Weight& weight, const Ids& ids) { return embed(weight, ids); }))
+      .def("take", op(+[](Device&, const Matrix& x, const Ids& rows) { return take_rows(x, rows); }))
+      .def("linear",
+           op(+[](Device& device, const Matrix& x, const Weight& weight, const Norm* norm, const Matrix* residual) {
+             const Weight* one[] = {&weight};
+             return std::move(linear(device, x, one, norm, residual).front());
+           }),
+           "x"_a, "weight"_a, "norm"_a.none(), "residual"_a.none())
+      .def("linears",
+           op(+[](Device& device, const Matrix& x, const std::vector<const Weight*>& weights, const Norm* norm) {
+             return linear(device, x, weights, norm, nullptr);
+           }),
+           "x"_a, "weights"_a, "norm"_a.none())
+      .def("gated", op(gated), "x"_a, "gate"_a, "up"_a, "norm"_a.none())
+      .def("grow", op(+[](Device&, Cache& cache, int pages) { cache.grow(pages); }))
+      .def("copy_slots", op(+[](Device& device, Cache& cache, const Ids& sources, const Ids& targets) {
+             cache.copy(device, sources, targets);
+           }))
+      .def("rotation",
+           op(+[](Device&, const Layout& layout, const Values& frequencies) { return rotation(layout, frequencies); }))
+      .def("attend",
+           op(+[](Device& device, const Matrix& queries, const Matrix& keys, const Matrix& values, const Matrix& turns,
+                  Cache& cache, const Layout& layout, int layer, float scale, int window, const Norm* query_norm,
+                  const Norm* key_norm) {
+             return attend(device, queries, keys, values, turns, cache, layout,
+                           {layer, scale, window, query_norm, key_norm});
+           }),
+           "queries"_a, "keys"_a, "values"_a, "turns"_a, "cache"_a, "layout"_a, "layer"_a, "scale"_a, "window"_a,
+           "query_norm"_a.none(), "key_norm"_a.none())
+      .def("rank", op(rank))
+      .def("probabilities", op(probabilities))
+      .def("logprobs", op(logprobs));
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // A daemon thread may still hold a model when Python exits.
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.def("supported_kernels", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  module.def(
+      "self_check", [](const std::string& name) { return self_check(find_kernels(name)); },
+      nb::call_guard<nb::gil_scoped_release>());
+  bind_records(module);
+  bind_device(module);
+}

@@ -1,0 +1,75 @@
+// Pages of keys and values, and the description of a pass over them.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "device.h"
+
+namespace drafttree {
+
+// A page holds kPageTokens slots for every layer and head. Keys are stored [dimension][slot] and values
+// [slot][dimension], so that both of attention's products give each output its own lane.
+class Cache {
+ public:
+  Cache(int layers, int heads, int head_size, bool half);
+
+  int pages() const { return int(pages_.size()); }
+  int value_size() const { return round_up(head_size, kGroup); }
+  size_t page_bytes() const { return size_t(layers) * heads * head_bytes(); }
+  void grow(int pages);
+
+  std::byte* keys(int page, int layer, int head) const {
+    return pages_[page].get() + (size_t(layer) * heads + head) * head_bytes();
+  }
+  std::byte* values(int page, int layer, int head) const {
+    return keys(page, layer, head) + kPageTokens * head_size * item_bytes();
+  }
+
+  // Stores one head's key and value, each already in the cache's precision. A slot is page * kPageTokens + offset.
+  void write(int slot, int layer, int head, const void* key, const void* value);
+
+  // Copies slot sources[i] to targets[i], in order, in every layer.
+  void copy(Device& device, std::span<const int> sources, std::span<const int> targets);
+
+  const int layers, heads, head_size;
+  const bool half;
+
+ private:
+  size_t item_bytes() const { return half ? 2 : 4; }
+  size_t head_bytes() const { return kPageTokens * size_t(head_size + value_size()) * item_bytes(); }
+  void put(int slot, int layer, int head, const std::byte* key, size_t key_stride, const void* value);
+
+  Arena arena_;
+  std::vector<std::shared_ptr<std::byte>> pages_;
+};
+
+// One sequence's part in a pass. Its first `committed` slots are plain text. Tentative nodes follow, parents before
+// children, and the last `fresh` of them are this pass's rows. With 5 committed and parents [-1, 0, 0, 1]:
+//
+//   slot       5  6  7  8
+//   position   5  6  6  7      slot 8 sees slots 0 to 6, and itself
+struct Span {
+  std::vector<int> pages;
+  int committed;
+  std::vector<int> parents;
+  int fresh;
+
+  int parent(int slot) const { return committed + parents[slot - committed]; }
+  int cache_slot(int slot) const { return pages[slot / kPageTokens] * kPageTokens + slot % kPageTokens; }
+};
+
+struct Layout {
+  struct Row {
+    int span, slot, position;
+    int straight;  // The row sees slots [0, straight), and then only its ancestors.
+  };
+
+  explicit Layout(std::vector<Span> spans);
+
+  std::vector<Span> spans;
+  std::vector<Row> rows;
+  int pages_needed = 0;
+};
+
+}  // namespace drafttree

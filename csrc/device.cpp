@@ -1,0 +1,25 @@
+#include "device.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+namespace drafttree {
+
+double read_bandwidth(Device& device, size_t size) {
+  constexpr size_t kPiece = 1 << 20;
+  require(size >= kPiece && size <= size_t{1} << 36, "the size to read must be between 1 MiB and 64 GiB");
+  const int pieces = int(size / kPiece);
+  const auto data = Arena().take(size);
+  device.pool.run(pieces, [&](int piece, int) { std::memset(data.get() + piece * kPiece, 1, kPiece); });
+  std::array<double, 5> seconds;
+  for (double& taken : seconds) {
+    const auto start = std::chrono::steady_clock::now();
+    device.pool.run(pieces, [&](int piece, int) { device.kernels.read(data.get() + piece * kPiece, kPiece); });
+    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::sort(seconds.begin(), seconds.end());
+  return double(pieces * kPiece) / seconds[seconds.size() / 2];
+}
+
+}  // namespace drafttree

@@ -1,0 +1,98 @@
+// The table of kernels that each instruction set fills in, and the plain records that they take.
+// This header is compiled under every set of flags, so it holds no code that the linker could merge.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace drafttree {
+
+constexpr int kGroup = 32;       // Inner indices per step of a matmul. Every width is padded to this.
+constexpr int kPageTokens = 32;  // Slots in one page of the KV cache.
+
+// How weights are held. `weight.h` describes the bytes.
+enum class Format { F32, F16, BF16, Int8 };
+constexpr int kFormats = 4;
+
+// How a matmul reads its activations. The format and the instruction set decide it, never the row count.
+enum class Encoding {
+  F32,
+  BF16,
+  Bytes,        // ByteGroup
+  PairedBytes,  // ByteGroup, scaled so that neighbours also sum to at most 127
+};
+constexpr int kEncodings = 4;
+
+struct ByteGroup {
+  int8_t values[kGroup];
+  float scale;
+  float total;  // scale * sum of values, which a weight's zero point or offset multiplies
+};
+
+// What happens to a sum on its way out: bias, then activation, then `times`, then `plus`.
+struct Finish {
+  const float* bias = nullptr;
+  bool silu = false;
+  const float* times = nullptr;  // Laid out like the output.
+  const float* plus = nullptr;   // Laid out like the output.
+};
+
+// A few rows of activations against one panel of output columns.
+struct Tile {
+  const std::byte* panel;
+  const std::byte* inputs;  // [group][row], in the format's encoding
+  int rows;
+  int groups;
+  const std::byte* prefetch;  // Weights that will be needed next...
+  size_t prefetch_step;       // ...and how many bytes of them to ask for per group.
+  float* out;
+  size_t out_stride;
+  Finish finish;
+};
+
+struct Matmul {
+  void (*tile)(const Tile&);
+  int max_rows;
+  Encoding encoding;
+};
+
+// out[r][c] += sum over i, in order, of left[r][i] * right[i][c]. `right` is part of a cache page.
+struct Product {
+  const float* left;
+  size_t left_stride;
+  const std::byte* right;
+  bool half;  // fp16 rather than fp32
+  int rows, inner, columns;
+  float* out;
+  size_t out_stride;
+  bool fresh;                 // Start from zero rather than from `out`.
+  const std::byte* prefetch;  // The next `right`.
+};
+
+// Unless stated, `size` is a multiple of kGroup.
+struct Kernels {
+  const char* name;
+  int lanes;
+  int panel_columns;
+  Matmul matmul[kFormats];
+  void (*encode)(Encoding, const float* row, int groups, std::byte* out, size_t group_stride);
+  // The mean is over `count` values; the rest of `size` is zero padding.
+  void (*rms_norm)(const float* row, const float* weight, float epsilon, int count, int size, float* out);
+  // Rotates pairs (i, i + half) and scales them. `turn` holds `half` cosines, then `half` sines. Any size.
+  void (*rotate)(const float* head, const float* turn, int half, float scale, float* out);
+  void (*to_half)(const float* values, int size, uint16_t* out);
+  void (*product)(const Product&);
+  float (*maximum)(const float* values, int size);
+  // out = exp((values - shift) * scale). Returns their sum.
+  float (*exponentiate)(const float* values, int size, float shift, float scale, float* out);
+  // sums[i % lanes] = the sum, in order, of values[i]. `size` is a multiple of `lanes`.
+  void (*lane_sums)(const float* values, int size, float* sums);
+  // values[i] += scale * gumbel(key, i). A value at or below `floor` may be left as it is.
+  void (*add_noise)(float* values, int size, uint64_t key, float scale, float floor);
+  // The first index from `start` whose value exceeds `threshold`, or `size`.
+  int (*find_above)(const float* values, int start, int size, float threshold);
+  // Reads memory as fast as possible. `size` is a multiple of 4096.
+  uint32_t (*read)(const std::byte* data, size_t size);
+};
+
+}  // namespace drafttree

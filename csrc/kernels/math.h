@@ -1,0 +1,34 @@
+// Exponential and logarithm, to a few units in the last place. A lane's result depends on that lane alone.
+#pragma once
+
+// Exactly 0 below -80, which makes masked keys vanish and keeps subnormals out of later products.
+INLINE Floats exp(Floats x) {
+  const Floats bounded = smaller(splat(80.0f), larger(splat(-80.0f), x));
+  const Ints power = round_to_ints(bounded * 1.44269504f);
+  // ln 2 in two parts, the first short enough for its product to be exact.
+  const Floats rest =
+      fma(to_floats(power), splat(2.12194440e-4f), fma(to_floats(power), splat(-0.693359375f), bounded));
+  Floats series = splat(1.0f / 5040);
+  constexpr float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLL for (float term : terms)
+    series = fma(series, rest, splat(term));
+  return x < -80.0f ? Floats{} : series * (Floats)((Words)(power + 127) << 23);
+}
+
+// log((1 + s) / (1 - s)), for |s| up to 0.18.
+INLINE Floats log_ratio(Floats s) {
+  Floats series = splat(2.0f / 9);
+  constexpr float terms[] = {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f};
+  UNROLL for (float term : terms)
+    series = fma(series, s * s, splat(term));
+  return series * s;
+}
+
+// For positive, normal x.
+INLINE Floats log(Floats x) {
+  const Ints power = ((Ints)x - 0x3f3504f3) >> 23;  // Leaves a mantissa between sqrt(1/2) and sqrt(2).
+  const Floats mantissa = (Floats)((Words)x - ((Words)power << 23));
+  return fma(to_floats(power), splat(0.693147181f), log_ratio((mantissa - 1.0f) / (mantissa + 1.0f)));
+}
+
+INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }

@@ -1,0 +1,94 @@
+// Matmul over fp32, fp16 and bf16 weights.
+#pragma once
+
+// A reader gives the weights of inner index `i` (within a pair that starts at `pair`) for vector `c` of the panel.
+struct ReadF32 {
+  static constexpr size_t kPairBytes = 8 * kPanel;
+  static INLINE Floats read(const std::byte* pair, int i, int c) {
+    return load<Floats>(pair + (i * kPanelVectors + c) * kVectorBytes);
+  }
+};
+
+struct ReadF16 {
+  static constexpr size_t kPairBytes = 4 * kPanel;
+  static INLINE Floats read(const std::byte* pair, int i, int c) {
+    return load_half(pair + (i * kPanelVectors + c) * kVectorBytes / 2);
+  }
+};
+
+struct ReadBF16 {
+  static constexpr size_t kPairBytes = 4 * kPanel;
+  static INLINE Floats read(const std::byte* pair, int i, int c) {
+    const Words both = load<Words>(pair + c * kVectorBytes);
+    return (Floats)(i ? both & 0xffff0000u : both << 16);
+  }
+};
+
+template <class Reader>
+struct Widening {
+  static constexpr int kRows = kFloatRows;
+  static constexpr Encoding kEncoding = Encoding::F32;
+  static constexpr size_t kPairBytes = Reader::kPairBytes, kInputBytes = 4;
+
+  template <int Rows>
+  static INLINE void add_pair(Floats (&sums)[Rows][kPanelVectors], const std::byte* pair, const std::byte* inputs) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      Floats weights[kPanelVectors];
+      UNROLL for (int c = 0; c < kPanelVectors; ++c)
+        weights[c] = Reader::read(pair, i, c);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats input = splat(load<float>(inputs + (r * kGroup + i) * kInputBytes));
+        UNROLL for (int c = 0; c < kPanelVectors; ++c)
+          sums[r][c] = fma(weights[c], input, sums[r][c]);
+      }
+      asm("" ::: "memory");  // Read a pair again for its second half: a full tile has no register to keep it in.
+    }
+  }
+};
+
+#ifdef DRAFTTREE_BF16
+struct BFloatPairs {
+  static constexpr int kRows = kFloatRows;
+  static constexpr Encoding kEncoding = Encoding::BF16;
+  static constexpr size_t kPairBytes = ReadBF16::kPairBytes, kInputBytes = 2;
+
+  template <int Rows>
+  static INLINE void add_pair(Floats (&sums)[Rows][kPanelVectors], const std::byte* pair, const std::byte* inputs) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Words input = splat(load<uint32_t>(inputs + r * kGroup * kInputBytes));
+      UNROLL for (int c = 0; c < kPanelVectors; ++c) {
+        sums[r][c] = dot_bfloats(sums[r][c], load<Words>(pair + c * kVectorBytes), input);
+      }
+    }
+  }
+};
+#else
+using BFloatPairs = Widening<ReadBF16>;
+#endif
+
+template <class Pairs>
+struct FloatKernel : Pairs {
+  template <int Rows>
+  static void run(const Tile& tile) {
+    Floats sums[Rows][kPanelVectors];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int c = 0; c < kPanelVectors; ++c)
+        sums[r][c] = Floats{};
+    }
+    const std::byte *weights = tile.panel, *inputs = tile.inputs, *ahead = tile.prefetch;
+    const size_t step = tile.prefetch_step / (kGroup / 2);
+    for (int group = tile.groups; group > 0; --group, inputs += Rows * kGroup * Pairs::kInputBytes) {
+      _Pragma("GCC unroll 2") for (int i = 0; i < kGroup; i += 2, weights += Pairs::kPairBytes, ahead += step) {
+        UNROLL for (size_t line = 0; line < Pairs::kPairBytes; line += 64)
+          __builtin_prefetch(ahead + line, 0, 2);
+        Pairs::add_pair(sums, weights, inputs + i * Pairs::kInputBytes);
+      }
+    }
+    Floats done[Rows * kPanelVectors];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int c = 0; c < kPanelVectors; ++c)
+        done[r * kPanelVectors + c] = sums[r][c];
+    }
+    finish_tile(tile, done);
+  }
+};

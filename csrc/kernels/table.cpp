@@ -1,0 +1,57 @@
+// The one kernel source. It is compiled once per instruction set, with DRAFTTREE_ISA naming the set and
+// DRAFTTREE_SIMD its primitives. All of it has internal linkage and none of it uses the standard library:
+// a shared inline function could otherwise carry AVX-512 code onto a processor without it.
+#include "../half.h"
+#include "../kernels.h"
+
+#if defined(DRAFTTREE_EMULATE)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#elif defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define QUOTE_(text) #text
+#define QUOTE(text) QUOTE_(text)
+
+namespace drafttree {
+namespace {
+
+// clang-format off
+#include QUOTE(../simd/DRAFTTREE_SIMD.h)
+#include "math.h"
+#include "rows.h"
+#include "encode.h"
+#include "tile.h"
+#include "matmul_float.h"
+#include "matmul_bytes.h"
+#include "product.h"
+// clang-format on
+
+}  // namespace
+
+namespace tables {
+extern const Kernels DRAFTTREE_ISA;
+constinit const Kernels DRAFTTREE_ISA = {
+    .name = QUOTE(DRAFTTREE_ISA),
+    .lanes = kLanes,
+    .panel_columns = kPanel,
+    .matmul = {matmul_of<FloatKernel<Widening<ReadF32>>>(), matmul_of<FloatKernel<Widening<ReadF16>>>(),
+               matmul_of<FloatKernel<BFloatPairs>>(), matmul_of<Int8Kernel>()},
+    .encode = encode,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .to_half = to_halves,
+    .product = product,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .lane_sums = lane_sums,
+    .add_noise = add_noise,
+    .find_above = find_above,
+    .read = read_all,
+};
+}  // namespace tables
+
+}  // namespace drafttree

@@ -1,0 +1,49 @@
+// What every matmul tile shares. Each output has its own lane and sums in order of the inner index,
+// so its bits depend neither on the rows beside it nor on the thread that runs it.
+#pragma once
+
+constexpr int kPanel = kLanes * kPanelVectors;
+constexpr size_t kVectorBytes = sizeof(Words);
+
+// Stops the compiler from reordering a chain of sums, which would spill its terms to the stack.
+template <class V>
+INLINE void pin([[maybe_unused]] V& value) {
+#ifdef DRAFTTREE_VECTOR_REGISTER
+  asm("" : "+" DRAFTTREE_VECTOR_REGISTER(value));
+#endif
+}
+
+// Asks for one group's share of the weights that come next, so that memory and arithmetic overlap.
+INLINE void prefetch_share(const Tile& tile, int group) {
+  const std::byte* start = tile.prefetch + group * tile.prefetch_step;
+  for (size_t i = 0; i < tile.prefetch_step; i += 64) __builtin_prefetch(start + i, 0, 2);
+}
+
+__attribute__((noinline)) void finish_tile(const Tile& tile, const Floats* sums) {
+  const Finish& finish = tile.finish;
+  for (int r = 0; r < tile.rows; ++r) {
+    for (int c = 0; c < kPanelVectors; ++c) {
+      const size_t at = r * tile.out_stride + c * kLanes;
+      Floats value = *sums++;
+      if (finish.bias) value += load<Floats>(finish.bias + c * kLanes);
+      if (finish.silu) value = silu(value);
+      if (finish.times) value *= load<Floats>(finish.times + at);
+      if (finish.plus) value += load<Floats>(finish.plus + at);
+      store(tile.out + at, value);
+    }
+  }
+}
+
+// Runs the instance of Kernel::run that has the tile's number of rows.
+template <class Kernel, int Rows = Kernel::kRows>
+void run_tile(const Tile& tile) {
+  if constexpr (Rows > 1) {
+    if (tile.rows < Rows) return run_tile<Kernel, Rows - 1>(tile);
+  }
+  Kernel::template run<Rows>(tile);
+}
+
+template <class Kernel>
+constexpr Matmul matmul_of() {
+  return {run_tile<Kernel>, Kernel::kRows, Kernel::kEncoding};
+}

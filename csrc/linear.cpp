@@ -1,0 +1,135 @@
+#include "linear.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace drafttree {
+namespace {
+
+constexpr size_t kEncodedBytes[kEncodings] = {4 * kGroup, 2 * kGroup, sizeof(ByteGroup), sizeof(ByteGroup)};
+constexpr int kValuesWorthThreads = 8192;
+
+// Rows are cut into register tiles of nearly equal size.
+struct Tiling {
+  Tiling(int rows, int max_rows) : rows(rows), tiles((rows + max_rows - 1) / max_rows) {}
+  int start(int tile) const { return int(int64_t{rows} * tile / tiles); }
+  int rows, tiles;
+};
+
+// The activations of one op, encoded once for each kind of weight that reads them.
+class Inputs {
+ public:
+  Inputs(Device& device, const Matrix& x, const Norm* norm, std::span<const Weight* const> weights)
+      : device_(device), x_(x) {
+    require(!norm || norm->size == x.columns(), "the norm does not match the width of its input");
+    bool ready[kEncodings] = {};
+    for (const Weight* weight : weights) {
+      require(weight && weight->inputs == x.columns(), "the weight does not match the width of its input");
+      require(weight->panel_columns == device.kernels.panel_columns, "the weight was packed for other kernels");
+      const Matmul& matmul = device.kernels.matmul[int(weight->format)];
+      if (!std::exchange(ready[int(matmul.encoding)], true)) encode(matmul, norm);
+    }
+  }
+
+  // One panel for all rows. `finish` points at column 0 of row 0, and `next` at the panel that comes after this one.
+  void multiply(const Weight& weight, int panel, const std::byte* next, Matrix& out, const Finish& finish) const {
+    const Matmul& matmul = device_.kernels.matmul[int(weight.format)];
+    const Tiling tiling(x_.rows(), matmul.max_rows);
+    const int groups = weight.groups(), column = panel * weight.panel_columns;
+    const size_t row_bytes = groups * kEncodedBytes[int(matmul.encoding)];
+    const size_t step = (weight.panel_bytes / groups + tiling.tiles - 1) / tiling.tiles;
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      const int row = tiling.start(tile);
+      const size_t at = size_t(row) * out.stride() + column;
+      matmul.tile({.panel = weight.panel(panel),
+                   .inputs = device_.encoded[int(matmul.encoding)].data() + row * row_bytes,
+                   .rows = tiling.start(tile + 1) - row,
+                   .groups = groups,
+                   .prefetch = next + tile * groups * step,
+                   .prefetch_step = step,
+                   .out = out.row(0) + at,
+                   .out_stride = size_t(out.stride()),
+                   .finish = {weight.bias.empty() ? nullptr : weight.bias.data() + column, finish.silu,
+                              finish.times ? finish.times + at : nullptr, finish.plus ? finish.plus + at : nullptr}});
+    }
+  }
+
+ private:
+  void encode(const Matmul& matmul, const Norm* norm) {
+    const Tiling tiling(x_.rows(), matmul.max_rows);
+    const int groups = x_.stride() / kGroup;
+    const size_t size = kEncodedBytes[int(matmul.encoding)];
+    std::byte* out = device_.encoded[int(matmul.encoding)].reserve(size * groups * x_.rows());
+    device_.reserve_scratch(x_.stride());
+    const auto encode_tile = [&](int tile, int thread) {
+      const int start = tiling.start(tile), rows = tiling.start(tile + 1) - start;
+      float* normed = device_.scratch[thread].data<float>();
+      for (int r = 0; r < rows; ++r) {
+        if (norm) norm->apply(device_.kernels, x_.row(start + r), normed);
+        device_.kernels.encode(matmul.encoding, norm ? normed : x_.row(start + r), groups,
+                               out + (size_t(start) * groups + r) * size, rows * size);
+      }
+    };
+    if (int64_t{x_.rows()} * x_.stride() >= kValuesWorthThreads) return device_.pool.run(tiling.tiles, encode_tile);
+    for (int tile = 0; tile < tiling.tiles; ++tile) encode_tile(tile, 0);
+  }
+
+  Device& device_;
+  const Matrix& x_;
+};
+
+}  // namespace
+
+Norm::Norm(std::span<const float> values, float epsilon)
+    : size(int(values.size())), weight(values.begin(), values.end()), epsilon(epsilon) {
+  weight.resize(round_up(size, kGroup));
+}
+
+void Norm::apply(const Kernels& kernels, const float* row, float* out) const {
+  kernels.rms_norm(row, weight.data(), epsilon, size, int(weight.size()), out);
+}
+
+std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weight* const> weights, const Norm* norm,
+                           const Matrix* residual) {
+  const Inputs inputs(device, x, norm, weights);
+  std::vector<Matrix> outs;
+  int panels = 0;
+  for (const Weight* weight : weights) {
+    require(!residual || (residual->rows() == x.rows() && residual->columns() == weight->outputs),
+            "the residual does not match the output");
+    outs.emplace_back(x.rows(), weight->outputs);
+    panels += weight->panels();
+  }
+  if (x.rows() == 0) return outs;
+  const Finish finish{.plus = residual ? residual->row(0) : nullptr};
+  device.pool.run(panels, [&](int panel, int) {
+    size_t index = 0;
+    while (panel >= weights[index]->panels()) panel -= weights[index++]->panels();
+    inputs.multiply(*weights[index], panel, weights[index]->panel(panel + 1), outs[index], finish);
+  });
+  return outs;
+}
+
+Matrix gated(Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm) {
+  require(gate.outputs == up.outputs, "the gate and up weights differ in shape");
+  const Weight* both[] = {&gate, &up};
+  const Inputs inputs(device, x, norm, both);
+  Matrix out(x.rows(), gate.outputs);
+  if (x.rows() == 0) return out;
+  device.pool.run(gate.panels(), [&](int panel, int) {
+    inputs.multiply(gate, panel, up.panel(panel), out, {.silu = true});
+    inputs.multiply(up, panel, gate.panel(panel + 1), out, {.times = out.row(0)});
+  });
+  return out;
+}
+
+Matrix take_rows(const Matrix& x, std::span<const int> rows) {
+  Matrix out(int(rows.size()), x.columns());
+  for (int r = 0; r < out.rows(); ++r) {
+    require(rows[r] >= 0 && rows[r] < x.rows(), "a row is outside the matrix");
+    std::copy_n(x.row(rows[r]), x.columns(), out.row(r));
+  }
+  return out;
+}
+
+}  // namespace drafttree

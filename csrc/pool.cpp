@@ -1,0 +1,98 @@
+#include "pool.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+namespace drafttree {
+namespace {
+
+// Longer than the Python work between two passes, and too short to matter when idle.
+constexpr auto kPatience = std::chrono::milliseconds(2);
+constexpr int kSpinsBeforeYield = 512;
+
+// Spins briefly, then offers the core to any thread that wants it.
+void relax(int spins) {
+  if (spins >= kSpinsBeforeYield) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Pool::Pool(int threads)
+    : threads_(threads), owner_(getpid()), shares_(threads), workers_(std::make_unique<std::vector<std::thread>>()) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_->emplace_back([this, thread] { serve(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() {
+  if (getpid() == owner_) {
+    stop();
+  } else {
+    (void)workers_.release();  // A forked child has the handles but not the threads.
+  }
+}
+
+void Pool::stop() {
+  stopping_ = true;
+  epoch_ += 2;
+  epoch_.notify_all();
+  for (std::thread& worker : *workers_) worker.join();
+}
+
+void Pool::launch(int tasks, const void* body, Call call) {
+  if (tasks <= 1 || threads_ == 1) {
+    for (int task = 0; task < tasks; ++task) call(body, task, 0);
+    return;
+  }
+  body_ = body;
+  call_ = call;
+  for (int thread = 0; thread < threads_; ++thread) {
+    shares_[thread].next.store(int(int64_t{tasks} * thread / threads_), std::memory_order_relaxed);
+    shares_[thread].end = int(int64_t{tasks} * (thread + 1) / threads_);
+  }
+  ++epoch_;
+  if (sleeping_ > 0) epoch_.notify_all();
+  drain(0);
+  ++epoch_;  // A worker that arrives after this sees a closed job and touches nothing.
+  for (int spins = 0; working_ > 0; spins += spins < kSpinsBeforeYield) relax(spins);
+}
+
+void Pool::drain(int thread) {
+  for (int offset = 0; offset < threads_; ++offset) {
+    Share& share = shares_[(thread + offset) % threads_];
+    while (share.next.load(std::memory_order_relaxed) < share.end) {
+      const int task = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < share.end) call_(body_, task, thread);
+    }
+  }
+}
+
+void Pool::serve(int thread) {
+  for (uint32_t seen = 0; !stopping_;) {
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    for (int spins = 0; epoch_ == seen; ++spins) {
+      relax(spins);
+      if (spins >= kSpinsBeforeYield && std::chrono::steady_clock::now() > deadline) {
+        ++sleeping_;
+        epoch_.wait(seen);
+        --sleeping_;
+      }
+    }
+    seen = epoch_;
+    if (seen % 2 == 0) continue;
+    ++working_;
+    if (epoch_ == seen) drain(thread);
+    --working_;
+  }
+}
+
+}  // namespace drafttree

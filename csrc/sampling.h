@@ -1,0 +1,36 @@
+// The vocabulary-sized work of sampling. Ties always go to the lower token id.
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "device.h"
+
+namespace drafttree {
+
+// Applied in the order of the fields.
+struct Rule {
+  int vocabulary;  // A row is cut or padded to this many tokens.
+  std::vector<int> repeated;
+  float repetition_penalty;
+  std::vector<int> biased;
+  std::vector<float> biases;
+  float temperature;  // 0 is greedy, and skips the filters below.
+  int top_k;
+  float top_p, min_p;
+};
+
+using Ranking = std::pair<std::vector<int>, std::vector<float>>;
+
+// The `count` best tokens by logit + temperature * gumbel(key, token), best first; fewer if fewer are possible.
+// The first is a sample. With a positive `softness`, each comes with its share of softmax(score / softness).
+Ranking rank(Device& device, const Matrix& logits, int row, const Rule& rule, uint64_t key, int count, float softness);
+
+// The distribution that `rank` samples from. All zeros if no token is possible.
+Matrix probabilities(Device& device, const Matrix& logits, int row, const Rule& rule);
+
+// The model's own log-probabilities: of `token`, then of the `count` likeliest tokens.
+Ranking logprobs(Device& device, const Matrix& logits, int row, int token, int count);
+
+}  // namespace drafttree

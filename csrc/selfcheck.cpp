@@ -1,0 +1,128 @@
+#include "selfcheck.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <random>
+
+#include "attention.h"
+#include "dispatch.h"
+#include "half.h"
+#include "sampling.h"
+
+namespace drafttree {
+namespace {
+
+constexpr int kWidth = 72, kOutputs = 41, kRows = 37, kHeadSize = 24;
+
+struct Outcome {
+  std::vector<float> values;
+  float tolerance = 0;
+  bool invariant = true;
+};
+using Outcomes = std::map<std::string, Outcome>;
+
+Matrix random_matrix(int rows, int columns, unsigned seed) {
+  std::mt19937 random(seed);
+  Matrix matrix(rows, columns);
+  for (int r = 0; r < rows; ++r) {
+    std::generate_n(matrix.row(r), columns, [&] { return float(int(random() % 2001) - 1000) / 1000; });
+  }
+  return matrix;
+}
+
+std::vector<float> flatten(const Matrix& matrix) {
+  std::vector<float> values;
+  for (int r = 0; r < matrix.rows(); ++r) values.insert(values.end(), matrix.row(r), matrix.row(r) + matrix.columns());
+  return values;
+}
+
+std::vector<int> first(int count, int start = 0) {
+  std::vector<int> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), start);
+  return numbers;
+}
+
+Weight random_weight(Device& device, Format format) {
+  const std::vector<float> values = flatten(random_matrix(kOutputs, kWidth, 1));
+  const std::span bias(values.data(), kOutputs);
+  if (format != Format::F16 && format != Format::BF16) {
+    return pack_weight(device, std::as_bytes(std::span(values)), Format::F32, kOutputs, kWidth, format, bias);
+  }
+  std::vector<uint16_t> halves;
+  for (float value : values) halves.push_back(format == Format::F16 ? to_half(value) : uint16_t(to_bits(value) >> 16));
+  return pack_weight(device, std::as_bytes(std::span(halves)), format, kOutputs, kWidth, format, bias);
+}
+
+Outcome try_matmul(Device& device, Format format) {
+  const Weight weight = random_weight(device, format);
+  const Matrix x = random_matrix(kRows, kWidth, 2);
+  const Norm norm(flatten(random_matrix(1, kWidth, 3)), 1e-5f);
+  const bool exact = device.kernels.matmul[int(format)].encoding == Encoding::F32;
+  Outcome outcome{flatten(gated(device, x, weight, weight, &norm)), exact ? 1e-5f : 0.03f};
+  for (int rows = 1; rows <= 12; ++rows) {
+    const std::vector<float> few = flatten(gated(device, take_rows(x, first(rows)), weight, weight, &norm));
+    outcome.invariant &= std::equal(few.begin(), few.end(), outcome.values.begin());
+  }
+  return outcome;
+}
+
+Outcome try_attention(Device& device, bool half) {
+  const Matrix queries = random_matrix(kRows, 2 * kHeadSize, 4), keys = random_matrix(kRows, kHeadSize, 5);
+  const std::vector<float> frequencies = flatten(random_matrix(1, kHeadSize / 2, 6));
+  const auto run = [&](const std::vector<int>& rows, const std::vector<int>& parents) {
+    Cache cache(1, 1, kHeadSize, half);
+    cache.grow(2);
+    const Layout layout({{{1, 0}, 0, parents, int(rows.size())}});
+    const Matrix own = take_rows(keys, rows);
+    return flatten(attend(device, take_rows(queries, rows), own, own, rotation(layout, frequencies), cache, layout,
+                          {0, 0.5f, 30, nullptr, nullptr}));
+  };
+  std::vector<int> parents = first(kRows, -1), path = first(kRows - 4);
+  parents.back() = path.back();  // The last row skips three slots.
+  path.push_back(kRows - 1);
+  Outcome outcome{run(first(kRows), parents), half ? 1e-3f : 1e-5f};
+  const std::vector<float> alone = run(path, first(int(path.size()), -1));
+  outcome.invariant = std::equal(alone.end() - 2 * kHeadSize, alone.end(), outcome.values.end() - 2 * kHeadSize);
+  return outcome;
+}
+
+Outcome try_sampling(Device& device) {
+  const Rule rule{kWidth, {3}, 1.5f, {5}, {0.5f}, 0.7f, 50, 0.9f, 0.01f};
+  auto [ids, shares] = rank(device, random_matrix(1, kWidth, 7), 0, rule, 0x123456789abcdef, 8, 1.0f);
+  for (int id : ids) shares.push_back(float(id) / kWidth);
+  return {shares, 1e-4f};
+}
+
+Outcomes try_all(const Kernels& kernels) {
+  Device device(kernels, 1);
+  Outcomes outcomes{{"attention (fp16)", try_attention(device, true)},
+                    {"attention (fp32)", try_attention(device, false)},
+                    {"sampling", try_sampling(device)}};
+  for (int format = 0; format < kFormats; ++format) {
+    outcomes["matmul (format " + std::to_string(format) + ")"] = try_matmul(device, Format(format));
+  }
+  return outcomes;
+}
+
+bool close(const Outcome& found, const Outcome& expected) {
+  if (found.values.size() != expected.values.size()) return false;
+  float peak = 0;
+  for (float value : expected.values) peak = std::max(peak, std::abs(value));
+  return std::equal(found.values.begin(), found.values.end(), expected.values.begin(),
+                    [&](float a, float b) { return std::abs(a - b) <= found.tolerance * peak; });
+}
+
+}  // namespace
+
+std::string self_check(const Kernels& kernels) {
+  const Outcomes expected = try_all(find_kernels("portable"));
+  for (const auto& [name, outcome] : try_all(kernels)) {
+    if (!close(outcome, expected.at(name))) return name + " differs from the portable kernels";
+    if (!outcome.invariant) return name + " depends on the other rows";
+  }
+  return "";
+}
+
+}  // namespace drafttree

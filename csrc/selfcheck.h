@@ -1,0 +1,14 @@
+// Compares a set of kernels with the portable ones, on a tiny case.
+#pragma once
+
+#include <string>
+
+#include "kernels.h"
+
+namespace drafttree {
+
+// Empty if all is well. Otherwise it names the op that differs from the portable result, or that gives a row other
+// bits in company than alone.
+std::string self_check(const Kernels& kernels);
+
+}  // namespace drafttree

@@ -1,0 +1,21 @@
+// Primitives for AVX2 with FMA and F16C: 16 registers of 8 lanes.
+#pragma once
+
+constexpr int kLanes = 8, kPanelVectors = 2, kFloatRows = 6, kByteRows = 4;
+#include "vector.h"
+
+#define DRAFTTREE_VECTOR_REGISTER "x"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+INLINE Floats load_half(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
+INLINE void store_half(uint16_t* target, Floats values) { store(target, _mm256_cvtps_ph(values, 0)); }
+
+// Products arrive as two 16-bit sums per lane, which must be widened before they overflow.
+struct Dot {
+  static constexpr bool kNarrow = true, kSigned = false;
+  static INLINE Words add(Words sums, Words weights, Words inputs) {
+    return (Words)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
+  }
+  static INLINE Words widen(Words sums) { return (Words)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+};

@@ -1,0 +1,28 @@
+// Primitives for 64-bit Arm, optionally with the dot-product extension: 32 registers of 4 lanes.
+#pragma once
+
+constexpr int kLanes = 4, kPanelVectors = 4, kFloatRows = 6, kByteRows = 4;
+#include "vector.h"
+
+#define DRAFTTREE_VECTOR_REGISTER "w"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
+INLINE Floats load_half(const void* source) { return (Floats)vcvt_f32_f16(load<float16x4_t>(source)); }
+INLINE void store_half(uint16_t* target, Floats values) { store(target, vcvt_f16_f32((float32x4_t)values)); }
+
+// Arm multiplies signed bytes by signed bytes.
+struct Dot {
+  static constexpr bool kNarrow = false, kSigned = true;
+  static INLINE Words add(Words sums, Words weights, Words inputs) {
+    const auto w = (int8x16_t)weights, x = (int8x16_t)inputs;
+#ifdef __ARM_FEATURE_DOTPROD
+    return (Words)vdotq_s32((int32x4_t)sums, w, x);
+#else
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x));
+    return (Words)vpadalq_s16((int32x4_t)sums, pairs);
+#endif
+  }
+};

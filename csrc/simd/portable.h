@@ -1,0 +1,30 @@
+// Primitives in plain C++: the reference, and the fallback on any processor.
+#pragma once
+
+constexpr int kLanes = 4, kPanelVectors = 2, kFloatRows = 4, kByteRows = 2;
+#include "vector.h"
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+INLINE Floats load_half(const void* source) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Words bits = __builtin_convertvector(load<Halves>(source), Words), size = bits & 0x7fffu;
+  const Words normal = (size << 13) + (112u << 23), tiny = (Words)(to_floats((Ints)size) * 0x1p-24f);
+  const Words value = size < 0x400u ? tiny : size < 0x7c00u ? normal : normal | 0x7f800000u;
+  return (Floats)(value | (bits & 0x8000u) << 16);
+}
+
+INLINE void store_half(uint16_t* target, Floats values) {
+  for (int i = 0; i < kLanes; ++i) target[i] = to_half(values[i]);
+}
+
+struct Dot {
+  static constexpr bool kNarrow = false, kSigned = false;
+  static INLINE Words add(Words sums, Words weights, Words inputs) {
+    UNROLL for (int shift = 0; shift < 32; shift += 8) {
+      sums += (weights >> shift & 255u) * (Words)((Ints)(inputs << (24 - shift)) >> 24);
+    }
+    return sums;
+  }
+};

@@ -1,0 +1,19 @@
+"""Tree speculative decoding. The names in `__all__` are the public interface; every submodule is internal."""
+
+from typing import TYPE_CHECKING, Any
+
+from drafttree.errors import DrafttreeError
+from drafttree.params import Chunk, Result, SamplingParams, Speculation, Stats
+
+if TYPE_CHECKING:
+    from drafttree.llm import LLM
+
+__all__ = ["LLM", "Chunk", "DrafttreeError", "Result", "SamplingParams", "Speculation", "Stats"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LLM":  # Imported on first use, so that `drafttree --help` loads no engine.
+        from drafttree.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'drafttree' has no attribute {name!r}")

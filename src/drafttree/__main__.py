@@ -1,0 +1,3 @@
+from drafttree.cli import main
+
+main()

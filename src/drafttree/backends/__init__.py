@@ -1,0 +1,38 @@
+"""`Ops`, twice: native kernels for the CPU, and torch."""
+
+import importlib.util
+import os
+
+from drafttree.backends.ops import Ops
+from drafttree.errors import DrafttreeError
+from drafttree.params import check_choice, check_integer
+
+
+def open_backend(backend: str, device: str, threads: int | None) -> Ops:
+    check_choice("backend", backend, ("auto", "native", "torch"))
+    if threads is not None:
+        threads = check_integer("threads", threads, 1, 1024)
+    if backend == "auto":
+        backend = "native" if device == "cpu" or (device == "auto" and not _has_cuda()) else "torch"
+    if backend == "native":
+        if device not in ("auto", "cpu"):
+            raise DrafttreeError(f"The native back end runs on the CPU, not on {device!r}; use backend='torch'.")
+        from drafttree.backends.native import NativeOps
+
+        return NativeOps(threads)
+    if importlib.util.find_spec("torch") is None:
+        raise DrafttreeError(
+            "The torch back end needs torch; install it with `pip install '.[torch]'` in the checkout."
+        )
+    from drafttree.backends.torch.ops import TorchOps
+
+    return TorchOps(device, threads)
+
+
+def _has_cuda() -> bool:
+    """Imports torch only where there is a driver for it to find."""
+    if not os.path.exists("/dev/nvidiactl") or importlib.util.find_spec("torch") is None:
+        return False
+    from drafttree.backends.torch.ops import best_device
+
+    return best_device() == "cuda"

@@ -1,0 +1,123 @@
+"""`Ops` on the C++ kernels. A row's bits never depend on the other rows, the threads or the cache's layout."""
+
+import os
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+import drafttree.backends._native as _native
+from drafttree.backends.machine import free_memory_bytes, usable_cores
+from drafttree.backends.ops import Cache, Layout, Matrix, Norm, Row, Rule, Span, Weight
+from drafttree.errors import DrafttreeError
+from drafttree.formats.tensors import StoredTensor
+
+KERNELS_VARIABLE = "DRAFTTREE_KERNELS"
+BITS_PER_WEIGHT = {"int8": 8.5}
+
+
+def choose_kernels() -> str:
+    """The fastest kernels, or those that the environment names, provided that they pass their check."""
+    names: list[str] = _native.supported_kernels()
+    wanted = os.environ.get(KERNELS_VARIABLE) or names[0]
+    if wanted not in names:
+        raise DrafttreeError(f"{KERNELS_VARIABLE} is {wanted!r}; this processor can run: {', '.join(names)}.")
+    for name in names[names.index(wanted) : -1]:
+        fault = _native.self_check(name)
+        if not fault:
+            return name
+        warnings.warn(f"The {name} kernels failed their check ({fault}); using slower ones.", stacklevel=2)
+    return names[-1]
+
+
+class NativeOps:
+    formats = tuple(BITS_PER_WEIGHT)
+
+    def __init__(self, threads: int | None = None) -> None:
+        kernels, threads = choose_kernels(), threads or usable_cores()
+        self.name = f"native ({kernels}, {threads} thread{'s' * (threads > 1)})"
+        self._device = _native.Device(kernels, threads)
+
+    def read_bandwidth(self, size_bytes: int) -> float:
+        """Bytes per second."""
+        return float(self._device.read_bandwidth(size_bytes))
+
+    def free_bytes(self) -> int:
+        return free_memory_bytes()
+
+    def weight_bytes(self, tensor: StoredTensor, format: str | None) -> int:
+        return int(tensor.count * BITS_PER_WEIGHT[format] / 8) if format else tensor.size_bytes
+
+    def weight(self, tensor: StoredTensor, format: str | None, bias: StoredTensor | None = None) -> Weight:
+        biases = bias.floats().tolist() if bias else []
+        return self._device.pack(tensor.raw(), tensor.dtype, *tensor.shape, format or tensor.dtype, biases)
+
+    def rms_norm(self, weight: StoredTensor, epsilon: float) -> Norm:
+        return _native.Norm(weight.floats(), epsilon)
+
+    def from_numpy(self, values: NDArray[np.float32]) -> Matrix:
+        return _native.Matrix(values)
+
+    def to_numpy(self, x: Matrix) -> NDArray[np.float32]:
+        return np.asarray(x.numpy())
+
+    def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix:
+        return self._device.embed(weight, tokens)
+
+    def take(self, x: Matrix, rows: Sequence[int]) -> Matrix:
+        return self._device.take(x, rows)
+
+    def linear(self, x: Matrix, weight: Weight, norm: Norm = None, residual: Matrix = None) -> Matrix:
+        return self._device.linear(x, weight, norm, residual)
+
+    def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm = None) -> list[Matrix]:
+        outputs: list[Matrix] = self._device.linears(x, weights, norm)
+        return outputs
+
+    def gated(self, x: Matrix, gate: Weight, up: Weight, norm: Norm = None) -> Matrix:
+        return self._device.gated(x, gate, up, norm)
+
+    def cache(self, layers: int, heads: int, head_size: int, half: bool) -> Cache:
+        return _native.Cache(layers, heads, head_size, half)
+
+    def grow(self, cache: Cache, pages: int) -> None:
+        self._device.grow(cache, pages)
+
+    def copy_slots(self, cache: Cache, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._device.copy_slots(cache, sources, targets)
+
+    def layout(self, spans: Sequence[Span]) -> Layout:
+        return _native.Layout(spans)
+
+    def rotation(self, layout: Layout, frequencies: Sequence[float]) -> Matrix:
+        return self._device.rotation(layout, frequencies)
+
+    def attend(
+        self,
+        queries: Matrix,
+        keys: Matrix,
+        values: Matrix,
+        rotation: Matrix,
+        cache: Cache,
+        layout: Layout,
+        layer: int,
+        scale: float,
+        window: int = 0,
+        query_norm: Norm = None,
+        key_norm: Norm = None,
+    ) -> Matrix:
+        return self._device.attend(
+            queries, keys, values, rotation, cache, layout, layer, scale, window, query_norm, key_norm
+        )
+
+    def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
+        tokens, shares = self._device.rank(*row, _native.Rule(*rule), key, count, softness)
+        return tokens, shares
+
+    def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
+        return self.to_numpy(self._device.probabilities(*row, _native.Rule(*rule))).reshape(-1)
+
+    def logprobs(self, row: Row, token: int, count: int) -> tuple[list[int], list[float]]:
+        tokens, logprobs = self._device.logprobs(*row, token, count)
+        return tokens, logprobs

@@ -1,0 +1,129 @@
+"""The operations that models and samplers are written over. Each back end implements them once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drafttree.formats.tensors import StoredTensor
+
+PAGE_TOKENS = 32
+
+# Handles that only their own back end can look into.
+Matrix = Any  # [rows, columns] of activations or logits
+Weight = Any
+Norm = Any
+Cache = Any
+Layout = Any
+
+
+class Span(NamedTuple):
+    """One sequence's part in a pass.
+
+    Its first `committed` slots hold plain text. Tentative nodes follow: `parents` indexes them, with -1 for the end of
+    the text. The last `fresh` nodes are this pass's rows. Slot i lies in `pages[i // PAGE_TOKENS]`.
+    """
+
+    pages: list[int]
+    committed: int
+    parents: list[int]
+    fresh: int
+
+
+class Row(NamedTuple):
+    """The logits of one position."""
+
+    logits: Matrix
+    number: int
+
+
+class Rule(NamedTuple):
+    """What turns a row of logits into a distribution, in the order applied. Ties go to the lower token id."""
+
+    vocabulary: int  # The row is cut or padded to this many tokens.
+    repeated: Sequence[int] = ()  # Each id once.
+    repetition_penalty: float = 1.0
+    biased: Sequence[int] = ()  # Each id once.
+    biases: Sequence[float] = ()
+    temperature: float = 1.0  # 0 is greedy, and skips the filters below.
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Ops(Protocol):
+    name: str  # For people: the back end, and its kernels or device.
+    formats: tuple[str, ...]  # The formats that weights can be quantized to.
+
+    def free_bytes(self) -> int: ...
+
+    def weight_bytes(self, tensor: StoredTensor, format: str | None) -> int:
+        """The memory that `weight` would take."""
+
+    def weight(self, tensor: StoredTensor, format: str | None, bias: StoredTensor | None = None) -> Weight:
+        """Loads an [outputs, inputs] matrix. With no format, its values stay as they are."""
+
+    def rms_norm(self, weight: StoredTensor, epsilon: float) -> Norm: ...
+
+    def from_numpy(self, values: NDArray[np.float32]) -> Matrix: ...
+
+    def to_numpy(self, x: Matrix) -> NDArray[np.float32]: ...
+
+    def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix: ...
+
+    def take(self, x: Matrix, rows: Sequence[int]) -> Matrix: ...
+
+    def linear(self, x: Matrix, weight: Weight, norm: Norm = None, residual: Matrix = None) -> Matrix:
+        """residual + weight(norm(x))"""
+
+    def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm = None) -> list[Matrix]:
+        """Each weight applied to the same norm(x)."""
+
+    def gated(self, x: Matrix, gate: Weight, up: Weight, norm: Norm = None) -> Matrix:
+        """silu(gate(norm(x))) * up(norm(x))"""
+
+    def cache(self, layers: int, heads: int, head_size: int, half: bool) -> Cache:
+        """An empty store of keys and values, with `page_bytes`. `half` allows 16-bit storage."""
+
+    def grow(self, cache: Cache, pages: int) -> None:
+        """Makes sure that the pages below `pages` exist."""
+
+    def copy_slots(self, cache: Cache, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Slot i of page p is p * PAGE_TOKENS + i. No target may be a later source."""
+
+    def layout(self, spans: Sequence[Span]) -> Layout: ...
+
+    def rotation(self, layout: Layout, frequencies: Sequence[float]) -> Matrix:
+        """RoPE's angles at each row's position."""
+
+    def attend(
+        self,
+        queries: Matrix,
+        keys: Matrix,
+        values: Matrix,
+        rotation: Matrix,
+        cache: Cache,
+        layout: Layout,
+        layer: int,
+        scale: float,
+        window: int = 0,
+        query_norm: Norm = None,
+        key_norm: Norm = None,
+    ) -> Matrix:
+        """Norms and rotates each head, caches keys and values, and attends to the text and each row's ancestors.
+
+        `window` is the number of positions that a row sees, its own included, or 0 for all.
+        """
+
+    def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
+        """The best possible tokens by logit + temperature * gumbel(key, token), best first. The first is a sample.
+
+        With a positive `softness`, each comes with its share of softmax(score / softness).
+        """
+
+    def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
+        """The distribution that `rank` samples from. All zeros if no token is possible."""
+
+    def logprobs(self, row: Row, token: int, count: int) -> tuple[list[int], list[float]]:
+        """`token` and then the `count` likeliest tokens, with the model's own log-probabilities."""

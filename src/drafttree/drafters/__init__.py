@@ -1,0 +1,1 @@
+"""Where guesses come from, and how a tree of them grows."""

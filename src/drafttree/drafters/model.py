@@ -1,0 +1,68 @@
+"""A small language model as the drafter."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from drafttree.backends.ops import Row
+from drafttree.drafters.draft import Draft
+from drafttree.models.base import Feed, Model, State, chain
+from drafttree.tree import ROOT
+
+CHUNK_TOKENS = 192
+
+
+@dataclass(eq=False)
+class Follower:
+    """The draft model's memory of one request. It may lag behind the text, and catches up when next asked."""
+
+    state: State
+    places: dict[int, int] = field(default_factory=dict)  # Where each scored node lies among the tentative ones.
+
+
+class DraftModel:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def open(self) -> Follower:
+        return Follower(self.model.open())
+
+    def free(self, follower: Follower) -> None:
+        self.model.free(follower.state)
+
+    def catch_up(self, follower: Follower, draft: Draft) -> float:
+        """Reads the prompt and any long backlog; a short one rides along with the root. Returns the prompt's seconds."""
+        state, sampler = follower.state, draft.sampler
+        start = time.perf_counter()
+        self._read(state, sampler.tokens, sampler.prompt_length)
+        prefill_seconds = time.perf_counter() - start
+        if len(sampler.tokens) - state.length > CHUNK_TOKENS:
+            self._read(state, sampler.tokens, len(sampler.tokens) - 1)
+        return prefill_seconds
+
+    def _read(self, state: State, text: Sequence[int], end: int) -> None:
+        while state.length < end:
+            tokens = self._known(text[state.length : min(end, state.length + CHUNK_TOKENS)])
+            self.model.forward([Feed(state, tokens, chain(len(tokens)), 0)])
+            self.model.commit(state, range(len(tokens)))
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        """The target's vocabulary may be padded further than ours. Any stand-in will do: it only affects guesses."""
+        return [token if token < self.model.vocab_size else 0 for token in tokens]
+
+    def feed(self, follower: Follower, draft: Draft, nodes: Sequence[int]) -> Feed:
+        state, tree = follower.state, draft.tree
+        backlog = draft.sampler.tokens[state.length : -1] if nodes[0] == ROOT else []
+        parents = [*chain(len(backlog)), *tree.pack(nodes, follower.places, len(state.parents) + len(backlog))]
+        return Feed(state, self._known(backlog + [tree.tokens[node] for node in nodes]), parents, len(nodes))
+
+    def score(self, feeds: Sequence[Feed]) -> list[list[Row]]:
+        return self.model.forward(feeds)
+
+    def keep(self, follower: Follower, path: Sequence[int]) -> None:
+        """Commits as much of the accepted path, from the root on, as was scored."""
+        places, follower.places = follower.places, {}
+        if places:
+            self.model.commit(
+                follower.state, [*range(places[ROOT]), *(places[node] for node in path if node in places)]
+            )

@@ -1,0 +1,1 @@
+"""The one step, and what plans, sizes and stops it."""

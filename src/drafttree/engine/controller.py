@@ -1,0 +1,77 @@
+"""Sizes trees to emit the most tokens per second.
+
+If a second yields `rate` tokens in the long run, a piece of work is worth doing when it is expected to add more tokens
+than its seconds would yield otherwise. That one price decides both the drafter's passes and the nodes to verify.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from drafttree.drafters.draft import Draft
+from drafttree.engine.costs import PassCost
+
+MEMORY = 0.97  # Per step, of the speed-up that sets the price.
+
+
+class Prices:
+    """The market of one step. While trees grow, each request assumes that the others will ask for as much as it does."""
+
+    def __init__(
+        self, target: PassCost, drafter: PassCost | None, requests: int, context: float, speedup: float
+    ) -> None:
+        self._target, self._drafter = target, drafter
+        self.requests, self.context = requests, context
+        self.plain_seconds = self.verify_seconds(0)
+        self.rate = speedup * requests / self.plain_seconds
+        self._node_prices: list[float] = []
+
+    def verify_seconds(self, nodes: int) -> float:
+        return self._target.seconds(self.requests + nodes, self.requests, self.context)
+
+    def hurdle(self, chances: Sequence[float]) -> float:
+        for nodes in range(len(self._node_prices), len(chances) + 2):
+            self._node_prices.append(self.rate * self.verify_seconds(nodes * self.requests) / self.requests)
+        tokens = list(accumulate(chances, initial=0.0))
+        profits = [
+            (gain - now, gain - then) for gain, (now, then) in zip(tokens, pairwise(self._node_prices), strict=False)
+        ]
+        return max(0.0, max(profit for profit, _ in profits) - max(profit for _, profit in profits))
+
+    def pass_price(self, rows: int) -> float:
+        assert self._drafter
+        return self.rate * self._drafter.seconds(rows * self.requests, self.requests, self.context) / self.requests
+
+
+class Controller:
+    def __init__(self, target: PassCost, drafter: PassCost | None) -> None:
+        self.target, self.drafter = target, drafter
+        self._totals: dict[int, tuple[float, float]] = {}  # By size of batch: tokens and time, relative to plain steps.
+
+    def prices(self, requests: int, context: float) -> Prices:
+        tokens, time = self._totals.get(requests.bit_length(), (1.0, 1.0))
+        return Prices(self.target, self.drafter, requests, context, max(1.0, tokens / time))
+
+    def choose(self, prices: Prices, drafts: Sequence[Draft], draft_seconds: float) -> list[list[int]]:
+        """The nodes of each draft to verify. Fixed trees go whole; the others' nodes compete by their chances."""
+        offers = [draft.best() for draft in drafts]
+        counts = [0 if draft.market else len(offer) for draft, offer in zip(drafts, offers, strict=True)]
+        fixed = sum(counts)
+        bids = [
+            (draft.chances[node], index) for index, draft in enumerate(drafts) if draft.market for node in offers[index]
+        ]
+        bids.sort(key=lambda bid: -bid[0])
+        gains = list(accumulate((chance for chance, _ in bids), initial=0.0))
+        taken = max(
+            range(len(gains)), key=lambda count: gains[count] - prices.rate * prices.verify_seconds(fixed + count)
+        )
+        for _, index in bids[:taken]:
+            counts[index] += 1
+
+        if not fixed and any(draft.market for draft in drafts):
+            key = prices.requests.bit_length()
+            tokens, time = self._totals.get(key, (1.0, 1.0))
+            self._totals[key] = (
+                MEMORY * tokens + 1 + gains[taken] / prices.requests,
+                MEMORY * time + (prices.verify_seconds(taken) + draft_seconds) / prices.plain_seconds,
+            )
+        return [sorted(offer[:count]) for offer, count in zip(offers, counts, strict=True)]

@@ -1,0 +1,126 @@
+"""The one step. Prefill is a chain of known tokens, plain decoding an empty tree, and a batch several trees in a pass."""
+
+import threading
+import time
+from collections.abc import Generator, Sequence
+
+from drafttree.backends.ops import Row
+from drafttree.drafters.draft import Draft
+from drafttree.drafters.model import DraftModel
+from drafttree.engine.controller import Controller
+from drafttree.engine.costs import PassCost
+from drafttree.engine.request import Request
+from drafttree.engine.scheduler import Scheduler, Work
+from drafttree.engine.speculator import Proposal, Speculator
+from drafttree.errors import DrafttreeError
+from drafttree.models.base import Feed, Model, chain
+from drafttree.params import Chunk
+from drafttree.tree import ROOT
+
+
+class Engine:
+    def __init__(self, target: Model, draft_model: Model | None, pages: int) -> None:
+        self.target = target
+        self.models = [target, draft_model] if draft_model else [target]
+        self.controller = Controller(PassCost.measure(target), PassCost.measure(draft_model) if draft_model else None)
+        self.speculator = Speculator(DraftModel(draft_model) if draft_model else None, self.controller)
+        self.scheduler = Scheduler(pages, self._release)
+        self._lock = threading.Lock()
+
+    def step(self) -> None:
+        plan = self.scheduler.plan()
+        drafted = self.speculator.propose([work.request for work in plan if work.decodes])
+        start = time.perf_counter()
+        proposals = [drafted.get(work.request) or Proposal(Draft(work.request.sampler, 0, 0), [ROOT]) for work in plan]
+        feeds = [self._feed(work, proposal) for work, proposal in zip(plan, proposals, strict=True)]
+        scores = self.target.forward(feeds) if feeds else []
+        for work, proposal, feed, rows in zip(plan, proposals, feeds, scores, strict=True):
+            known = work.end - work.start
+            accepted = self._verify(work.request, proposal, rows) if rows else []
+            self.target.commit(feed.state, [*range(known), *(known - 1 + place for place in accepted)])
+
+        seconds = time.perf_counter() - start
+        for request in drafted:
+            request.stats.decode_passes += 1
+            request.stats.verify_seconds += seconds
+        if drafted and len(drafted) == len(plan):
+            context = sum(work.end for work in plan) / len(plan)
+            self.controller.target.observe(sum(len(feed.tokens) for feed in feeds), len(plan), context, seconds)
+        for work in plan:
+            work.request.publish()
+        self.scheduler.retire()
+
+    def _feed(self, work: Work, proposal: Proposal) -> Feed:
+        """The text that the target has not read, with the tree hanging from its last token."""
+        request, tree, known = work.request, proposal.draft.tree, work.end - work.start
+        request.state = request.state or self.target.open()
+        tokens = request.tokens[work.start : work.end] + [tree.tokens[node] for node in proposal.nodes[1:]]
+        parents = [*chain(known - 1), *tree.pack(proposal.nodes, {}, known - 1)]
+        return Feed(request.state, tokens, parents, len(proposal.nodes) if work.samples else 0)
+
+    def _verify(self, request: Request, proposal: Proposal, rows: list[Row]) -> list[int]:
+        """Emits the accepted tokens and one of the target's own. Returns the accepted nodes' places in the proposal."""
+        draft, nodes = proposal
+        scored = dict(zip(nodes, rows, strict=True))
+        try:
+            tokens = request.method.verifier(draft.tree, scored, request.sampler)
+        except DrafttreeError as error:
+            request.fail(error)
+            return []
+        path = draft.tree.follow(tokens[:-1])
+        for depth, (node, token) in enumerate(zip(path, tokens, strict=True)):
+            if not request.emit(token, scored[node]):  # A stop may fall inside the accepted run.
+                tokens, path = tokens[: depth + 1], path[: depth + 1]
+                break
+        request.stats.accepted_tokens += len(path) - 1
+        self.speculator.observe(request, draft, tokens)
+        return [nodes.index(node) for node in path[1:]]
+
+    def _release(self, request: Request) -> None:
+        if request.state:
+            self.target.free(request.state)
+        request.state = None
+        self.speculator.release(request)
+
+    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Chunk | DrafttreeError], None, None]:
+        """Steps until these requests are done, and yields what each produces with its index.
+
+        Any number of callers may do this at once: whoever takes a step takes it for all. Leaving early cancels.
+        """
+        unfinished = dict(enumerate(requests))
+        try:
+            with self._lock:
+                self.scheduler.waiting.extend(requests)
+            while unfinished:
+                with self._lock:
+                    if not any(request.outbox for request in unfinished.values()):
+                        self._guarded_step()
+                for index, request in list(unfinished.items()):
+                    while request.outbox:
+                        item = request.outbox.popleft()
+                        if isinstance(item, DrafttreeError) or item.result:
+                            del unfinished[index]
+                        yield index, item
+        finally:
+            for request in unfinished.values():
+                request.closed = True
+            # The garbage collector may close an abandoned stream in the middle of a step, which then retires it.
+            if self._lock.acquire(blocking=False):
+                try:
+                    self.scheduler.retire()
+                finally:
+                    self._lock.release()
+
+    def _guarded_step(self) -> None:
+        """Ctrl-C can cut a step anywhere, so nothing that it touched is trusted afterwards."""
+        try:
+            self.step()
+        except BaseException as error:
+            for request in self.scheduler.running:
+                request.fail(DrafttreeError(f"The request was cut short by {type(error).__name__}; send it again."))
+            self.scheduler.running = []
+            for model in self.models:
+                model.clear()
+            if isinstance(error, MemoryError):
+                raise DrafttreeError("Memory ran out while generating; lower cache_bytes or max_context.") from error
+            raise

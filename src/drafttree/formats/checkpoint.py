@@ -1,0 +1,62 @@
+"""A checkpoint's configs and tensors. Only JSON and safetensors are read: never pickles, never code."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from drafttree.errors import DrafttreeError, first_line
+from drafttree.formats.tensors import StoredTensor, read_safetensors
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise DrafttreeError(f"Cannot read {path} ({first_line(error)}); restore it or download it again.") from error
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DrafttreeError(
+            f"{path} is not valid JSON ({first_line(error)}); mend it or download it again."
+        ) from error
+    if not isinstance(value, dict):
+        raise DrafttreeError(f"{path} does not hold a JSON object; mend it or download it again.")
+    return value
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [SINGLE_FILE]
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+        raise DrafttreeError(f"{folder / INDEX_FILE} needs a weight_map of files in its own folder; download it again.")
+    return sorted(set(shards.values()))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+
+def read_checkpoint(name: str, folder: Path) -> Checkpoint:
+    config = read_json(folder / "config.json")
+    if not any(folder.glob("*.safetensors")):
+        raise DrafttreeError(
+            f"{name} has no safetensors weights, and drafttree never loads pickles (.bin, .pt); "
+            "convert it with transformers' save_pretrained."
+        )
+    tensors = {key: tensor for file in weight_files(folder) for key, tensor in read_safetensors(folder / file).items()}
+    return Checkpoint(name, folder, config, read_json(folder / "generation_config.json", optional=True), tensors)

@@ -1,0 +1,229 @@
+"""The public `LLM`."""
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, cast
+
+from drafttree.backends import open_backend
+from drafttree.backends.ops import PAGE_TOKENS
+from drafttree.drafters.odds import Odds
+from drafttree.engine.engine import Engine
+from drafttree.engine.methods import build_method
+from drafttree.engine.request import Request
+from drafttree.errors import DrafttreeError
+from drafttree.formats.checkpoint import Checkpoint
+from drafttree.models import load_model, open_checkpoint
+from drafttree.models.base import Model
+from drafttree.models.generation import read_defaults
+from drafttree.models.partners import usual_partner
+from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation, check_choice, check_integer
+from drafttree.sampling.sampler import Sampler
+from drafttree.text.stream import TextStream
+from drafttree.text.tokenizer import read_tokenizer
+
+CACHE_SHARE = 0.5  # Of the memory that is free once the weights are loaded.
+
+
+class LLM:
+    """A target model with its drafter. It may be used from several threads, whose requests then share passes.
+
+    Args:
+        model: A hub name or a folder.
+        draft: The same for the draft model; "auto" for the model's usual partner, if it has one; None for none.
+        weights: "auto" keeps the checkpoint's values exactly; "int8" quantizes the target.
+        backend: "native", "torch", or "auto": torch if it can use CUDA, else native.
+        device: "auto", "cpu", or a torch device such as "cuda" or "mps".
+        threads: None uses the physical cores that the process may use.
+        revision: A branch, tag or commit of a hub model.
+        max_context: Tokens per request, prompt included. None is the model's own limit.
+        cache_bytes: The limit of the KV caches, which grow with use. None is half of the free memory.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        draft: str | os.PathLike[str] | None = "auto",
+        *,
+        weights: str = "auto",
+        backend: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        revision: str | None = None,
+        max_context: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        self._ops = ops = open_backend(backend, device, threads)
+        check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
+        checkpoint = open_checkpoint(model, revision)
+        self._tokenizer = read_tokenizer(checkpoint.folder)
+        self._defaults = read_defaults(checkpoint, self._tokenizer.end_token)
+        target = load_model(checkpoint, ops, None if weights == "auto" else weights)
+        self._draft_name, draft_model = self._load_draft(checkpoint, draft)
+        self._name = checkpoint.name
+
+        page_bytes = PAGE_TOKENS * (target.token_bytes + (draft_model.token_bytes if draft_model else 0))
+        if cache_bytes is None:
+            cache_bytes = max(page_bytes, int(CACHE_SHARE * ops.free_bytes()))
+        pages = check_integer("cache_bytes", cache_bytes, page_bytes) // page_bytes
+        limit = target.max_context
+        if max_context is not None:
+            limit = check_integer("max_context", max_context, 2, limit)
+        self._max_context = min(limit, pages * PAGE_TOKENS)
+        self._limited_by = "max_context" if self._max_context == limit else "cache_bytes"
+        self._engine = Engine(target, draft_model, pages)
+        self._odds = Odds()
+
+    def _load_draft(self, target: Checkpoint, draft: str | os.PathLike[str] | None) -> tuple[str | None, Model | None]:
+        name = usual_partner(target.name) if draft == "auto" else draft
+        if name is None:
+            return None, None
+        try:
+            checkpoint = open_checkpoint(name)
+            if difference := self._tokenizer.difference(read_tokenizer(checkpoint.folder)):
+                raise DrafttreeError(
+                    f"The drafter {name} has another tokenizer than {target.name} ({difference}); "
+                    "use a drafter of the same family."
+                )
+            return checkpoint.name, load_model(checkpoint, self._ops, "int8" if "int8" in self._ops.formats else None)
+        except DrafttreeError as error:
+            if draft != "auto":
+                raise
+            warnings.warn(f"Going on without a draft model. {error}", stacklevel=3)
+            return None, None
+
+    def __repr__(self) -> str:
+        return f"<LLM {self._name}, drafted by {self._draft_name or 'no model'}, on {self._ops.name}>"
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a request can hold, prompt included."""
+        return self._max_context
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._tokenizer.template is not None
+
+    def encode(self, prompt: Prompt, *, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+        """The token ids of a prompt: chat messages, raw text, or token ids already."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise DrafttreeError(f"chat_template_kwargs is {chat_template_kwargs!r:.80}; give a dict.")
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise DrafttreeError(f"The prompt is {prompt!r:.80}; give a string, chat messages or token ids.")
+        tokens: Sequence[Any] = prompt
+        if prompt and isinstance(prompt, str):
+            tokens = self._tokenizer.encode(prompt)
+        elif prompt and all(isinstance(item, Mapping) for item in prompt):
+            tokens = self._tokenizer.encode_chat(tokens, chat_template_kwargs or {})
+        if not tokens:
+            raise DrafttreeError("The prompt is empty; give at least one token.")
+        last = self._engine.target.vocab_size - 1
+        return [check_integer("A token id in the prompt", token, 0, last) for token in tokens]
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        speculation: Speculation | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """Continues a prompt: chat messages, raw text (no template is applied), or token ids."""
+        *_, last = self.stream(prompt, params, speculation, chat_template_kwargs=chat_template_kwargs)
+        return cast(Result, last.result)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        speculation: Speculation | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Chunk]:
+        """Like `generate`, one step at a time. The last chunk carries the result. Leaving early cancels."""
+        request = self._request(prompt, params, speculation, chat_template_kwargs)
+        return (chunk for _, chunk in self._run([request]))
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        speculation: Speculation | Sequence[Speculation] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        on_result: Callable[[int, Result], object] | None = None,
+    ) -> list[Result]:
+        """Runs prompts together, and returns their results in the order given.
+
+        `params` and `speculation` are one for all, or one per prompt. `on_result` gets each prompt's index and result
+        as soon as it is finished.
+        """
+        if isinstance(prompts, str) or not isinstance(prompts, Sequence):
+            raise DrafttreeError(f"prompts is {prompts!r:.80}; give a list of prompts.")
+        settings = zip(
+            prompts, _each("params", params, prompts), _each("speculation", speculation, prompts), strict=True
+        )
+        requests = []
+        for index, (prompt, own_params, own_speculation) in enumerate(settings):
+            try:
+                requests.append(self._request(prompt, own_params, own_speculation, chat_template_kwargs))
+            except DrafttreeError as error:
+                raise DrafttreeError(f"Prompt {index}: {error}") from error
+        results = {}
+        with closing(self._run(requests)) as chunks:
+            for index, chunk in chunks:
+                if chunk.result:
+                    results[index] = chunk.result
+                    if on_result:
+                        on_result(index, chunk.result)
+        return [results[index] for index in range(len(requests))]
+
+    def reset(self) -> None:
+        """Forgets all text seen. Measured costs and acceptance rates stay.
+
+        No text outlives its request at present, so there is nothing to do.
+        """
+
+    def _request(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        speculation: Speculation | None,
+        template_options: Mapping[str, Any] | None,
+    ) -> Request:
+        started = time.perf_counter()
+        for name, value, kind in (("params", params, SamplingParams), ("speculation", speculation, Speculation)):
+            if value is not None and not isinstance(value, kind):
+                raise DrafttreeError(f"{name} is {value!r:.80}; give a {kind.__name__}.")
+        tokens = self.encode(prompt, chat_template_kwargs=template_options)
+        if len(tokens) >= self._max_context:
+            raise DrafttreeError(
+                f"The prompt has {len(tokens)} tokens, and {self._limited_by} allows {self._max_context} "
+                "with the answer; shorten the prompt."
+            )
+        params = self._defaults.fill(params or SamplingParams())
+        method = build_method(speculation or Speculation(), self._draft_name is not None, self._odds)
+        sampler = Sampler(self._ops, params, tokens, self._engine.target.vocab_size, self._defaults.end_tokens)
+        text = TextStream(self._tokenizer, params.stop or (), () if isinstance(prompt[0], Mapping) else tokens)
+        return Request(sampler, method, text, self._max_context, started)
+
+    def _run(self, requests: Sequence[Request]) -> Generator[tuple[int, Chunk], None, None]:
+        with closing(self._engine.run(requests)) as items:
+            for index, item in items:
+                if isinstance(item, DrafttreeError):
+                    raise item
+                yield index, item
+
+
+def _each(name: str, value: Any, prompts: Sequence[Prompt]) -> Sequence[Any]:
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return [value] * len(prompts)
+    if len(value) != len(prompts):
+        raise DrafttreeError(
+            f"{name} has {len(value)} entries for {len(prompts)} prompts; give one, or one per prompt."
+        )
+    return value

@@ -1,0 +1,51 @@
+"""What the engine knows of a model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from drafttree.backends.ops import Ops, Row
+
+
+class State(Protocol):
+    """A model's memory of one sequence."""
+
+    length: int  # Committed tokens
+    parents: list[int]  # Of the tentative nodes; -1 is the end of the committed text.
+
+
+class Feed(NamedTuple):
+    """New tentative nodes for one sequence. `parents` counts the state's earlier tentative nodes too."""
+
+    state: State
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    scored: int  # How many of the last nodes need logits.
+
+
+def chain(count: int) -> range:
+    """The parents of `count` tokens that follow the committed text in a row."""
+    return range(-1, count - 1)
+
+
+class Model(Protocol):
+    ops: Ops
+    vocab_size: int
+    max_context: int
+    pass_bytes: int  # The weights that one pass reads.
+    token_bytes: int  # The cache that one token takes.
+
+    def open(self) -> State: ...
+
+    def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
+        """Runs all feeds in one pass, and returns the logits that each asked for."""
+
+    def commit(self, state: State, path: Sequence[int]) -> None:
+        """Keeps the tentative nodes of one path, and forgets the others."""
+
+    def free(self, state: State) -> None: ...
+
+    def clear(self) -> None:
+        """Frees every state."""
+
+    def probe(self, rows: int, context: int) -> float:
+        """Estimates the seconds that a pass takes, by timing a small part of one."""

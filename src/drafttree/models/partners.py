@@ -1,0 +1,25 @@
+"""The usual small partner of each family, for `draft="auto"`."""
+
+import re
+from pathlib import PurePath
+
+# A pattern for the target's name, and its partner. Mistral publishes no small model with its tokenizer.
+PARTNERS = [
+    (r"smollm2-(360m|1\.7b)", "HuggingFaceTB/SmolLM2-135M{instruct}"),
+    (r"smollm-(360m|1\.7b)", "HuggingFaceTB/SmolLM-135M{instruct}"),
+    (r"llama-3(\.[123])?-(3|8|70|405)b", "meta-llama/Llama-3.2-1B{instruct}"),
+    (r"llama-2-(7|13|70)b", "TinyLlama/TinyLlama-1.1B-Chat-v1.0"),
+    (r"qwen2\.5-coder-(1\.5|3|7|14|32)b", "Qwen/Qwen2.5-Coder-0.5B{instruct}"),
+    (r"qwen2\.5-(1\.5|3|7|14|32|72)b", "Qwen/Qwen2.5-0.5B{instruct}"),
+    (r"qwen2-(1\.5|7|72)b", "Qwen/Qwen2-0.5B{instruct}"),
+    (r"qwen3-(1\.7|4|8|14|32)b", "Qwen/Qwen3-0.6B{base}"),
+]
+
+
+def usual_partner(model: str) -> str | None:
+    """Goes by the last part of a hub name or path."""
+    name = PurePath(model).name.lower()
+    for pattern, partner in PARTNERS:
+        if re.search(pattern, name):
+            return partner.format(instruct="-Instruct" * ("instruct" in name), base="-Base" * ("base" in name))
+    return None

@@ -1,0 +1,151 @@
+"""The public records: what a request asks for, and what it gets back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from drafttree.errors import DrafttreeError
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+MAX_BUDGET = 1024
+
+
+def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise DrafttreeError(f"{name} is {value!r}; give a whole number {limits}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float, high: float) -> float:
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= number <= high:
+        raise DrafttreeError(f"{name} is {value!r}; give a number from {low:g} to {high:g}.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise DrafttreeError(f"{name} is {value!r}; choose one of: {', '.join(map(str, choices))}.")
+
+
+def _check_fields(record: Any, limits: Mapping[str, tuple[Any, Any]]) -> None:
+    """Checks each field that is set, and stores it as a plain number. An int as lower limit asks for a whole one."""
+    for name, (low, high) in limits.items():
+        value = getattr(record, name)
+        if value is not None or getattr(type(record), name) is not None:
+            check = check_integer if isinstance(low, int) else check_number
+            object.__setattr__(record, name, check(name, value, low, high))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens, and when to stop. Fields left at None come from the checkpoint's generation config."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    stop: str | Sequence[str] | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        limits = {
+            "temperature": (0.0, 1e6),
+            "top_k": (0, 2**31 - 1),
+            "top_p": (0.0, 1.0),
+            "min_p": (0.0, 1.0),
+            "seed": (-(2**63), 2**64 - 1),
+            "max_tokens": (1, math.inf),
+            "repetition_penalty": (0.01, 100.0),
+            "presence_penalty": (-100.0, 100.0),
+            "frequency_penalty": (-100.0, 100.0),
+            "min_tokens": (0, self.max_tokens or math.inf),
+            "logprobs": (0, 2**31 - 1),
+        }
+        _check_fields(self, limits)
+        check_choice("ignore_eos", self.ignore_eos, (True, False))
+        if self.stop is not None:
+            stops = (self.stop,) if isinstance(self.stop, str) else self.stop
+            if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+                raise DrafttreeError(f"stop is {self.stop!r}; give a list of strings, none of them empty.")
+            object.__setattr__(self, "stop", tuple(stops))
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise DrafttreeError(f"logit_bias is {self.logit_bias!r}; give a dict from token id to bias.")
+            biases = {
+                check_integer("A token id in logit_bias", token, 0): (
+                    bias if bias == -math.inf else check_number(f"logit_bias[{token}]", bias, -1e30, 1e30)
+                )
+                for token, bias in self.logit_bias.items()
+            }
+            object.__setattr__(self, "logit_bias", biases)
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How to draft. `budget` is the number of draft nodes per pass, and `depth` the longest guess."""
+
+    method: str = "auto"
+    budget: int | None = None
+    depth: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self, {"budget": (0, MAX_BUDGET), "depth": (0, MAX_BUDGET)})
+
+
+@dataclass(kw_only=True)
+class Stats:
+    """Where a request's time went. The first token belongs to prefill, and so does the drafter's own prefill."""
+
+    prompt_tokens: int = 0
+    decode_tokens: int = 0
+    decode_passes: int = 0
+    draft_passes: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.decode_tokens / self.decode_passes if self.decode_passes else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.decode_tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A finished request. `token_ids` includes an end token; `text` leaves it and any stop string out."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    seed: int
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """What one step added to a stream. The last chunk carries the result."""
+
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+    result: Result | None = None

@@ -1,0 +1,1 @@
+"""Logit processing, coupled noise and the rules of verification."""

@@ -1,0 +1,85 @@
+"""One request's sampling, at any node of its tree."""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+
+from drafttree.backends.ops import Ops, Row, Rule
+from drafttree.errors import DrafttreeError
+from drafttree.params import SamplingParams, check_integer
+
+MASK = 2**64 - 1
+COUPLED = 0  # The noise stream that the target samples with, and that drafters use to guess its samples.
+
+Path = Sequence[int]  # The tokens between the end of the text and a node.
+
+
+def _mix(x: int) -> int:
+    x = (x + 0x9E3779B97F4A7C15) & MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
+    return x ^ x >> 31
+
+
+def noise_key(seed: int, position: int, stream: int = COUPLED) -> int:
+    """Names one Gumbel draw per token. Seeded outputs depend on this function, so it must never change."""
+    return _mix(_mix(_mix(seed & MASK) ^ position) ^ stream)
+
+
+class Sampler:
+    """Owns the text so far. A node sees that text and its own path: never its siblings."""
+
+    def __init__(
+        self, ops: Ops, params: SamplingParams, prompt: Sequence[int], vocabulary: int, end_tokens: frozenset[int]
+    ) -> None:
+        """`params` has had the checkpoint's defaults filled in."""
+        for token in params.logit_bias or ():
+            check_integer("A token id in logit_bias", token, 0, vocabulary - 1)
+        self.ops = ops
+        self.params = params
+        self.seed = secrets.randbits(32) if params.seed is None else params.seed
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.end_tokens = frozenset() if params.ignore_eos else frozenset(t for t in end_tokens if t < vocabulary)
+        self._seen = set(prompt)
+        self._generated: Counter[int] = Counter()
+        fields = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p")
+        self._rule = Rule(vocabulary, **{name: getattr(params, name) for name in fields})
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self._seen.add(token)
+        self._generated[token] += 1
+
+    def rule(self, path: Path) -> Rule:
+        params, rule = self.params, self._rule
+        biases = dict(params.logit_bias or ())
+        if params.presence_penalty or params.frequency_penalty:
+            for token, count in (self._generated + Counter(path)).items():
+                biases[token] = biases.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
+        if self.generated + len(path) < params.min_tokens:
+            biases.update(dict.fromkeys(self.end_tokens, -math.inf))
+        if biases:
+            rule = rule._replace(biased=list(biases), biases=list(biases.values()))
+        if rule.repetition_penalty != 1:
+            rule = rule._replace(repeated=list(self._seen.union(path)))
+        return rule
+
+    def rank(self, row: Row, path: Path, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
+        """The likeliest samples after `path`, under the noise that the target will use there."""
+        key = noise_key(self.seed, len(self.tokens) + len(path))
+        return self.ops.rank(row, self.rule(path), key, count, softness)
+
+    def sample(self, row: Row, path: Path) -> int:
+        tokens, _ = self.rank(row, path, 1)
+        if not tokens:
+            raise DrafttreeError(
+                f"No token is possible at position {len(self.tokens) + len(path)}: logit_bias rules them all out, "
+                "or the model's logits are not numbers. Allow more tokens, or check the weights."
+            )
+        return tokens[0]

@@ -1,0 +1,62 @@
+"""Chat templates, rendered as transformers renders them, inside jinja2's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from drafttree.errors import DrafttreeError, first_line
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike jinja2's own filter, this leaves HTML characters and the order of keys alone."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        return sandbox.from_string(self._source)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+        for index, message in enumerate(messages):
+            has_content = isinstance(message.get("content"), str | list) or message.get("tool_calls")
+            if not isinstance(message.get("role"), str) or not has_content:
+                raise DrafttreeError(f"Message {index} is {message!r:.80}; give it a 'role' and a 'content' string.")
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render({**self._special_tokens, **defaults, **options, "messages": messages})
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise DrafttreeError(
+                f"The model's chat template failed on these messages ({first_line(error)}); "
+                "change them, or give the prompt as raw text."
+            ) from error

@@ -1,0 +1,74 @@
+"""A checkpoint's tokenizer, with its chat template."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from drafttree.errors import DrafttreeError, first_line
+from drafttree.formats.checkpoint import read_json, read_text
+from drafttree.text.template import ChatTemplate
+
+
+class Tokenizer:
+    def __init__(self, core: tokenizers.Tokenizer, special_tokens: Mapping[str, str], template: str | None) -> None:
+        core.no_truncation()
+        core.no_padding()
+        self._core = core
+        self.template = ChatTemplate(template, special_tokens) if template else None
+        self.end_token: int | None = core.token_to_id(special_tokens.get("eos_token", ""))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise DrafttreeError(
+                f"The prompt has the invalid character {text[error.start]!r} at {error.start}; give valid UTF-8 text."
+            ) from error
+        return list(self._core.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> list[int]:
+        if self.template is None:
+            raise DrafttreeError("This model has no chat template; give the prompt as a string, or use a chat model.")
+        return self.encode(self.template.render(messages, options), add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._core.decode(list(tokens), skip_special_tokens=skip_special_tokens))
+
+    def difference(self, other: "Tokenizer") -> str | None:
+        """Names an id that means different things. Added tokens may differ, as they do within a family."""
+        ours, theirs = (
+            {id: token for token, id in side._core.get_vocab(with_added_tokens=False).items()} for side in (self, other)
+        )
+        added = {*self._core.get_added_tokens_decoder(), *other._core.get_added_tokens_decoder()}
+        differing = {id for id, _ in ours.items() ^ theirs.items()} - added
+        if not differing:
+            return None
+        first = min(differing)
+        return f"token {first} is {ours.get(first)!r} in one and {theirs.get(first)!r} in the other"
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        raise DrafttreeError(f"{folder} has no tokenizer.json; write one with transformers' save_pretrained.")
+    try:
+        core = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises the base class.
+        raise DrafttreeError(f"{path} is damaged ({first_line(error)}); download it again.") from error
+    config = read_json(folder / "special_tokens_map.json", optional=True)
+    config.update(
+        {k: v for k, v in read_json(folder / "tokenizer_config.json", optional=True).items() if v is not None}
+    )
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    special_tokens = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+
+    template = config.get("chat_template")
+    if (folder / "chat_template.jinja").exists():
+        template = read_text(folder / "chat_template.jinja")
+    elif isinstance(template, list):
+        template = next(
+            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
+        )
+    return Tokenizer(core, special_tokens, template)
