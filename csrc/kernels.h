@@ -10,6 +10,8 @@ namespace drafttree {
 constexpr int kGroup = 32;       // Inner indices per step of a matmul. Every width is padded to this.
 constexpr int kPageTokens = 32;  // Slots in one page of the KV cache.
 
+constexpr int kStreams = 4;  // Places in memory that a matmul reads by turns. See `weight.h`.
+
 // How weights are held. `weight.h` describes the bytes.
 enum class Format { F32, F16, BF16, Int8 };
 constexpr int kFormats = 4;
@@ -39,11 +41,13 @@ struct Finish {
 
 // A few rows of activations against one panel of output columns.
 struct Tile {
-  const std::byte* panel;
+  const std::byte* weights;  // The first stream.
+  size_t stream_bytes;
+  size_t first_block;
   const std::byte* inputs;  // [group][row], in the format's encoding
   int rows;
   int groups;
-  const std::byte* prefetch;  // Weights that will be needed next...
+  const std::byte* prefetch;  // In the first stream, the weights that will be needed next...
   size_t prefetch_step;       // ...and how many bytes of them to ask for per group.
   float* out;
   size_t out_stride;

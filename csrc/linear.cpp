@@ -7,6 +7,7 @@ namespace drafttree {
 namespace {
 
 constexpr size_t kEncodedBytes[kEncodings] = {4 * kGroup, 2 * kGroup, sizeof(ByteGroup), sizeof(ByteGroup)};
+constexpr size_t kLeadBytes = 1024;
 constexpr int kValuesWorthThreads = 8192;
 
 // Rows are cut into register tiles of nearly equal size.
@@ -31,21 +32,26 @@ class Inputs {
     }
   }
 
-  // One panel for all rows. `finish` points at column 0 of row 0, and `next` at the panel that comes after this one.
-  void multiply(const Weight& weight, int panel, const std::byte* next, Matrix& out, const Finish& finish) const {
+  // One panel for all rows. `finish` points at column 0 of row 0.
+  void multiply(const Weight& weight, int panel, Matrix& out, const Finish& finish) const {
     const Matmul& matmul = device_.kernels.matmul[int(weight.format)];
     const Tiling tiling(x_.rows(), matmul.max_rows);
     const int groups = weight.groups(), column = panel * weight.panel_columns;
     const size_t row_bytes = groups * kEncodedBytes[int(matmul.encoding)];
-    const size_t step = (weight.panel_bytes / groups + tiling.tiles - 1) / tiling.tiles;
+    // One tile looks a little way ahead. Several share out the next panel, while they read this one from the cache.
+    const size_t first_block = size_t(panel) * groups, step = (weight.block_bytes + tiling.tiles - 1) / tiling.tiles;
+    const size_t share = groups * step / kStreams, lead = tiling.tiles == 1 ? kLeadBytes : tiling.tiles * share;
+    const std::byte* next = weight.data.get() + first_block / kStreams * weight.block_bytes + lead;
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       const int row = tiling.start(tile);
       const size_t at = size_t(row) * out.stride() + column;
-      matmul.tile({.panel = weight.panel(panel),
+      matmul.tile({.weights = weight.data.get(),
+                   .stream_bytes = weight.stream_bytes(),
+                   .first_block = first_block,
                    .inputs = device_.encoded[int(matmul.encoding)].data() + row * row_bytes,
                    .rows = tiling.start(tile + 1) - row,
                    .groups = groups,
-                   .prefetch = next + tile * groups * step,
+                   .prefetch = next + tile * share,
                    .prefetch_step = step,
                    .out = out.row(0) + at,
                    .out_stride = size_t(out.stride()),
@@ -105,7 +111,7 @@ std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weig
   device.pool.run(panels, [&](int panel, int) {
     size_t index = 0;
     while (panel >= weights[index]->panels()) panel -= weights[index++]->panels();
-    inputs.multiply(*weights[index], panel, weights[index]->panel(panel + 1), outs[index], finish);
+    inputs.multiply(*weights[index], panel, outs[index], finish);
   });
   return outs;
 }
@@ -117,8 +123,8 @@ Matrix gated(Device& device, const Matrix& x, const Weight& gate, const Weight& 
   Matrix out(x.rows(), gate.outputs);
   if (x.rows() == 0) return out;
   device.pool.run(gate.panels(), [&](int panel, int) {
-    inputs.multiply(gate, panel, up.panel(panel), out, {.silu = true});
-    inputs.multiply(up, panel, gate.panel(panel + 1), out, {.times = out.row(0)});
+    inputs.multiply(gate, panel, out, {.silu = true});
+    inputs.multiply(up, panel, out, {.times = out.row(0)});
   });
   return out;
 }

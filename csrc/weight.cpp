@@ -81,16 +81,16 @@ Weight pack_weight(Device& device, std::span<const std::byte> source, Format sto
   require(bias.empty() || int(bias.size()) == outputs, "the bias does not match the weight's outputs");
 
   const int columns = device.kernels.panel_columns;
-  Weight weight{format, outputs, inputs, columns, 0, nullptr, {bias.begin(), bias.end()}};
-  weight.panel_bytes = size_t(weight.groups()) * shape.bytes() * columns;
+  Weight weight{format, outputs, inputs, columns, size_t(shape.bytes()) * columns, nullptr, {bias.begin(), bias.end()}};
   weight.data = device.arena.take(weight.bytes());
   if (!bias.empty()) weight.bias.resize(round_up(outputs, kGroup));
 
   device.pool.run(weight.panels(), [&](int panel, int) {
-    for (int column = 0; column < std::min(columns, outputs - panel * columns); ++column) {
-      const std::byte* row = source.data() + size_t(panel * columns + column) * row_bytes;
-      std::byte* target = weight.panel(panel);
-      for (size_t at = 0; at < row_bytes; at += source_share, target += shape.bytes() * columns) {
+    for (int group = 0; group < weight.groups(); ++group) {
+      std::byte* target = weight.block(panel, group);
+      const size_t at = group * source_share;
+      for (int column = 0; column < std::min(columns, outputs - panel * columns); ++column) {
+        const std::byte* row = source.data() + size_t(panel * columns + column) * row_bytes;
         std::byte own[kLargestShare];
         const std::byte* share = row + at;
         if (at + source_share > row_bytes) {
@@ -117,8 +117,8 @@ Matrix embed(const Weight& weight, std::span<const int> ids) {
   const int columns = weight.panel_columns;
   for (int r = 0; r < out.rows(); ++r) {
     require(ids[r] >= 0 && ids[r] < weight.outputs, "a token id is outside the embedding");
-    const std::byte* source = weight.panel(ids[r] / columns);
-    for (int group = 0; group < weight.groups(); ++group, source += shape.bytes() * columns) {
+    for (int group = 0; group < weight.groups(); ++group) {
+      const std::byte* source = weight.block(ids[r] / columns, group);
       std::byte share[kLargestShare];
       for_each_piece(shape, ids[r] % columns, columns,
                      [&](int from, int to, int size) { std::memcpy(share + to, source + from, size); });

@@ -1,7 +1,8 @@
 // A weight matrix, repacked once for the kernels.
 //
-// Outputs are cut into panels of Kernels::panel_columns. A panel is contiguous along the inner dimension, and within
-// it the columns are interleaved in small units, so that one vector load serves one output per lane:
+// Outputs are cut into panels of Kernels::panel_columns, and a panel's inputs into blocks of one group. Blocks are
+// dealt in turn to kStreams far-apart regions: Zen 3 reads four sequential streams 10 to 30% faster than one. Within a
+// block the columns are interleaved in small units, so that one vector load serves one output per lane:
 //
 //   F32, F16   one value per unit
 //   BF16       two consecutive values per unit
@@ -20,14 +21,18 @@ struct Weight {
   Format format;
   int outputs, inputs;
   int panel_columns;
-  size_t panel_bytes;
+  size_t block_bytes;
   std::shared_ptr<std::byte> data;
   std::vector<float> bias;  // Empty, or padded like the outputs.
 
   int groups() const { return round_up(inputs, kGroup) / kGroup; }
   int panels() const { return round_up(outputs, kGroup) / panel_columns; }
-  size_t bytes() const { return panels() * panel_bytes; }
-  std::byte* panel(int index) const { return data.get() + index * panel_bytes; }
+  size_t stream_bytes() const { return round_up((size_t(panels()) * groups() / kStreams + 1) * block_bytes, 64); }
+  size_t bytes() const { return kStreams * stream_bytes(); }
+  std::byte* block(int panel, int group) const {
+    const size_t index = size_t(panel) * groups() + group;
+    return data.get() + index % kStreams * stream_bytes() + index / kStreams * block_bytes;
+  }
 };
 
 Format parse_format(const std::string& name);

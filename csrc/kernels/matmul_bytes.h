@@ -17,9 +17,9 @@ struct Int8Kernel {
   template <int Rows>
   static void run(const Tile& tile) {
     Floats sums[Rows * kPanelVectors] = {};
-    const std::byte* block = tile.panel;
     const auto* inputs = reinterpret_cast<const ByteGroup*>(tile.inputs);
-    for (int group = 0; group < tile.groups; ++group, inputs += Rows, block += (kGroup + 2) * kPanel) {
+    for (int group = 0; group < tile.groups; ++group, inputs += Rows) {
+      const std::byte* block = find_block(tile, group, (kGroup + 2) * kPanel);
       prefetch_share(tile, group);
       Words dots[Rows][kPanelVectors];
       UNROLL for (int quad = 0; quad < kGroup / 4; ++quad) {

@@ -75,12 +75,14 @@ struct FloatKernel : Pairs {
       UNROLL for (int c = 0; c < kPanelVectors; ++c)
         sums[r][c] = Floats{};
     }
-    const std::byte *weights = tile.panel, *inputs = tile.inputs, *ahead = tile.prefetch;
+    const std::byte* inputs = tile.inputs;
     const size_t step = tile.prefetch_step / (kGroup / 2);
-    for (int group = tile.groups; group > 0; --group, inputs += Rows * kGroup * Pairs::kInputBytes) {
+    for (int group = 0; group < tile.groups; ++group, inputs += Rows * kGroup * Pairs::kInputBytes) {
+      const std::byte *weights = find_block(tile, group, kGroup / 2 * Pairs::kPairBytes),
+                      *ahead = find_share(tile, group);
       _Pragma("GCC unroll 2") for (int i = 0; i < kGroup; i += 2, weights += Pairs::kPairBytes, ahead += step) {
         UNROLL for (size_t line = 0; line < Pairs::kPairBytes; line += 64)
-          __builtin_prefetch(ahead + line, 0, 2);
+          __builtin_prefetch(ahead + line);
         Pairs::add_pair(sums, weights, inputs + i * Pairs::kInputBytes);
       }
     }

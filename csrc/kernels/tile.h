@@ -13,10 +13,20 @@ INLINE void pin([[maybe_unused]] V& value) {
 #endif
 }
 
+INLINE const std::byte* find_block(const Tile& tile, size_t group, size_t block_bytes) {
+  const size_t block = tile.first_block + group;
+  return tile.weights + block % kStreams * tile.stream_bytes + block / kStreams * block_bytes;
+}
+
+INLINE const std::byte* find_share(const Tile& tile, size_t group) {
+  const size_t turn = tile.first_block % kStreams + group;
+  return tile.prefetch + turn % kStreams * tile.stream_bytes + turn / kStreams * tile.prefetch_step;
+}
+
 // Asks for one group's share of the weights that come next, so that memory and arithmetic overlap.
 INLINE void prefetch_share(const Tile& tile, int group) {
-  const std::byte* start = tile.prefetch + group * tile.prefetch_step;
-  for (size_t i = 0; i < tile.prefetch_step; i += 64) __builtin_prefetch(start + i, 0, 2);
+  const std::byte* start = find_share(tile, group);
+  for (size_t i = 0; i < tile.prefetch_step; i += 64) __builtin_prefetch(start + i);
 }
 
 __attribute__((noinline)) void finish_tile(const Tile& tile, const Floats* sums) {

@@ -95,7 +95,10 @@ class LLM:
             return None, None
 
     def __repr__(self) -> str:
-        return f"<LLM {self._name}, drafted by {self._draft_name or 'no model'}, on {self._ops.name}>"
+        return f"<LLM {self}>"
+
+    def __str__(self) -> str:
+        return f"{self._name}, drafted by {self._draft_name or 'no model'}, on {self._ops.name}"
 
     @property
     def max_context(self) -> int:
@@ -107,7 +110,7 @@ class LLM:
         return self._tokenizer.template is not None
 
     def encode(self, prompt: Prompt, *, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        """The token ids of a prompt: chat messages, raw text, or token ids already."""
+        """The token ids of a prompt. Refuses any prompt that `generate` would."""
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise DrafttreeError(f"chat_template_kwargs is {chat_template_kwargs!r:.80}; give a dict.")
         if hasattr(prompt, "tolist"):
@@ -121,6 +124,11 @@ class LLM:
             tokens = self._tokenizer.encode_chat(tokens, chat_template_kwargs or {})
         if not tokens:
             raise DrafttreeError("The prompt is empty; give at least one token.")
+        if len(tokens) >= self._max_context:
+            raise DrafttreeError(
+                f"The prompt has {len(tokens)} tokens, and {self._limited_by} allows {self._max_context} "
+                "with the answer; shorten the prompt."
+            )
         last = self._engine.target.vocab_size - 1
         return [check_integer("A token id in the prompt", token, 0, last) for token in tokens]
 
@@ -200,11 +208,6 @@ class LLM:
             if value is not None and not isinstance(value, kind):
                 raise DrafttreeError(f"{name} is {value!r:.80}; give a {kind.__name__}.")
         tokens = self.encode(prompt, chat_template_kwargs=template_options)
-        if len(tokens) >= self._max_context:
-            raise DrafttreeError(
-                f"The prompt has {len(tokens)} tokens, and {self._limited_by} allows {self._max_context} "
-                "with the answer; shorten the prompt."
-            )
         params = self._defaults.fill(params or SamplingParams())
         method = build_method(speculation or Speculation(), self._draft_name is not None, self._odds)
         sampler = Sampler(self._ops, params, tokens, self._engine.target.vocab_size, self._defaults.end_tokens)

@@ -31,7 +31,7 @@ class DraftModel:
         self.model.free(follower.state)
 
     def catch_up(self, follower: Follower, draft: Draft) -> float:
-        """Reads the prompt and any long backlog; a short one rides along with the root. Returns the prompt's seconds."""
+        """Reads the prompt, and returns how long that took. A short backlog rides along with the root."""
         state, sampler = follower.state, draft.sampler
         start = time.perf_counter()
         self._read(state, sampler.tokens, sampler.prompt_length)

@@ -14,7 +14,7 @@ MEMORY = 0.97  # Per step, of the speed-up that sets the price.
 
 
 class Prices:
-    """The market of one step. While trees grow, each request assumes that the others will ask for as much as it does."""
+    """The market of one step. While trees grow, each request assumes that the others want as much as it does."""
 
     def __init__(
         self, target: PassCost, drafter: PassCost | None, requests: int, context: float, speedup: float

@@ -1,4 +1,4 @@
-"""The one step. Prefill is a chain of known tokens, plain decoding an empty tree, and a batch several trees in a pass."""
+"""The one step. Prefill is a chain of known tokens, plain decoding an empty tree, and a batch several trees."""
 
 import threading
 import time

@@ -45,3 +45,8 @@ def _parse(number: int, line: str) -> Entry:
     if not isinstance(prompt, str | list):
         return Entry(number, id=identity, error='No prompt found; give "prompt", "messages" or "turns".')
     return Entry(number, prompt, identity, None if category is None else str(category))
+
+
+def as_chat(prompt: Prompt) -> Prompt:
+    """Text becomes a user's message. Messages and token ids stay as they are."""
+    return [{"role": "user", "content": prompt}] if prompt and isinstance(prompt, str) else prompt

@@ -120,12 +120,12 @@ class TorchOps:
         key_norm: Norm = None,
     ) -> Tensor:
         store = cache.data[layer]
-        queries, keys, values = (x.unflatten(1, (-1, store.shape[-1])) for x in (queries, keys, values))
+        queries, keys, values = (x.reshape(len(x), -1, store.shape[-1]) for x in (queries, keys, values))
         queries, keys = rotate(_normed(queries, query_norm), rotation), rotate(_normed(keys, key_norm), rotation)
         limit = torch.finfo(store.dtype).max
         store[:, layout.slots] = torch.stack([keys, values]).float().clamp(-limit, limit).to(store.dtype)
         outputs = []
-        for span, own in zip(layout.spans, queries.split(layout.row_counts), strict=True):
+        for span, own in zip(layout.spans, torch.split(queries, layout.row_counts), strict=True):
             keys, values = store[:, span.slots].to(own.dtype).transpose(1, 2)[:, None]
             mixed = functional.scaled_dot_product_attention(
                 own.transpose(0, 1)[None], keys, values, span.mask(window), scale=scale, enable_gqa=True

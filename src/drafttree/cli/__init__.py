@@ -1,0 +1,45 @@
+"""The command line. Text goes to standard output; progress, statistics and errors go to standard error.
+
+Commands import the engine inside their bodies, so that `--help` stays quick.
+"""
+
+import os
+import sys
+import warnings
+from typing import NoReturn
+
+import typer
+
+from drafttree.cli.bench import bench
+from drafttree.cli.chat import chat
+from drafttree.cli.generate import generate
+from drafttree.cli.output import note
+from drafttree.errors import DrafttreeError
+
+app = typer.Typer(
+    help="Tree speculative decoding: the same tokens, several times faster.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (generate, chat, bench):
+    app.command()(command)
+
+
+def _fail(message: str) -> NoReturn:
+    note("drafttree: " + " ".join(message.split()))
+    sys.exit(2)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: note(f"drafttree: warning: {message}")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="drafttree", standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except (DrafttreeError, OSError) as error:
+        _fail(str(error))
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Marks usage errors, whose class differs between typer's versions.
+            raise
+        _fail(f"{error.format_message()} See --help.")

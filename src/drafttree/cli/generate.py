@@ -1,0 +1,44 @@
+"""`drafttree generate`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from drafttree.cli.options import Load, model_flags, sampling_flags, speculation_flags, template_flags, with_groups
+from drafttree.cli.output import as_record, print_stream
+from drafttree.errors import DrafttreeError
+from drafttree.formats.prompts import as_chat
+from drafttree.params import SamplingParams, Speculation
+
+
+@with_groups(load=model_flags, params=sampling_flags, speculation=speculation_flags, template=template_flags)
+def generate(
+    load: Load,
+    params: SamplingParams,
+    speculation: Speculation,
+    template: dict[str, Any] | None,
+    prompt: Annotated[str | None, Argument(help="The prompt, or - to read it from standard input.")] = None,
+    input: Annotated[Path | None, Option(help="A JSONL file of prompts, to run as a batch.")] = None,
+    output: Annotated[Path | None, Option(help="A new JSONL file for the batch's results.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the whole result as one JSON object.")] = False,
+) -> None:
+    """Answer one prompt, or a file of them."""
+    if (prompt is None) == (input is None) or (output and not input):
+        raise DrafttreeError("Give either one prompt, or a file of them with --input (and --output for the results).")
+    if input:
+        from drafttree.cli.batch import run_batch
+
+        return run_batch(load, input, output, params, speculation, template, raw)
+    text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
+    if not text:
+        raise DrafttreeError("The prompt is empty; give some text.")
+    llm = load()
+    request = as_chat(text) if llm.has_chat_template and not raw else text
+    if as_json:
+        print(json.dumps(as_record(llm.generate(request, params, speculation, chat_template_kwargs=template))))
+    else:
+        print_stream(llm.stream(request, params, speculation, chat_template_kwargs=template))

@@ -1,0 +1,119 @@
+"""Groups of flags that several commands share. Each group is a function from its flags to one object."""
+
+import functools
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from drafttree.cli.output import note
+from drafttree.errors import DrafttreeError
+from drafttree.params import SamplingParams, Speculation
+
+if TYPE_CHECKING:
+    from drafttree.llm import LLM
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+Command = Callable[..., None]
+Load = Callable[[], "LLM"]
+
+
+def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Replaces each named parameter of a command with the flags of its group."""
+
+    def decorate(command: Command) -> Command:
+        flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            built = {name: group(**{flag: values.pop(flag) for flag in flags[name]}) for name, group in groups.items()}
+            command(**values, **built)
+
+        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name not in groups]
+        parameters = [*own, *(parameter for group in flags.values() for parameter in group.values())]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def parse_object(flag: str, text: str | None, example: str) -> dict[str, Any] | None:
+    try:
+        value = {} if text is None else json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise DrafttreeError(f"{flag} is {text!r}; give a JSON object such as '{example}'.")
+    return value or None
+
+
+_model = functools.partial(Option, rich_help_panel="Model")
+_sampling = functools.partial(Option, rich_help_panel="Sampling (unset flags follow the model's generation config)")
+_speculation = functools.partial(Option, rich_help_panel="Speculation")
+
+
+def model_flags(
+    model: Annotated[str, _model(help="A hub name or a folder.")] = DEFAULT_MODEL,
+    draft: Annotated[str, _model(help="The draft model; 'auto' for the usual partner; 'none' for none.")] = "auto",
+    weights: Annotated[str, _model(help="'auto' keeps the checkpoint's values; 'int8' quantizes them.")] = "auto",
+    backend: Annotated[str, _model(help="'auto', 'native' or 'torch'.")] = "auto",
+    device: Annotated[str, _model(help="'auto', 'cpu', 'cuda' or 'mps'.")] = "auto",
+    threads: Annotated[int | None, _model(help="By default, the usable physical cores.")] = None,
+    revision: Annotated[str | None, _model(help="A branch, tag or commit of the model.")] = None,
+    max_context: Annotated[int | None, _model(help="Tokens per request, prompt included.")] = None,
+    cache_bytes: Annotated[int | None, _model(help="The KV caches' limit. By default, half of free memory.")] = None,
+) -> Load:
+    flags = {**locals(), "draft": None if draft.lower() == "none" else draft}
+
+    def load() -> "LLM":
+        from drafttree.llm import LLM
+
+        if sys.stderr.isatty():
+            note(f"Loading {model}...")
+        llm = LLM(**flags)
+        if sys.stderr.isatty():
+            note(str(llm))
+        return llm
+
+    return load
+
+
+def sampling_flags(
+    temperature: Annotated[float | None, _sampling(help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, _sampling(help="Keep this many tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, _sampling(help="Keep the likeliest tokens up to this mass.")] = None,
+    min_p: Annotated[float | None, _sampling(help="Drop tokens under this share of the top probability.")] = None,
+    seed: Annotated[int | None, _sampling(help="The same seed gives the same text.")] = None,
+    max_tokens: Annotated[int | None, _sampling(help="The most tokens to generate.")] = None,
+    stop: Annotated[list[str] | None, _sampling(help="Stop before this text. May be repeated.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling(help="Above 1 discourages tokens already seen.")] = None,
+    presence_penalty: Annotated[float, _sampling(help="Subtracted once from generated tokens.")] = 0.0,
+    frequency_penalty: Annotated[float, _sampling(help="Subtracted for each time a token was generated.")] = 0.0,
+    logit_bias: Annotated[str | None, _sampling(help="JSON, from token id to bias.")] = None,
+    min_tokens: Annotated[int, _sampling(help="Do not stop before this many tokens.")] = 0,
+    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False,
+    logprobs: Annotated[int | None, _sampling(help="Report logprobs, with this many alternatives.")] = None,
+) -> SamplingParams:
+    flags = dict(locals())
+    if biases := parse_object("--logit-bias", flags.pop("logit_bias"), '{"42": -5}'):
+        flags["logit_bias"] = {int(token) if token.isdecimal() else token: bias for token, bias in biases.items()}
+    return SamplingParams(**flags)
+
+
+def speculation_flags(
+    method: Annotated[str, _speculation(help="auto, plain, chain or tree.")] = "auto",
+    budget: Annotated[int | None, _speculation(help="Draft nodes per pass.")] = None,
+    depth: Annotated[int | None, _speculation(help="The longest guess.")] = None,
+) -> Speculation:
+    return Speculation(**locals())
+
+
+def template_flags(
+    chat_template_kwargs: Annotated[str | None, Option(help="JSON, passed to the chat template.")] = None,
+) -> dict[str, Any] | None:
+    return parse_object("--chat-template-kwargs", chat_template_kwargs, '{"enable_thinking": false}')
