@@ -6,6 +6,7 @@ Commands import the engine inside their bodies, so that `--help` stays quick.
 import os
 import sys
 import warnings
+from itertools import pairwise
 from typing import NoReturn
 
 import typer
@@ -42,4 +43,6 @@ def main() -> None:
     except Exception as error:
         if not hasattr(error, "format_message"):  # Marks usage errors, whose class differs between typer's versions.
             raise
-        _fail(f"{error.format_message()} See --help.")
+        flags = getattr(getattr(error, "param", None), "opts", ())
+        given = "".join(f" You gave {value!r}." for flag, value in pairwise(sys.argv) if flag in flags)
+        _fail(f"{error.format_message().rstrip('.')}.{given} See --help.")

@@ -10,7 +10,7 @@ WIDTH = 6  # The nodes expanded per pass, and the children given to each, for bu
 
 def grow_chain(draft: Draft) -> Growth:
     node = ROOT
-    while draft.can_grow(node) and len(draft.tree) <= draft.budget:
+    while draft.can_expand(node) and len(draft.tree) <= draft.budget:
         (row,) = yield [node]
         tokens, _ = draft.sampler.rank(row, draft.tree.paths[node], 1)
         if not tokens:
@@ -23,8 +23,7 @@ def grow_best_first(draft: Draft, odds: Odds | None = None) -> Growth:
     width = WIDTH if odds else max(WIDTH, draft.budget // 4)
     while draft.passes < draft.depth:
         best = draft.best()
-        nodes = [node for node in (ROOT, *best[: draft.budget - 1]) if node not in draft.expanded]
-        nodes = [node for node in nodes if draft.can_grow(node)][:width]
+        nodes = [node for node in (ROOT, *best[: draft.budget - 1]) if draft.can_expand(node)][:width]
         if odds and nodes:
             nodes = _worth_expanding(draft, odds, nodes, best) or [ROOT] * (not draft.passes and odds.probe_due())
         if not nodes:

@@ -19,10 +19,13 @@ class Market(Protocol):
 
 
 class Draft:
-    def __init__(self, sampler: Sampler, budget: int, depth: int, market: Market | None = None) -> None:
+    def __init__(
+        self, sampler: Sampler, budget: int = 0, depth: int = 0, reach: int = 0, market: Market | None = None
+    ) -> None:
         self.sampler = sampler
         self.budget = budget  # The most nodes to verify, not counting the root.
         self.depth = depth
+        self.reach = reach  # The drafter can score nodes above this depth; its context ends there.
         self.market = market  # None if the size is fixed.
         self.tree = Tree(sampler.tokens[-1])
         self.chances = [1.0]  # That verification reaches each node. A child's never exceeds its parent's.
@@ -39,6 +42,9 @@ class Draft:
 
     def can_grow(self, node: int) -> bool:
         return self.tree.depth(node) < self.depth and not (node and self.tree.tokens[node] in self.sampler.end_tokens)
+
+    def can_expand(self, node: int) -> bool:
+        return node not in self.expanded and self.tree.depth(node) < self.reach and self.can_grow(node)
 
     def best(self) -> list[int]:
         """The likeliest nodes within the budget, likeliest first. Any start of this list hangs together."""

@@ -31,7 +31,7 @@ class Engine:
         plan = self.scheduler.plan()
         drafted = self.speculator.propose([work.request for work in plan if work.decodes])
         start = time.perf_counter()
-        proposals = [drafted.get(work.request) or Proposal(Draft(work.request.sampler, 0, 0), [ROOT]) for work in plan]
+        proposals = [drafted.get(work.request) or Proposal(Draft(work.request.sampler), [ROOT]) for work in plan]
         feeds = [self._feed(work, proposal) for work, proposal in zip(plan, proposals, strict=True)]
         scores = self.target.forward(feeds) if feeds else []
         for work, proposal, feed, rows in zip(plan, proposals, feeds, scores, strict=True):

@@ -62,9 +62,8 @@ class Speculator:
     def _begin(self, request: Request, prices: Prices) -> Draft:
         method, length = request.method, len(request.tokens)
         depth = min(method.depth, request.max_length - length - 1)  # The target adds one token of its own.
-        if self.drafter:
-            depth = min(depth, self.drafter.model.max_context - length + 1)
-        return Draft(request.sampler, method.budget, depth, prices if method.odds else None)
+        reach = self.drafter.model.max_context - length + 1 if self.drafter else 0
+        return Draft(request.sampler, method.budget, depth, reach, prices if method.odds else None)
 
     def _catch_up(self, job: Growing) -> float:
         assert self.drafter

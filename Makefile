@@ -1,0 +1,55 @@
+PYTHON ?= python3
+PROMPT ?= Explain how a hash table works, with a short example in Python.
+FLAGS ?= --temperature 0 --max-tokens 256
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+
+# The prompt reaches the command through the environment, so that quotes and dollar signs in it mean nothing.
+override PROMPT := $(value PROMPT)
+export PROMPT
+
+.PHONY: run test lint format check-neon check-avx512
+
+run: .venv/built
+	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
+
+test: .venv/built .venv/tools
+	$(BIN)/pytest -q
+
+lint: .venv/built .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/tools
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE))
+
+# Needs cmake, g++-aarch64-linux-gnu and qemu-user.
+check-neon:
+	cmake -S . -B build/neon -DDRAFTTREE_PYTHON=OFF -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+	cmake --build build/neon -j2
+	qemu-aarch64 -cpu max build/neon/check_kernels
+
+# Runs the kernel and model tests on emulated AVX-512. Needs libsimde-dev and a processor with AVX2.
+# -S keeps the editable install out of the way.
+check-avx512: .venv/built .venv/tools
+	$(BIN)/pip install -q --no-deps --upgrade --target build/emulated -Ccmake.define.DRAFTTREE_EMULATE=ON .
+	PYTHONPATH=build/emulated:$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
+		$(BIN)/python -S -m pytest -q -k avx512 tests/test_kernels.py tests/test_models.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --upgrade pip
+
+.venv/built: pyproject.toml $(NATIVE) | $(BIN)/pip
+	@echo "Installing drafttree into .venv and compiling its kernels..." >&2
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+.venv/tools: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q --group dev
+	@touch $@

@@ -1,0 +1,52 @@
+import functools
+
+import pytest
+from tiny import make_checkpoint
+
+from drafttree import LLM
+from drafttree.backends import _native
+from drafttree.backends.native import KERNELS_VARIABLE, NativeOps
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Makes a tiny random checkpoint, once for each set of arguments."""
+    made = {}
+
+    def make(family="llama", **options):
+        key = repr((family, sorted(options.items())))
+        if key not in made:
+            made[key] = make_checkpoint(tmp_path_factory.mktemp(family), family, **options)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def pair(checkpoint):
+    """Loads a target with a drafter that is a disturbed copy of it, and so is right about half of the time."""
+
+    @functools.cache
+    def load(**options):
+        return LLM(checkpoint(), checkpoint(disturb=0.015), **options)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def llm(pair):
+    return pair()
+
+
+@pytest.fixture(params=_native.supported_kernels())
+def kernels(request, monkeypatch):
+    """Forces each set of kernels that this machine can run."""
+    monkeypatch.setenv(KERNELS_VARIABLE, request.param)
+    return request.param
+
+
+@pytest.fixture
+def ops(kernels):
+    ops = NativeOps(2)
+    assert f"({kernels}," in ops.name
+    return ops

@@ -1,0 +1,31 @@
+"""Drafters that follow a script, so that a test decides exactly which guesses are right."""
+
+from tiny import VOCABULARY
+
+from drafttree.engine.methods import Method
+from drafttree.tree import ROOT
+
+KINDS = ("oracle", "wrong at 0", "wrong at 2", "second child")
+
+
+def scripted(kind, answer, depth=6):
+    """`answer` is what plain decoding says, and may run on past any stop."""
+
+    def grow(draft):
+        node = ROOT
+        for level, token in enumerate(answer[draft.sampler.generated :][: draft.depth]):
+            wrong = (token + 1) % VOCABULARY
+            if kind == "second child":
+                draft.add(draft.add(node, wrong), token)
+            node = draft.add(node, wrong if kind == f"wrong at {level}" else token)
+        yield from ()
+
+    return Method(grow, 3 * depth, depth)
+
+
+def run_scripted(llm, prompt, params, method):
+    """Returns the result and the streamed pieces of text."""
+    request = llm._request(prompt, params, None, None)
+    request.method = method
+    chunks = [chunk for _, chunk in llm._run([request])]
+    return chunks[-1].result, [chunk.text for chunk in chunks]

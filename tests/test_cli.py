@@ -1,0 +1,111 @@
+"""The command line, as a user runs it."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from tiny import edited_copy
+
+from drafttree import SamplingParams
+
+COMMAND = [sys.executable, "-m", "drafttree"]
+FLAGS = ["--seed", "4", "--max-tokens", "12"]
+PARAMS = SamplingParams(seed=4, max_tokens=12)
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+@pytest.fixture
+def run(checkpoint):
+    def run(command, *arguments, stdin="", status=0):
+        models = ["--model", checkpoint(), "--draft", checkpoint(disturb=0.015)]
+        done = subprocess.run([*COMMAND, command, *models, *arguments], input=stdin.encode(), capture_output=True)
+        assert done.returncode == status, done.stderr.decode()
+        return done.stdout.decode(), done.stderr.decode()
+
+    return run
+
+
+def test_generate_streams_text_and_reports_speed(run, llm):
+    text, notes = run("generate", "Hi", *FLAGS)
+    assert text == llm.generate(chat("Hi"), PARAMS).text + "\n"
+    assert "tokens per second" in notes
+    assert "tokens per pass" in notes
+
+
+def test_generate_json_raw_from_standard_input(run, llm):
+    flags = ["--raw", "--json", "--logprobs", "1", "--logit-bias", '{"50": 3}', "--method", "tree", "--budget", "3"]
+    record = json.loads(run("generate", "-", *FLAGS, *flags, stdin="Hi")[0])
+    expected = llm.generate("Hi", SamplingParams(seed=4, max_tokens=12, logprobs=1, logit_bias={50: 3}))
+    assert (record["token_ids"], record["logprobs"], record["seed"]) == (expected.token_ids, expected.logprobs, 4)
+
+
+def test_a_batch_keeps_its_order_and_survives_bad_lines(run, llm, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [{"prompt": "A", "id": "a"}, {"prompt": "x" * 600}, {"messages": chat("B")}, {"turns": ["C", "D"]}]
+    source.write_text("\n".join(map(json.dumps, lines)) + "\n\n{oops\n")
+    _, notes = run("generate", "--input", source, "--output", target, *FLAGS, status=2)
+    assert "2 of 5 lines" in notes
+    records = [json.loads(line) for line in target.read_text().splitlines()]
+    assert [(r["line"], "error" in r) for r in records] == [(1, False), (2, True), (3, False), (4, False), (6, True)]
+    assert [r["text"] for r in records if "text" in r] == [llm.generate(chat(text), PARAMS).text for text in "ABC"]
+    assert records[0]["id"] == "a"
+
+    before = source.read_text()
+    run("generate", "--input", source, "--output", source, status=2)
+    assert source.read_text() == before
+
+
+def test_chat_remembers_until_cleared(run, llm):
+    first = llm.generate(chat("One"), PARAMS).text
+    second = llm.generate(chat("One", first, "Two"), PARAMS).text
+    assert run("chat", *FLAGS, stdin="One\nTwo\n/clear\nOne\n/exit\nThree\n")[0] == f"{first}\n{second}\n{first}\n"
+
+
+def test_bench_compares_methods(run):
+    report = json.loads(run("bench", "--methods", "auto,tree:5", "--max-tokens", "16", "--ignore-eos", "--json")[0])
+    assert list(report["methods"]) == ["plain", "auto", "tree:5"]
+    assert all(row["same_tokens"] == row["prompts"] == 6 for row in report["methods"].values())
+    assert report["methods"]["plain"]["tokens_per_pass"] == 1 < report["methods"]["tree:5"]["tokens_per_pass"]
+    assert "1/1" in run("bench", "--every", "6", "--max-tokens", "4")[0]
+
+
+def test_bench_kernels(run):
+    assert "This machine reads" in run("bench", "--kernels")[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["Hi", "--model", "./nowhere"], "./nowhere"),
+        (["Hi", "--temperature", "nan"], "temperature is nan"),
+        (["Hi", "--temperature", "warm"], "warm"),
+        (["Hi", "--colour"], "--colour"),
+        (["Hi", "--logit-bias", "7"], "--logit-bias"),
+        (["x" * 600], "shorten the prompt"),
+        ([""], "empty"),
+        ([], "--input"),
+        (["--input", "nowhere.jsonl"], "nowhere.jsonl"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(run, arguments, words):
+    text, notes = run("generate", *arguments, status=2)
+    assert (text, len(notes.splitlines())) == ("", 1)
+    assert words in notes
+
+
+def test_ctrl_c_stops_without_a_traceback(checkpoint, tmp_path):
+    endless = edited_copy(checkpoint(), tmp_path, max_position_embeddings=10**6)
+    command = [*COMMAND, "generate", "Hi", "--model", endless, "--ignore-eos"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            process.stdout.read(1)
+            process.send_signal(signal.SIGINT)
+            _, notes = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, notes.strip()) == (130, b"")

@@ -1,0 +1,86 @@
+"""Sizing trees, on made-up costs. Nothing here reads a clock."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from tiny import random_tokens
+
+from drafttree import LLM, SamplingParams
+from drafttree.drafters.draft import Draft
+from drafttree.engine.controller import Controller
+from drafttree.engine.costs import PassCost
+
+
+class FixedCost(PassCost):
+    """Flat up to `free_rows`, and in proportion to the rows from there."""
+
+    def __init__(self, seconds, free_rows):
+        super().__init__([seconds] * free_rows)
+
+    def observe(self, *args):
+        pass
+
+
+def with_costs(llm, free_rows, draft_seconds=0.04):
+    controller = llm._engine.controller
+    controller.target, controller.drafter = FixedCost(1.0, free_rows), FixedCost(draft_seconds, free_rows)
+    return llm
+
+
+def run(llm, requests=1):
+    params = [SamplingParams(seed=seed, temperature=0.3, max_tokens=300, ignore_eos=True) for seed in range(requests)]
+    return llm.generate_batch([random_tokens(5)] * requests, params)[0].stats
+
+
+def test_trees_fill_the_rows_that_are_free(checkpoint):
+    nodes = {}
+    for free_rows in (1, 6, 24):
+        stats = run(with_costs(LLM(checkpoint(), checkpoint(disturb=0.015)), free_rows))
+        nodes[free_rows] = stats.drafted_tokens / stats.decode_passes
+    assert nodes[1] == 0
+    assert 4 < nodes[6] < 6
+    assert 15 < nodes[24] < 24
+
+
+def test_trees_shrink_in_a_batch(checkpoint):
+    stats = run(with_costs(LLM(checkpoint(), checkpoint(disturb=0.015)), 24), requests=8)
+    assert 1 < stats.drafted_tokens / stats.decode_passes < 4
+
+
+def test_a_useless_drafter_is_left_idle(checkpoint):
+    llm = with_costs(LLM(checkpoint(), checkpoint(seed=9)), 4, draft_seconds=0.1)
+    run(llm)
+    stats = run(llm)
+    assert 0 < stats.draft_passes < 0.15 * stats.decode_passes
+
+
+def test_the_choice_beats_every_other_split():
+    random = np.random.default_rng(0)
+    for _ in range(30):
+        controller = Controller(PassCost(np.cumsum(random.choice([0.01, 0.4], 12)).tolist()), None)
+        prices = controller.prices(2, 0)
+        drafts = [Draft(SimpleNamespace(tokens=[0]), 5, market=prices) for _ in range(2)]
+        for draft in drafts:
+            for token in range(5):
+                draft.add(random.integers(token + 1), token, random.random())
+
+        def profit(choice, drafts=drafts, prices=prices):
+            tokens = sum(draft.chances[node] for draft, nodes in zip(drafts, choice, strict=True) for node in nodes)
+            return tokens - prices.rate * prices.verify_seconds(sum(map(len, choice)))
+
+        best = max(profit([drafts[0].best()[:i], drafts[1].best()[:j]]) for i in range(6) for j in range(6))
+        assert profit(controller.choose(prices, drafts, 0.0)) == pytest.approx(best)
+
+
+def test_costs_are_measured_and_then_follow_real_passes():
+    def probe(rows, context):
+        return max(0.1, 0.02 * rows) + 1e-6 * rows * context
+
+    cost = PassCost.measure(SimpleNamespace(probe=probe, token_bytes=1, pass_bytes=10**9))
+    for rows, context in ((1, 0), (5, 0), (11, 500), (200, 3000)):
+        assert cost.seconds(rows, 1, context) == pytest.approx(probe(rows, context))
+    for _ in range(50):
+        cost.observe(4, 1, 0, 0.15)
+    assert cost.seconds(4, 1, 0) == pytest.approx(0.15, rel=0.01)
+    assert cost.seconds(8, 1, 0) == pytest.approx(0.24, rel=0.1)

@@ -1,0 +1,169 @@
+"""Faults that speculative decoders are known for. Drafts must never change anything that a user can see."""
+
+import dataclasses
+import math
+
+import pytest
+from scripted import KINDS, run_scripted, scripted
+from tiny import END, VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
+
+from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
+from drafttree.engine.methods import METHODS
+
+PLAIN = Speculation("plain")
+PROMPT = random_tokens(25)
+BASE = SamplingParams(temperature=0.9, seed=5, max_tokens=30, logprobs=2, logit_bias={END: -math.inf})
+SPECULATIONS = [Speculation(name) for name in METHODS] + [Speculation("tree", 40, 12), Speculation("chain", 1)]
+OPTIONS = {
+    "greedy": {"temperature": 0},
+    "repetition": {"temperature": 0, "repetition_penalty": 1.8},
+    "rewarded repetition": {"repetition_penalty": 0.4},
+    "presence": {"presence_penalty": -2.5},
+    "frequency": {"temperature": 0, "frequency_penalty": -0.7},
+    "logit_bias": {"logit_bias": {7: 4.0, 9: 3.5}},
+    "min_p": {"min_p": 0.4},
+    "top_k and top_p": {"top_k": 20, "top_p": 0.5},
+    "min_tokens": {"min_tokens": 9, "logit_bias": {END: 50.0}},
+    "ignore_eos": {"ignore_eos": True, "logit_bias": {END: 4.0}},
+}
+
+
+def vary(**changes):
+    return dataclasses.replace(BASE, **changes)
+
+
+def check_against_plain(llm, params, answer=None, prompt=PROMPT):
+    """Runs every scripted drafter and every method, and returns plain decoding's result."""
+    plain = llm.generate(prompt, params, PLAIN)
+    for kind in KINDS:
+        result, pieces = run_scripted(llm, prompt, params, scripted(kind, answer or plain.token_ids))
+        assert outcome(result) == outcome(plain), kind
+        assert "".join(pieces) == plain.text
+        assert result.stats.accepted_tokens + result.stats.decode_passes == len(plain.token_ids) - 1
+        if kind in ("oracle", "second child"):
+            assert result.stats.decode_passes == math.ceil((len(plain.token_ids) - 1) / 7)
+    for speculation in SPECULATIONS:
+        chunks = list(llm.stream(prompt, params, speculation))
+        assert outcome(chunks[-1].result) == outcome(plain), speculation
+        assert "".join(chunk.text for chunk in chunks) == plain.text
+        assert [token for chunk in chunks for token in chunk.token_ids] == plain.token_ids
+    assert pages_in_use(llm) == 0
+    return plain
+
+
+def test_an_end_token_at_every_offset_of_an_accepted_run(llm, monkeypatch):
+    params = vary(presence_penalty=100.0)  # No token comes twice.
+    answer = llm.generate(PROMPT, params, PLAIN).token_ids
+    for offset in range(16):
+        monkeypatch.setattr(llm, "_defaults", dataclasses.replace(llm._defaults, end_tokens={answer[offset]}))
+        plain = check_against_plain(llm, params, answer)
+        assert (plain.token_ids, plain.finish_reason) == (answer[: offset + 1], "stop")
+        assert plain.text == llm._tokenizer.decode(answer[:offset])
+        for limit, reason in ((offset, "length"), (offset + 1, "stop"), (offset + 2, "stop"))[offset == 0 :]:
+            limited = dataclasses.replace(params, max_tokens=limit)
+            assert run_scripted(llm, PROMPT, limited, scripted("oracle", answer))[0].finish_reason == reason
+
+
+def test_max_tokens_is_exact(llm):
+    answer = llm.generate(PROMPT, BASE, PLAIN).token_ids
+    for limit in range(1, 21):
+        plain = check_against_plain(llm, vary(max_tokens=limit), answer)
+        assert (plain.token_ids, plain.finish_reason) == (answer[:limit], "length")
+
+
+def test_stop_strings_across_tokens_and_steps(llm):
+    letters = dict.fromkeys(llm.encode("abcdefghijklmnopqrstuvwxyz"), 40.0)
+    whole = llm.generate(PROMPT, vary(logit_bias=letters), PLAIN)
+    for start in range(14):
+        stop = whole.text[start : start + 4]
+        plain = check_against_plain(llm, vary(logit_bias=letters, stop=[stop, whole.text[:2] + "!"]), whole.token_ids)
+        assert (plain.text, plain.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+
+
+def test_the_stream_equals_one_whole_decode(llm):
+    plain = check_against_plain(
+        llm, vary(logit_bias=dict.fromkeys(llm.encode("éü€"), 30.0), max_tokens=60), prompt="Hi"
+    )
+    assert plain.text == llm._tokenizer.decode(plain.token_ids)
+    assert set(plain.text) & set("éü")
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_option_holds_at_every_node(llm, option):
+    plain = check_against_plain(llm, vary(**OPTIONS[option]))
+    assert plain.token_ids != llm.generate(PROMPT, BASE, PLAIN).token_ids
+    assert all(logprob < 0 for logprob in plain.logprobs)
+    if option == "min_tokens":
+        assert plain.token_ids.index(END) == 9
+    if option == "ignore_eos":
+        assert END in plain.token_ids[:-1]
+
+
+@pytest.mark.parametrize("option", ["greedy", "presence", "top_k and top_p"])
+def test_the_torch_back_end_speculates_exactly(pair, option):
+    params = vary(**OPTIONS[option], logprobs=None)
+    check_against_plain(pair(backend="torch", device="cpu"), params)
+
+
+def test_a_drafter_equal_to_the_target_guesses_every_sample(checkpoint):
+    """Tokens stay right even if the drafter's noise, penalties or cache are wrong. Only acceptance shows it."""
+    twins = LLM(checkpoint(), checkpoint(), weights="int8")
+    for changes in OPTIONS.values():
+        for speculation in (Speculation("chain", 4), Speculation("tree", 200, 2)):
+            result = twins.generate(PROMPT, vary(**changes), speculation)
+            assert result.stats.decode_passes == math.ceil((len(result.token_ids) - 1) / ((speculation.depth or 4) + 1))
+
+
+@pytest.mark.parametrize("options", [{"threads": 1}, {"threads": 3}, {"cache_bytes": 220_000}], ids=str)
+def test_a_request_is_the_same_alone_and_in_a_batch(llm, pair, options):
+    prompts = [random_tokens(length, length) for length in (1, 230, 7, 33, 64, 2, 90, 15, 31, 5)]
+    params = [vary(**changes, seed=seed, max_tokens=20 + 9 * seed) for seed, changes in enumerate(OPTIONS.values())]
+    speculations = (SPECULATIONS * len(prompts))[: len(prompts)]
+    batch = pair(**options).generate_batch(prompts, params, speculations)
+    assert [outcome(r) for r in batch] == [
+        outcome(llm.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)
+    ]
+    assert sum(result.stats.accepted_tokens > 0 for result in batch) >= 4
+    assert pages_in_use(pair(**options)) == 0
+
+
+def test_preempted_requests_resume_with_the_same_tokens(llm, pair, monkeypatch):
+    small, released = pair(cache_bytes=220_000), []
+    release = small._engine.scheduler._release
+    monkeypatch.setattr(small._engine.scheduler, "_release", lambda r: (released.append(r.closed), release(r)))
+    params = [vary(seed=seed, max_tokens=200) for seed in range(4)]
+    batch = small.generate_batch([PROMPT] * 4, params, Speculation("tree", 7))
+    assert False in released
+    assert [outcome(result) for result in batch] == [outcome(llm.generate(PROMPT, own, PLAIN)) for own in params]
+
+
+@pytest.mark.parametrize(("target", "draft"), [(VOCABULARY, 400), (400, VOCABULARY)])
+def test_differently_padded_vocabularies_pair_up(checkpoint, target, draft):
+    llm = LLM(checkpoint(vocab_size=target), checkpoint(vocab_size=draft))
+    plain = check_against_plain(llm, vary(temperature=2.0, repetition_penalty=1.2))
+    assert (max(plain.token_ids) >= VOCABULARY) == (target > VOCABULARY)
+
+
+def test_another_tokenizer_of_the_same_size_is_refused(checkpoint):
+    with pytest.raises(DrafttreeError, match=r"another tokenizer.*token 2 is '!'"):
+        LLM(checkpoint(), checkpoint(reverse=True))
+
+
+@pytest.mark.parametrize("limit", [10, 26, 27, 40])
+def test_a_request_outgrows_the_drafters_context(checkpoint, tmp_path, limit):
+    llm = LLM(checkpoint(), edited_copy(checkpoint(), tmp_path, max_position_embeddings=limit))
+    assert len(check_against_plain(llm, BASE).token_ids) == 30
+
+
+def test_a_tree_stops_at_the_end_of_the_targets_context(llm, pair):
+    short, answer = pair(max_context=40), llm.generate(PROMPT, BASE, PLAIN).token_ids
+    with pytest.raises(DrafttreeError, match=r"40 tokens.*max_context allows 40"):
+        short.generate(random_tokens(40))
+    plain = check_against_plain(short, vary(max_tokens=None), answer)
+    assert (plain.token_ids, plain.finish_reason) == (answer[:15], "length")
+    assert len(short.generate(random_tokens(39), BASE).token_ids) == 1
+
+
+def test_a_tree_larger_than_the_sliding_window(checkpoint):
+    folders = (checkpoint("mistral", sliding_window=4, disturb=disturb) for disturb in (0.0, 0.015))
+    assert len(check_against_plain(LLM(*folders), vary(max_tokens=70)).token_ids) == 70

@@ -1,0 +1,241 @@
+"""Each set of native kernels against NumPy and torch, and against itself in other company."""
+
+import math
+import sys
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from drafttree import DrafttreeError
+from drafttree.backends import _native, native
+from drafttree.backends.native import NativeOps
+from drafttree.backends.ops import PAGE_TOKENS, Row, Rule, Span
+from drafttree.backends.torch.ops import TorchOps
+from drafttree.formats.tensors import FLOAT_TYPES, StoredTensor
+
+FORMATS = [*FLOAT_TYPES, *NativeOps.formats]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, dtype=np.float32)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def store(values, dtype="f32"):
+        path = tmp_path / str(len(list(tmp_path.iterdir())))
+        path.write_bytes(values.astype(FLOAT_TYPES[dtype]).tobytes())
+        return StoredTensor(path, 0, path.stat().st_size, dtype, values.shape)
+
+    return store
+
+
+def load(ops, stored, values, format, bias=None):
+    tensor = stored(values, format if format in FLOAT_TYPES else "f32")
+    return ops.weight(tensor, None if format in FLOAT_TYPES else format, bias), tensor.floats()
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 31), (70, 96), (130, 522)])
+def test_fused_matmuls_match_numpy(ops, kernels, stored, format, outputs, inputs):
+    x, residual, bias, scale = normal(13, inputs), normal(13, outputs, seed=1), normal(outputs), normal(inputs, seed=2)
+    weight, values = load(ops, stored, normal(outputs, inputs, seed=3), format, stored(bias))
+    other, other_values = load(ops, stored, normal(outputs, inputs, seed=4), format)
+    if format in FLOAT_TYPES:
+        assert np.array_equal(ops.to_numpy(ops.embed(weight, range(outputs))), values)
+    else:
+        found = ops.to_numpy(ops.embed(weight, range(outputs)))
+        assert relative_error(found, values) < 0.01
+        values, other_values = found, ops.to_numpy(ops.embed(other, range(outputs)))
+    norm = ops.rms_norm(stored(scale), 1e-5)
+    normed = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * scale
+    first, second = (normed @ values.T + bias).astype(np.float64), normed @ other_values.T
+    tolerance = 0.02 if format not in FLOAT_TYPES else 0.005 if format in kernels else 1e-5
+
+    x, added = ops.from_numpy(x), ops.from_numpy(residual)
+    assert relative_error(ops.to_numpy(ops.linear(x, weight, norm, added)), first + residual) < tolerance
+    assert relative_error(ops.to_numpy(ops.linears(x, [weight, other], norm)[1]), second) < tolerance
+    assert (
+        relative_error(ops.to_numpy(ops.gated(x, weight, other, norm)), first / (1 + np.exp(-first)) * second)
+        < tolerance
+    )
+
+
+@pytest.mark.parametrize("format", NativeOps.formats)
+def test_integer_sums_do_not_saturate(ops, stored, format):
+    weight, _ = load(ops, stored, np.array([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32]), format)
+    x = np.array([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32, [0.0] * 64], np.float32)
+    expected = x @ ops.to_numpy(ops.embed(weight, range(3))).T
+    np.testing.assert_allclose(ops.to_numpy(ops.linear(ops.from_numpy(x), weight)), expected, atol=0.6)
+
+
+def test_every_finite_half_survives(ops, stored):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    weight, values = load(ops, stored, halves[np.isfinite(halves)][:, None], "f16")
+    assert np.array_equal(ops.to_numpy(ops.linear(ops.from_numpy(np.ones((1, 1), np.float32)), weight)), values.T)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_rows_bits_ignore_other_rows_and_threads(kernels, stored, format):
+    x, results = normal(64, 200), []
+    for threads in (1, 2, 5):
+        ops = NativeOps(threads)
+        weight, _ = load(ops, stored, normal(150, 200), format)
+        results += [ops.to_numpy(ops.linear(ops.from_numpy(x[-rows:]), weight)) for rows in (64, 17, 8, 5, 3, 2, 1)]
+    assert all(np.array_equal(result, results[0][-len(result) :]) for result in results)
+
+
+def attend(ops, q, k, v, spans, size, half, window):
+    """Runs the spans one after another on one cache, and returns all rows."""
+    cache, outputs, start = ops.cache(2, k.shape[1] // size, size, half), [], 0
+    ops.grow(cache, 6)
+    for span in spans:
+        layout = ops.layout([span])
+        parts = (ops.from_numpy(x[start : start + span.fresh]) for x in (q, k, v))
+        rotation = ops.rotation(layout, [0.7**i for i in range(size // 2)])
+        outputs.append(ops.to_numpy(ops.attend(*parts, rotation, cache, layout, 1, size**-0.5, window)))
+        start += span.fresh
+    return np.concatenate(outputs)
+
+
+@pytest.mark.parametrize("name", _native.supported_kernels())
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(data=st.data())
+def test_tree_attention_matches_torch_and_each_path_alone(name, data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(native.KERNELS_VARIABLE, name)
+        ops = NativeOps(data.draw(st.integers(1, 3)))
+    size, heads, sharing = (data.draw(st.sampled_from(x)) for x in ([2, 24, 64, 80], [1, 3], [1, 2, 7]))
+    half, window = data.draw(st.booleans()), data.draw(st.sampled_from([0, 0, 1, 3, 40]))
+    text, count = data.draw(st.integers(1, 100)), data.draw(st.integers(2, 70))
+    parents = [data.draw(st.integers(-1, node - 1)) for node in range(count)]
+    cut, pages = data.draw(st.integers(1, count - 1)), [4, 0, 5, 2, 1, 3]
+    spans = [
+        Span(pages, 0, list(range(-1, text - 1)), text),
+        Span(pages, text, parents[:cut], cut),
+        Span(pages, text, parents, count - cut),
+    ]
+    q, k, v = (normal(text + count, heads * size * (1 if i else sharing), seed=i) for i in range(3))
+    found = attend(ops, q, k, v, spans, size, half, window)
+    expected = attend(TorchOps("cpu"), q, k, v, spans, size, half, window)
+    np.testing.assert_allclose(found, expected, atol=5e-3 if half else 5e-5)
+
+    path = [count - 1]
+    while parents[path[0]] >= 0:
+        path.insert(0, parents[path[0]])
+    rows = [*range(text), *(text + node for node in path)]
+    stepwise = [Span(sorted(pages), position, [-1], 1) for position in range(len(rows))]
+    assert np.array_equal(attend(ops, q[rows], k[rows], v[rows], stepwise, size, half, window), found[rows])
+
+
+RULES = [
+    Rule(300, temperature=0.0),
+    Rule(300),
+    Rule(280, temperature=0.3, top_k=7),
+    Rule(333, temperature=1.7, top_p=0.8),
+    Rule(300, top_p=0.0),
+    Rule(300, temperature=1e-40),
+    Rule(300, min_p=0.05),
+    Rule(300, list(range(0, 300, 2)), 1.6, [1, 4], [9.0, -math.inf], 0.9, 40, 0.95, 0.01),
+]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_sampling_matches_torch(ops, rule):
+    reference, logits = TorchOps("cpu"), 3 * normal(2, 300)
+    ours, theirs = Row(ops.from_numpy(logits), 1), Row(reference.from_numpy(logits), 1)
+    np.testing.assert_allclose(ops.probabilities(ours, rule), reference.probabilities(theirs, rule), atol=1e-6)
+    for key in range(2**63, 2**64, 2**59 + 12345):
+        (tokens, shares), expected = ops.rank(ours, rule, key, 9, 0.6), reference.rank(theirs, rule, key, 9, 0.6)
+        assert (tokens, shares) == (expected[0], pytest.approx(expected[1], abs=1e-4))
+        assert ops.rank(ours, rule, key, 1)[0] == tokens[:1]
+    tokens, logprobs = reference.logprobs(theirs, 17, 5)
+    assert ops.logprobs(ours, 17, 5) == (tokens, pytest.approx(logprobs, abs=1e-5))
+
+
+def test_ties_go_to_the_lower_id(ops):
+    for backend in (ops, TorchOps("cpu")):
+        row = Row(backend.from_numpy(np.array([[0.0] * 50 + [9.0] * 4 + [0.0] * 9], np.float32)), 0)
+        assert backend.rank(row, Rule(63, temperature=0), 0, 5)[0] == [50, 51, 52, 53, 0]
+        assert backend.probabilities(row, Rule(63, top_k=3)).nonzero()[0].tolist() == [50, 51, 52]
+        assert backend.probabilities(row, Rule(63, top_p=0.4)).nonzero()[0].tolist() == [50, 51]
+
+
+def test_bindings_refuse_bad_shapes_and_indices(stored):
+    ops = NativeOps(2)
+    weight, x = ops.weight(stored(normal(8, 8)), None), ops.from_numpy(normal(1, 8))
+    wide, cache = ops.from_numpy(normal(1, 9)), ops.cache(1, 1, 8, True)
+    ops.grow(cache, 1)
+
+    def attention(pages=(0,), layer=0, keys=x):
+        layout = ops.layout([Span(list(pages), 0, [-1], 1)])
+        return ops.attend(x, keys, x, ops.rotation(layout, [1.0] * 4), cache, layout, layer, 1.0)
+
+    attention()
+    assert _native.PAGE_TOKENS == PAGE_TOKENS
+    for call in (
+        lambda: ops.linear(wide, weight),
+        lambda: ops.linear(x, weight, residual=wide),
+        lambda: ops.linear(x, weight, ops.rms_norm(stored(normal(9)), 1e-5)),
+        lambda: ops.embed(weight, [8]),
+        lambda: ops.embed(weight, [-1]),
+        lambda: ops.take(x, [1]),
+        lambda: ops.layout([Span([0], 0, [0], 1)]),
+        lambda: ops.layout([Span([0], PAGE_TOKENS, [-1], 1)]),
+        lambda: ops.layout([Span([0], 0, [-1], 2)]),
+        lambda: attention(pages=[1]),
+        lambda: attention(layer=1),
+        lambda: attention(keys=wide),
+        lambda: ops.copy_slots(cache, [0], [PAGE_TOKENS]),
+        lambda: ops.rank(Row(x, 1), Rule(8), 0, 1),
+        lambda: ops.rank(Row(x, 0), Rule(8, repeated=[8]), 0, 1),
+        lambda: ops.logprobs(Row(x, 0), 8, 0),
+        lambda: ops._device.pack(np.zeros(7, np.uint8), "f32", 1, 2, "f32", []),
+    ):
+        with pytest.raises(ValueError):
+            call()
+
+
+def test_kernels_release_the_gil(stored):
+
+    ops, ran, go = NativeOps(1), [], threading.Event()
+    weight, x = ops.weight(stored(normal(512, 512)), None), ops.from_numpy(normal(512, 512))
+    other = threading.Thread(target=lambda: (go.wait(), ran.append(True)))
+    other.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # Now only a call that gives up the GIL lets the other thread run.
+    try:
+        go.set()
+        for _ in range(200):
+            if not ran:
+                ops.linear(x, weight)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_kernels_pass_their_own_check(kernels):
+    assert _native.self_check(kernels) == ""
+
+
+@pytest.mark.skipif(len(_native.supported_kernels()) < 2, reason="only the portable kernels run here")
+def test_faulty_kernels_fall_back_with_a_warning(monkeypatch):
+    best, second = _native.supported_kernels()[:2]
+    monkeypatch.delenv(native.KERNELS_VARIABLE, raising=False)
+    monkeypatch.setattr(_native, "self_check", lambda name: "matmul differs" * (name == best))
+    with pytest.warns(UserWarning, match=f"{best} kernels failed.*matmul differs"):
+        assert native.choose_kernels() == second
+
+
+def test_unknown_kernels_are_refused(monkeypatch):
+    monkeypatch.setenv(native.KERNELS_VARIABLE, "mmx")
+    with pytest.raises(DrafttreeError, match=r"mmx.*portable"):
+        NativeOps()

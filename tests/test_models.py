@@ -1,0 +1,98 @@
+"""Each family against transformers, on tiny random weights that are large enough for a wrong mask to show."""
+
+import json
+
+import numpy as np
+import pytest
+from tiny import as_array, edited_copy, log_softmax, random_tokens, read_text, reference_logprobs, reference_model
+
+from drafttree.backends import open_backend
+from drafttree.backends.native import NativeOps
+from drafttree.models import load_model, open_checkpoint
+from drafttree.models.base import Feed
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama, tied and sharded": ("llama", {"tie_word_embeddings": True, "shard": "20KB"}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    "llama 3": ("llama", {"rope_parameters": LLAMA3}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+    "mistral": ("mistral", {"sliding_window": 5}),
+    "qwen2": ("qwen2", {}),
+    "qwen2, one sliding layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 20}),
+}
+PARENTS = [-1, 0, 0, 1, 2, 2, 4, 6, 7, 8, 9, 3]
+
+
+def load(folder, backend="native", format=None):
+    return load_model(open_checkpoint(folder), open_backend(backend, "cpu", None), format)
+
+
+def path_to(node):
+    return [] if node < 0 else [*path_to(PARENTS[node]), node]
+
+
+def errors_against_transformers(folder, backend):
+    """Over a prompt, a tree, and more text after one of the tree's paths is kept."""
+    model, reference = load(folder, backend), reference_model(folder)
+    prompt, tree, after = random_tokens(60), random_tokens(len(PARENTS), 1), random_tokens(3, 2)
+    state = model.open()
+    found, expected = [read_text(model, state, prompt)], [reference_logprobs(reference, prompt)]
+    found.append(as_array(model, model.forward([Feed(state, tree, PARENTS, len(tree))])[0]))
+    expected += [reference_logprobs(reference, prompt + [tree[i] for i in path_to(n)])[-1:] for n in range(len(tree))]
+    model.commit(state, path_to(10))
+    found.append(read_text(model, state, after))
+    expected.append(reference_logprobs(reference, prompt + [tree[i] for i in path_to(10)] + after)[-3:])
+    return np.abs(log_softmax(np.concatenate(found)) - np.concatenate(expected))
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_fp32_matches_transformers(checkpoint, variant, backend):
+    family, options = VARIANTS[variant]
+    assert errors_against_transformers(checkpoint(family, dtype="float32", **options), backend).max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("variant", ["llama 3", "mistral", "qwen2", "qwen3"])
+def test_half_precision_matches_transformers(checkpoint, kernels, variant, dtype):
+    family, options = VARIANTS[variant]
+    assert errors_against_transformers(checkpoint(family, dtype=dtype, **options), "native").mean() < 0.03
+
+
+def test_old_rope_keys_mean_the_same(checkpoint, tmp_path):
+    new = checkpoint(dtype="float32", rope_parameters=LLAMA3)
+    assert "rope_parameters" in json.loads((new / "config.json").read_text())
+    scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
+    old = edited_copy(new, tmp_path, rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
+    assert load(old).config == load(new).config
+
+
+@pytest.mark.parametrize("format", ["float32", "float16", "bfloat16", *NativeOps.formats])
+def test_logits_have_the_same_bits_at_any_number_of_rows(checkpoint, kernels, format):
+    quantized = format in NativeOps.formats
+    model = load(checkpoint(dtype="bfloat16" if quantized else format), format=format if quantized else None)
+    tokens, results = random_tokens(128), []
+    for rows in (1, 2, 3, 5, 8, 17, 64):
+        state = model.open()
+        results.append(np.concatenate([read_text(model, state, tokens[i : i + rows]) for i in range(0, 128, rows)]))
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def test_the_cache_grows_with_use_and_reuses_its_pages(checkpoint):
+    model = load(checkpoint())
+    assert model.cache._made == 0
+    for _ in range(3):
+        state = model.open()
+        read_text(model, state, random_tokens(70))
+        model.free(state)
+    assert (model.cache._made, model.cache.pages_in_use) == (3, 0)

@@ -1,0 +1,61 @@
+"""The promises, on SmolLM2. These tests download about 1 GB once; `-m "not real"` skips them."""
+
+import numpy as np
+import pytest
+import transformers
+from tiny import log_softmax, outcome, read_text, reference_logprobs, reference_model
+
+from drafttree import LLM, SamplingParams, Speculation
+from drafttree.engine.methods import METHODS
+
+pytestmark = pytest.mark.real
+
+SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a string.", "Übersetze: 日本語 🙂 12345.67"]
+CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+
+
+@pytest.fixture(scope="module")
+def small():
+    return LLM(SMALL, device="cpu")
+
+
+def test_token_ids_equal_transformers(small):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
+    long = [
+        {"role": "system", "content": "Be brief."},
+        *CHATS[0],
+        {"role": "assistant", "content": " So.\n"},
+        *CHATS[1],
+    ]
+    for chat in [*CHATS, long]:
+        assert small.encode(chat) == tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    for text in [*QUESTIONS, "  two  spaces\t\r\n<|im_end|> 1,000   42"]:
+        assert small.encode(text) == tokenizer.encode(text)
+
+
+def test_logprobs_match_transformers(small):
+    tokens = small.encode(CHATS[0]) + small.generate(CHATS[0], SamplingParams(seed=0, max_tokens=60)).token_ids
+    model = small._engine.target
+    found = log_softmax(read_text(model, model.open(), tokens))
+    assert np.abs(found - reference_logprobs(reference_model(SMALL), tokens)).mean() < 0.03
+
+
+@pytest.fixture(scope="module")
+def medium():
+    return {threads: LLM(MEDIUM, threads=threads, device="cpu") for threads in (1, 2)}
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_every_method_gives_plain_decodings_tokens_and_logprobs(medium, temperature):
+    params = SamplingParams(temperature=temperature, seed=11, max_tokens=14, logprobs=2)
+    expected = [outcome(medium[2].generate(chat, params, Speculation("plain"))) for chat in CHATS[:2]]
+    speculations = [Speculation(name) for name in METHODS]
+    speculations += [Speculation("chain", 1), Speculation("tree", 3), Speculation("tree", 31)]
+    for llm in medium.values():
+        for speculation in speculations:
+            result = llm.generate(CHATS[0], params, speculation)
+            assert outcome(result) == expected[0], speculation
+            assert speculation.method not in ("chain", "tree") or result.stats.tokens_per_pass > 1.3
+        batch = llm.generate_batch([CHATS[i % 2] for i in range(len(speculations))], params, speculations)
+        assert [outcome(result) for result in batch] == [expected[i % 2] for i in range(len(speculations))]
