@@ -88,6 +88,16 @@ void bind_device(nb::module_& module) {
                                 outputs, inputs, parse_format(format), bias);
            }))
       .def("embed", op(+[](Device&, const Weight& weight, const Ids& ids) { return embed(weight, ids); }))
+      .def("subset", op(+[](Device&, const Weight& weight, const Array<int, 1>& ids) {
+             return subset(weight, {ids.data(), ids.size()});
+           }))
+      .def("spread", op(+[](Device&, int rows, int vocabulary,
+                            const std::vector<std::tuple<int, Array<int, 1>, const Matrix*>>& given) {
+             std::vector<Piece> pieces;
+             for (const auto& [first_row, ids, logits] : given)
+               pieces.push_back({first_row, {ids.data(), ids.size()}, logits});
+             return spread(rows, vocabulary, pieces);
+           }))
       .def("take", op(+[](Device&, const Matrix& x, const Ids& rows) { return take_rows(x, rows); }))
       .def("linear",
            op(+[](Device& device, const Matrix& x, const Weight& weight, const Norm* norm, const Matrix* residual) {

@@ -107,10 +107,8 @@ Ranking rank(Device& device, const Matrix& logits, int row, const Rule& rule, ui
     device.kernels.add_noise(scores.values, scores.size, key, rule.temperature, floor);
   }
   Ranking ranking{scores.best(count), {}};
-  if (softness > 0) {
-    const float total = scores.weigh(softness);
-    for (int id : ranking.first) ranking.second.push_back(scores.weights[id] / total);
-  }
+  const float total = softness > 0 ? scores.weigh(softness) : 0;
+  for (int id : ranking.first) ranking.second.push_back(softness > 0 ? scores.weights[id] / total : scores.values[id]);
   return ranking;
 }
 
@@ -123,6 +121,24 @@ Matrix probabilities(Device& device, const Matrix& logits, int row, const Rule& 
     for (int id : scores.best(1)) result[id] = 1;
   } else if (const float total = scores.weigh(rule.temperature); total > 0) {
     for (int id = 0; id < rule.vocabulary; ++id) result[id] = scores.weights[id] / total;
+  }
+  return out;
+}
+
+Matrix spread(int rows, int vocabulary, std::span<const Piece> pieces) {
+  Matrix out(rows, vocabulary);
+  for (int r = 0; r < rows; ++r) std::fill_n(out.row(r), vocabulary, -INFINITY);
+  for (const auto& [first_row, ids, logits] : pieces) {
+    require(logits && first_row >= 0 && first_row <= rows - logits->rows() && int(ids.size()) == logits->columns(),
+            "a piece does not fit the logits");
+    unsigned highest = 0;
+    for (int id : ids) highest = std::max(highest, unsigned(id));
+    require(highest < unsigned(vocabulary), "a token id is outside the vocabulary");
+    for (int r = 0; r < logits->rows(); ++r) {
+      float* target = out.row(first_row + r);
+      const float* source = logits->row(r);
+      for (int id : ids) target[id] = *source++;
+    }
   }
   return out;
 }

@@ -24,7 +24,7 @@ struct Rule {
 using Ranking = std::pair<std::vector<int>, std::vector<float>>;
 
 // The `count` best tokens by logit + temperature * gumbel(key, token), best first; fewer if fewer are possible.
-// The first is a sample. With a positive `softness`, each comes with its share of softmax(score / softness).
+// The first is a sample. Each comes with that score or, given a `softness`, its share of softmax(score / softness).
 Ranking rank(Device& device, const Matrix& logits, int row, const Rule& rule, uint64_t key, int count, float softness);
 
 // The distribution that `rank` samples from. All zeros if no token is possible.
@@ -32,5 +32,15 @@ Matrix probabilities(Device& device, const Matrix& logits, int row, const Rule& 
 
 // The model's own log-probabilities: of `token`, then of the `count` likeliest tokens.
 Ranking logprobs(Device& device, const Matrix& logits, int row, int token, int count);
+
+// Logits of some tokens, for the rows from `first_row` on.
+struct Piece {
+  int first_row;
+  std::span<const int> ids;
+  const Matrix* logits;
+};
+
+// Logits over the whole vocabulary: -inf for the tokens that no piece has.
+Matrix spread(int rows, int vocabulary, std::span<const Piece> pieces);
 
 }  // namespace drafttree

@@ -35,6 +35,18 @@ void for_each_piece(Shape shape, int column, int columns, Copy copy) {
   for (int at = shape.unit_bytes == 4 ? body : 0; at < shape.bytes(); at += 2) copy(at * columns + column * 2, at, 2);
 }
 
+void scatter(Shape shape, const std::byte* share, std::byte* block, int column, int columns) {
+  for_each_piece(shape, column, columns,
+                 [=](int to, int from, int size) { std::memcpy(block + to, share + from, size); });
+}
+
+void gather(const Weight& weight, int output, int group, std::byte* share) {
+  require(output >= 0 && output < weight.outputs, "a token id is outside the weight");
+  const std::byte* block = weight.block(output / weight.panel_columns, group);
+  for_each_piece(kShapes[int(weight.format)], output % weight.panel_columns, weight.panel_columns,
+                 [=](int from, int to, int size) { std::memcpy(share + to, block + from, size); });
+}
+
 void decode(Format format, const std::byte* share, float* values) {
   switch (format) {
     case Format::F32: std::memcpy(values, share, kGroup * sizeof(float)); break;
@@ -103,8 +115,7 @@ Weight pack_weight(Device& device, std::span<const std::byte> source, Format sto
           quantize_int8(values, own);
           share = own;
         }
-        for_each_piece(shape, column, columns,
-                       [=](int to, int from, int size) { std::memcpy(target + to, share + from, size); });
+        scatter(shape, share, target, column, columns);
       }
     }
   });
@@ -113,19 +124,32 @@ Weight pack_weight(Device& device, std::span<const std::byte> source, Format sto
 
 Matrix embed(const Weight& weight, std::span<const int> ids) {
   Matrix out(int(ids.size()), weight.inputs);
-  const Shape shape = kShapes[int(weight.format)];
-  const int columns = weight.panel_columns;
   for (int r = 0; r < out.rows(); ++r) {
-    require(ids[r] >= 0 && ids[r] < weight.outputs, "a token id is outside the embedding");
     for (int group = 0; group < weight.groups(); ++group) {
-      const std::byte* source = weight.block(ids[r] / columns, group);
       std::byte share[kLargestShare];
-      for_each_piece(shape, ids[r] % columns, columns,
-                     [&](int from, int to, int size) { std::memcpy(share + to, source + from, size); });
+      gather(weight, ids[r], group, share);
       decode(weight.format, share, out.row(r) + group * kGroup);
     }
   }
   return out;
+}
+
+Weight subset(const Weight& weight, std::span<const int> ids) {
+  require(!ids.empty() && weight.bias.empty(), "a subset needs some rows, of a weight without a bias");
+  Weight part = weight;
+  part.outputs = int(ids.size());
+  const auto buffer = std::make_shared<Buffer>();  // Not from the arena: a request's own subset is short-lived.
+  part.data = {buffer, buffer->reserve(part.bytes())};
+  std::memset(part.data.get(), 0, part.bytes());
+  const int columns = weight.panel_columns;
+  for (int r = 0; r < part.outputs; ++r) {
+    for (int group = 0; group < weight.groups(); ++group) {
+      std::byte share[kLargestShare];
+      gather(weight, ids[r], group, share);
+      scatter(kShapes[int(weight.format)], share, part.block(r / columns, group), r % columns, columns);
+    }
+  }
+  return part;
 }
 
 }  // namespace drafttree

@@ -44,4 +44,7 @@ Weight pack_weight(Device& device, std::span<const std::byte> source, Format sto
 // The given rows of the original matrix: an embedding lookup. A tied output head needs no second copy.
 Matrix embed(const Weight& weight, std::span<const int> ids);
 
+// The given rows, as a weight of their own in the same format.
+Weight subset(const Weight& weight, std::span<const int> ids);
+
 }  // namespace drafttree

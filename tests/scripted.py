@@ -2,9 +2,11 @@
 
 from tiny import VOCABULARY
 
-from drafttree.engine.methods import Method
+from drafttree.engine.methods import METHODS, Method
 from drafttree.tree import ROOT
 
+SAMPLED = [name for name, recipe in METHODS.items() if "rrs" in recipe.verifiers]
+COUPLED = [name for name in METHODS if name not in SAMPLED]
 KINDS = ("oracle", "wrong at 0", "wrong at 2", "second child")
 
 

@@ -4,16 +4,19 @@ import dataclasses
 import math
 
 import pytest
-from scripted import KINDS, run_scripted, scripted
+from scripted import COUPLED, KINDS, SAMPLED, run_scripted, scripted
 from tiny import END, VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
-from drafttree.engine.methods import METHODS
 
 PLAIN = Speculation("plain")
 PROMPT = random_tokens(25)
 BASE = SamplingParams(temperature=0.9, seed=5, max_tokens=30, logprobs=2, logit_bias={END: -math.inf})
-SPECULATIONS = [Speculation(name) for name in METHODS] + [Speculation("tree", 40, 12), Speculation("chain", 1)]
+SPECULATIONS = [Speculation(name) for name in COUPLED] + [Speculation("tree", 40, 12), Speculation("chain", 1)]
+SPECULATIONS += [Speculation(draft_model=False), Speculation("rasd", trim=100), Speculation("staged", width=1)]
+SPECULATIONS += [Speculation(name, verifier="match") for name in SAMPLED]
+REJECTING = [Speculation(name) for name in SAMPLED]
+REJECTING += [Speculation("dyspec", threshold=0.05, trim=100), Speculation("rsd-s", verifier="traversal")]
 OPTIONS = {
     "greedy": {"temperature": 0},
     "repetition": {"temperature": 0, "repetition_penalty": 1.8},
@@ -42,7 +45,7 @@ def check_against_plain(llm, params, answer=None, prompt=PROMPT):
         assert result.stats.accepted_tokens + result.stats.decode_passes == len(plain.token_ids) - 1
         if kind in ("oracle", "second child"):
             assert result.stats.decode_passes == math.ceil((len(plain.token_ids) - 1) / 7)
-    for speculation in SPECULATIONS:
+    for speculation in SPECULATIONS + REJECTING * (params.temperature == 0):
         chunks = list(llm.stream(prompt, params, speculation))
         assert outcome(chunks[-1].result) == outcome(plain), speculation
         assert "".join(chunk.text for chunk in chunks) == plain.text

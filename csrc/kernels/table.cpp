@@ -7,6 +7,8 @@
 #if defined(DRAFTTREE_EMULATE)
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+#undef _mm512_madd_epi16  // SIMDe 0.7 gives this alias the wrong arguments.
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #elif defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)

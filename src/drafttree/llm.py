@@ -5,16 +5,19 @@ import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, cast
 
 from drafttree.backends import open_backend
 from drafttree.backends.ops import PAGE_TOKENS
-from drafttree.drafters.odds import Odds
+from drafttree.drafters.knowledge import Knowledge
 from drafttree.engine.engine import Engine
 from drafttree.engine.methods import build_method
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
+from drafttree.formats.calibration import read_calibration
 from drafttree.formats.checkpoint import Checkpoint
+from drafttree.formats.prompts import read_corpus
 from drafttree.models import load_model, open_checkpoint
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
@@ -23,6 +26,9 @@ from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation,
 from drafttree.sampling.sampler import Sampler
 from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import read_tokenizer
+from drafttree.trace import write_trace
+
+Location = str | os.PathLike[str]
 
 CACHE_SHARE = 0.5  # Of the memory that is free once the weights are loaded.
 
@@ -40,12 +46,14 @@ class LLM:
         revision: A branch, tag or commit of a hub model.
         max_context: Tokens per request, prompt included. None is the model's own limit.
         cache_bytes: The limit of the KV caches, which grow with use. None is half of the free memory.
+        calibration: A file from `drafttree calibrate`.
+        corpus: Text or JSONL files that retrieval may draft from, for every request.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
-        draft: str | os.PathLike[str] | None = "auto",
+        model: Location,
+        draft: Location | None = "auto",
         *,
         weights: str = "auto",
         backend: str = "auto",
@@ -54,6 +62,8 @@ class LLM:
         revision: str | None = None,
         max_context: int | None = None,
         cache_bytes: int | None = None,
+        calibration: Location | None = None,
+        corpus: Location | Sequence[Location] = (),
     ) -> None:
         self._ops = ops = open_backend(backend, device, threads)
         check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
@@ -73,10 +83,27 @@ class LLM:
             limit = check_integer("max_context", max_context, 2, limit)
         self._max_context = min(limit, pages * PAGE_TOKENS)
         self._limited_by = "max_context" if self._max_context == limit else "cache_bytes"
+        self._knowledge = self._load_knowledge(target, draft_model, calibration, corpus)
         self._engine = Engine(target, draft_model, pages)
-        self._odds = Odds()
 
-    def _load_draft(self, target: Checkpoint, draft: str | os.PathLike[str] | None) -> tuple[str | None, Model | None]:
+    def _load_knowledge(
+        self,
+        target: Model,
+        draft_model: Model | None,
+        calibration: Location | None,
+        corpus: Location | Sequence[Location],
+    ) -> Knowledge:
+        tokenizer, size = self._tokenizer, target.vocab_size
+        calibrated = None
+        if calibration is not None:
+            calibrated = read_calibration(_path("calibration", calibration), tokenizer.fingerprint(), size)
+        files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
+        texts = (text for file in files for text in read_corpus(_path("corpus", file)))
+        tokens = [[token for token in tokenizer.encode(text, False) if token < size] for text in texts]
+        special = [*self._defaults.end_tokens, *tokenizer.added_tokens()]
+        return Knowledge(size, draft_model, special, calibrated, tokens)
+
+    def _load_draft(self, target: Checkpoint, draft: Location | None) -> tuple[str | None, Model | None]:
         name = usual_partner(target.name) if draft == "auto" else draft
         if name is None:
             return None, None
@@ -139,9 +166,13 @@ class LLM:
         speculation: Speculation | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        trace: Location | None = None,
     ) -> Result:
-        """Continues a prompt: chat messages, raw text (no template is applied), or token ids."""
-        *_, last = self.stream(prompt, params, speculation, chat_template_kwargs=chat_template_kwargs)
+        """Continues a prompt: chat messages, raw text (no template is applied), or token ids.
+
+        `trace` names an HTML file to write, which shows each step's tree.
+        """
+        *_, last = self.stream(prompt, params, speculation, chat_template_kwargs=chat_template_kwargs, trace=trace)
         return cast(Result, last.result)
 
     def stream(
@@ -151,10 +182,24 @@ class LLM:
         speculation: Speculation | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        trace: Location | None = None,
     ) -> Iterator[Chunk]:
         """Like `generate`, one step at a time. The last chunk carries the result. Leaving early cancels."""
         request = self._request(prompt, params, speculation, chat_template_kwargs)
-        return (chunk for _, chunk in self._run([request]))
+        chunks = (chunk for _, chunk in self._run([request]))
+        if trace is None:
+            return chunks
+        path = _path("trace", trace)
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise DrafttreeError(f"Cannot write the trace to {path}; name a file in a folder that exists.")
+        return self._traced(request, chunks, path, (speculation or Speculation()).method)
+
+    def _traced(self, request: Request, chunks: Iterator[Chunk], path: Path, method: str) -> Iterator[Chunk]:
+        steps = request.trace = []
+        for chunk in chunks:
+            if chunk.result:
+                write_trace(path, f"{method}: {self}", steps, chunk.result, self._tokenizer)
+            yield chunk
 
     def generate_batch(
         self,
@@ -191,10 +236,8 @@ class LLM:
         return [results[index] for index in range(len(requests))]
 
     def reset(self) -> None:
-        """Forgets all text seen. Measured costs and acceptance rates stay.
-
-        No text outlives its request at present, so there is nothing to do.
-        """
+        """Forgets the text that requests shared. Measured costs and acceptance rates, which hold no text, stay."""
+        self._knowledge.forget()
 
     def _request(
         self,
@@ -209,7 +252,7 @@ class LLM:
                 raise DrafttreeError(f"{name} is {value!r:.80}; give a {kind.__name__}.")
         tokens = self.encode(prompt, chat_template_kwargs=template_options)
         params = self._defaults.fill(params or SamplingParams())
-        method = build_method(speculation or Speculation(), self._draft_name is not None, self._odds)
+        method = build_method(speculation or Speculation(), self._knowledge, params.temperature == 0)
         sampler = Sampler(self._ops, params, tokens, self._engine.target.vocab_size, self._defaults.end_tokens)
         text = TextStream(self._tokenizer, params.stop or (), () if isinstance(prompt[0], Mapping) else tokens)
         return Request(sampler, method, text, self._max_context, started)
@@ -220,6 +263,12 @@ class LLM:
                 if isinstance(item, DrafttreeError):
                     raise item
                 yield index, item
+
+
+def _path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise DrafttreeError(f"{name} is {value!r:.80}; give the path of a file.")
+    return Path(value).expanduser()
 
 
 def _each(name: str, value: Any, prompts: Sequence[Prompt]) -> Sequence[Any]:

@@ -1,8 +1,10 @@
 """The public records: what a request asks for, and what it gets back."""
 
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -11,6 +13,7 @@ from drafttree.errors import DrafttreeError
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 MAX_BUDGET = 1024
+MAX_DEPTH = 256
 
 
 def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -95,14 +98,66 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Speculation:
-    """How to draft. `budget` is the number of draft nodes per pass, and `depth` the longest guess."""
+    """How to draft. A setting left at None is the method's own choice; one that the method lacks is refused.
+
+    Attributes:
+        budget: Draft nodes per pass.
+        depth: The longest guess.
+        width: The beam of rsd-s; the chains of spectr; the nodes expanded per pass in tree, staged and rasd.
+        branching: For rsd-c, the children per node at each depth.
+        threshold: For dyspec, draws every slot worth this much, with one draft pass per layer.
+        verifier: "match", or for sampled trees "rrs", "traversal" or "kseq".
+        draft_temperature: For sampled trees, the temperature of the draws. By default, the request's.
+        min_match: For retrieval, the fewest tokens that must match.
+        prune: For rasd, a retrieved guess must start with one of this many of the drafter's top tokens.
+        trim: VocabTrim: the size of the drafter's vocabulary, True for the default size, or False for all of it.
+        draft_model: False makes auto work without the draft model.
+        share: Lets retrieval and recycling use the text of earlier requests that shared theirs.
+    """
 
     method: str = "auto"
     budget: int | None = None
     depth: int | None = None
+    _: KW_ONLY
+    width: int | None = None
+    branching: Sequence[int] | None = None
+    threshold: float | None = None
+    verifier: str | None = None
+    draft_temperature: float | None = None
+    min_match: int | None = None
+    prune: int | None = None
+    trim: bool | int | None = None
+    draft_model: bool | None = None
+    share: bool | None = None
 
     def __post_init__(self) -> None:
-        _check_fields(self, {"budget": (0, MAX_BUDGET), "depth": (0, MAX_BUDGET)})
+        limits = {
+            "budget": (0, MAX_BUDGET),
+            "depth": (0, MAX_DEPTH),
+            "width": (1, MAX_BUDGET),
+            "threshold": (1e-6, 1.0),
+            "draft_temperature": (0.01, 100.0),
+            "min_match": (1, 32),
+            "prune": (1, MAX_BUDGET),
+        }
+        _check_fields(self, limits if isinstance(self.trim, bool) else {**limits, "trim": (1, math.inf)})
+        for name in ("draft_model", "share"):
+            check_choice(name, getattr(self, name), (True, False, None))
+        if self.branching is not None:
+            if not isinstance(self.branching, Sequence) or not 0 < len(self.branching) <= MAX_DEPTH:
+                raise DrafttreeError(f"branching is {self.branching!r:.80}; give one factor per depth, such as [3, 2].")
+            factors = tuple(check_integer("A branching factor", factor, 1, MAX_BUDGET) for factor in self.branching)
+            object.__setattr__(self, "branching", factors)
+
+
+def parse_setting(name: str, text: str) -> Any:
+    """A field of Speculation, as a flag spells it. What cannot be parsed stays text, for Speculation to refuse."""
+    if name == "branching":
+        return [parse_setting("", factor) for factor in re.split("[x,]", text)]
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text
 
 
 @dataclass(kw_only=True)

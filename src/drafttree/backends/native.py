@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import drafttree.backends._native as _native
 from drafttree.backends.machine import free_memory_bytes, usable_cores
-from drafttree.backends.ops import Cache, Layout, Matrix, Norm, Row, Rule, Span, Weight
+from drafttree.backends.ops import Cache, Ids, Layout, Matrix, Norm, Row, Rule, Span, Weight
 from drafttree.errors import DrafttreeError
 from drafttree.formats.tensors import StoredTensor
 
@@ -64,6 +64,12 @@ class NativeOps:
 
     def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix:
         return self._device.embed(weight, tokens)
+
+    def subset(self, weight: Weight, ids: Ids) -> Weight:
+        return self._device.subset(weight, ids)
+
+    def spread(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Matrix]]) -> Matrix:
+        return self._device.spread(rows, vocabulary, pieces)
 
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix:
         return self._device.take(x, rows)

@@ -17,6 +17,8 @@ Norm = Any
 Cache = Any
 Layout = Any
 
+Ids = NDArray[np.int32]
+
 
 class Span(NamedTuple):
     """One sequence's part in a pass.
@@ -72,6 +74,12 @@ class Ops(Protocol):
 
     def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix: ...
 
+    def subset(self, weight: Weight, ids: Ids) -> Weight:
+        """A weight with only these outputs."""
+
+    def spread(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Matrix]]) -> Matrix:
+        """Whole rows of logits from pieces of (first row, token ids, their logits). Other tokens get -inf."""
+
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix: ...
 
     def linear(self, x: Matrix, weight: Weight, norm: Norm = None, residual: Matrix = None) -> Matrix:
@@ -119,7 +127,7 @@ class Ops(Protocol):
     def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
         """The best possible tokens by logit + temperature * gumbel(key, token), best first. The first is a sample.
 
-        With a positive `softness`, each comes with its share of softmax(score / softness).
+        Each comes with that score or, given a `softness`, with its share of softmax(score / softness).
         """
 
     def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:

@@ -1,25 +1,29 @@
 """Compares methods with plain decoding, prompt by prompt."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from drafttree.bench import report_header
-from drafttree.errors import DrafttreeError
 from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM
-from drafttree.params import Result, SamplingParams, Speculation, Stats
+from drafttree.params import Result, SamplingParams, Speculation, Stats, check_choice, parse_setting
 
 WARM_UP = "Here is a short list of everyday kitchen tools, and what each of them is for:"
 
 
 def parse_methods(text: str, settings: Speculation) -> dict[str, Speculation]:
+    """Reads labels such as `rsd-s:12:verifier=traversal`. A bare number is the budget."""
     contenders = {"plain": Speculation("plain")}
+    known = [field.name for field in dataclasses.fields(Speculation)][1:]
     for label in map(str.strip, text.split(",")):
-        name, colon, budget = label.partition(":")
-        if colon and not budget.isdecimal():
-            raise DrafttreeError(f"--methods has {label!r}; write NAME or NAME:BUDGET, as in 'auto,tree:15'.")
-        contenders[label] = dataclasses.replace(settings, method=name, budget=int(budget) if colon else settings.budget)
+        name, *parts = label.split(":")
+        own = {}
+        for key, _, value in (part.rpartition("=") for part in parts):
+            key = key.replace("-", "_") or "budget"
+            check_choice(f"A setting in {label!r}", key, known)
+            own[key] = parse_setting(key, value)
+        contenders.setdefault(label, dataclasses.replace(settings, method=name, **own))
     return contenders
 
 
@@ -49,6 +53,12 @@ def summarize(results: Sequence[Result], plain: Sequence[Result]) -> dict[str, A
     }
 
 
+def warm_up(llm: LLM, speculations: Iterable[Speculation], tokens: int = 8) -> None:
+    """Also has each method refused now, if it is going to be."""
+    for speculation in speculations:
+        llm.generate(WARM_UP, SamplingParams(temperature=0, max_tokens=tokens), speculation)
+
+
 def compare(
     llm: LLM,
     entries: Sequence[Entry],
@@ -56,8 +66,7 @@ def compare(
     contenders: dict[str, Speculation],
     advance: Callable[[], None],
 ) -> dict[str, Any]:
-    for speculation in contenders.values():
-        llm.generate(WARM_UP, SamplingParams(temperature=0, max_tokens=8), speculation)
+    warm_up(llm, contenders.values())
     labels = list(contenders)
     results: dict[str, list[Result]] = {label: [] for label in labels}
     for index, entry in enumerate(entries):

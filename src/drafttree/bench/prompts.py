@@ -25,10 +25,7 @@ BUILT_IN = {
 
 def load_prompts(path: Path | None, every: int, max_chars: int) -> list[Entry]:
     own = [Entry(line, text, category=category) for line, (category, text) in enumerate(BUILT_IN.items(), 1)]
-    entries = (read_prompts(path) if path else own)[::every]
-    for entry in entries:
-        if entry.error:
-            raise DrafttreeError(f"{path}, line {entry.line}: {entry.error}")
+    entries = (read_prompts(path, strict=True) if path else own)[::every]
     return [_shorten(entry, max_chars) for entry in entries]
 
 

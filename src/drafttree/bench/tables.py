@@ -59,3 +59,15 @@ def print_passes(report: dict[str, Any]) -> None:
     if bandwidth:
         footer += f" This machine reads {bandwidth / 1e9:.1f} GB/s."
     print_table(report, ["rows", "ms", "of one row", "GB/s", "of bandwidth"], rows, footer)
+
+
+def print_study(report: dict[str, Any]) -> None:
+    def cell(estimate: dict[str, float]) -> str:
+        return "{value:.2f} ({low:.2f}-{high:.2f})".format(**estimate)
+
+    headers = ["method", report["study"], "shape", "block efficiency", "MBSU", "measured"]
+    figures = ("block_efficiency", "memory_bound_speedup", "measured_speedup")
+    rows = [
+        [row["method"], str(row["x"]), row["shape"], *(cell(row[key]) for key in figures)] for row in report["rows"]
+    ]
+    print_table(report, headers, rows, "In brackets: 95% intervals, by resampling the prompts.")

@@ -12,6 +12,7 @@ from typing import NoReturn
 import typer
 
 from drafttree.cli.bench import bench
+from drafttree.cli.calibrate import calibrate
 from drafttree.cli.chat import chat
 from drafttree.cli.generate import generate
 from drafttree.cli.output import note
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, bench):
+for command in (generate, chat, bench, calibrate):
     app.command()(command)
 
 

@@ -23,12 +23,15 @@ def generate(
     prompt: Annotated[str | None, Argument(help="The prompt, or - to read it from standard input.")] = None,
     input: Annotated[Path | None, Option(help="A JSONL file of prompts, to run as a batch.")] = None,
     output: Annotated[Path | None, Option(help="A new JSONL file for the batch's results.")] = None,
+    trace: Annotated[Path | None, Option(help="An HTML file to write, which shows each step's tree.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the whole result as one JSON object.")] = False,
 ) -> None:
     """Answer one prompt, or a file of them."""
     if (prompt is None) == (input is None) or (output and not input):
         raise DrafttreeError("Give either one prompt, or a file of them with --input (and --output for the results).")
+    if input and trace:
+        raise DrafttreeError("--trace shows one prompt; leave it out, or give a prompt instead of --input.")
     if input:
         from drafttree.cli.batch import run_batch
 
@@ -39,6 +42,10 @@ def generate(
     llm = load()
     request = as_chat(text) if llm.has_chat_template and not raw else text
     if as_json:
-        print(json.dumps(as_record(llm.generate(request, params, speculation, chat_template_kwargs=template))))
+        print(
+            json.dumps(
+                as_record(llm.generate(request, params, speculation, chat_template_kwargs=template, trace=trace))
+            )
+        )
     else:
-        print_stream(llm.stream(request, params, speculation, chat_template_kwargs=template))
+        print_stream(llm.stream(request, params, speculation, chat_template_kwargs=template, trace=trace))

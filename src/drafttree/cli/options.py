@@ -1,5 +1,6 @@
 """Groups of flags that several commands share. Each group is a function from its flags to one object."""
 
+import dataclasses
 import functools
 import inspect
 import json
@@ -11,7 +12,7 @@ from typer import Option
 
 from drafttree.cli.output import note
 from drafttree.errors import DrafttreeError
-from drafttree.params import SamplingParams, Speculation
+from drafttree.params import SamplingParams, Speculation, parse_setting
 
 if TYPE_CHECKING:
     from drafttree.llm import LLM
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 Command = Callable[..., None]
-Load = Callable[[], "LLM"]
+Load = Callable[..., "LLM"]  # Keyword arguments override the flags.
 
 
 def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
@@ -40,6 +41,12 @@ def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+def with_defaults(params: SamplingParams, max_tokens: int, **defaults: Any) -> SamplingParams:
+    """A command's own choices, for the flags that the user left out."""
+    defaults["max_tokens"] = max(max_tokens, params.min_tokens)
+    return dataclasses.replace(params, **{k: v for k, v in defaults.items() if getattr(params, k) is None})
 
 
 def parse_object(flag: str, text: str | None, example: str) -> dict[str, Any] | None:
@@ -67,15 +74,17 @@ def model_flags(
     revision: Annotated[str | None, _model(help="A branch, tag or commit of the model.")] = None,
     max_context: Annotated[int | None, _model(help="Tokens per request, prompt included.")] = None,
     cache_bytes: Annotated[int | None, _model(help="The KV caches' limit. By default, half of free memory.")] = None,
+    calibration: Annotated[str | None, _model(help="A file from `drafttree calibrate`.")] = None,
+    corpus: Annotated[list[str] | None, _model(help="A text or JSONL file to draft from. May be repeated.")] = None,
 ) -> Load:
     flags = {**locals(), "draft": None if draft.lower() == "none" else draft}
 
-    def load() -> "LLM":
+    def load(**overrides: Any) -> "LLM":
         from drafttree.llm import LLM
 
         if sys.stderr.isatty():
             note(f"Loading {model}...")
-        llm = LLM(**flags)
+        llm = LLM(**{**flags, **overrides})
         if sys.stderr.isatty():
             note(str(llm))
         return llm
@@ -106,11 +115,24 @@ def sampling_flags(
 
 
 def speculation_flags(
-    method: Annotated[str, _speculation(help="auto, plain, chain or tree.")] = "auto",
+    method: Annotated[
+        str, _speculation(help="auto, plain, chain, tree, staged, lookup, rasd, sd, spectr, rsd-c, rsd-s or dyspec.")
+    ] = "auto",
     budget: Annotated[int | None, _speculation(help="Draft nodes per pass.")] = None,
     depth: Annotated[int | None, _speculation(help="The longest guess.")] = None,
+    width: Annotated[int | None, _speculation(help="The beam, the chains, or the nodes scored per pass.")] = None,
+    branching: Annotated[str | None, _speculation(help="rsd-c: children per node at each depth, as 3x2x1.")] = None,
+    threshold: Annotated[float | None, _speculation(help="dyspec: draw all slots worth this, by layers.")] = None,
+    verifier: Annotated[str | None, _speculation(help="match; for sampled trees also rrs, traversal, kseq.")] = None,
+    draft_temperature: Annotated[float | None, _speculation(help="Sampled trees: the drafter's own.")] = None,
+    min_match: Annotated[int | None, _speculation(help="Retrieval: the fewest tokens that must match.")] = None,
+    prune: Annotated[int | None, _speculation(help="rasd: the drafter's top tokens that may start a guess.")] = None,
+    trim: Annotated[str | None, _speculation(help="The drafter's vocabulary: a size, true or false.")] = None,
+    draft_model: Annotated[bool | None, _speculation(help="auto: whether to use the draft model.")] = None,
+    share: Annotated[bool | None, _speculation(help="Draft from the text of earlier requests too.")] = None,
 ) -> Speculation:
-    return Speculation(**locals())
+    flags = dict(locals())
+    return Speculation(**{name: parse_setting(name, v) if isinstance(v, str) else v for name, v in flags.items()})
 
 
 def template_flags(

@@ -14,7 +14,7 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+def progress(label: str, total: int | None = None) -> Iterator[Callable[..., None]]:
     """Yields a function to call after each item. Shows a bar on a terminal, and a line per tenth elsewhere."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -24,11 +24,11 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[], None
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task, done = bar.add_task(label, total=total), 0
 
-        def advance() -> None:
+        def advance(count: int = 1) -> None:
             nonlocal done
-            done += 1
-            bar.advance(task)
-            if bar.disable and total and 10 * done // total > 10 * (done - 1) // total:
+            done += count
+            bar.advance(task, count)
+            if bar.disable and total and 10 * done // total > 10 * (done - count) // total:
                 note(f"{label}: {done}/{total}")
 
         yield advance

@@ -1,11 +1,35 @@
 """One request's tree while it grows, and the protocols around it."""
 
-from collections.abc import Callable, Generator, Hashable, Sequence
-from typing import Protocol
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from drafttree.backends.ops import Row
+from drafttree.sampling.draws import Draws
 from drafttree.sampling.sampler import Sampler
+from drafttree.sampling.verify import Scored
 from drafttree.tree import Tree
+
+DRAFTER = "draft model"
+TAIL = 32  # The most tokens of context that a source looks at.
+
+
+class Guess(NamedTuple):
+    token: int
+    claimed: float  # The chance of acceptance, as its maker sees it.
+    kind: Hashable  # Guesses of one kind are right equally often, which `Odds` learns.
+
+
+class Source(Protocol):
+    """Guesses for one request that cost no pass."""
+
+    name: str
+
+    def guess(self, tail: tuple[int, ...], depth: int) -> list[Guess]:
+        """What may follow `tail`, whose last `depth` tokens are guesses themselves."""
+
+    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+        """Called after each pass of the target, once `tokens` have joined the text."""
 
 
 class Market(Protocol):
@@ -27,31 +51,55 @@ class Draft:
         self.depth = depth
         self.reach = reach  # The drafter can score nodes above this depth; its context ends there.
         self.market = market  # None if the size is fixed.
-        self.tree = Tree(sampler.tokens[-1])
-        self.chances = [1.0]  # That verification reaches each node. A child's never exceeds its parent's.
-        self.evidence: dict[int, tuple[Hashable, float]] = {}  # For `Odds`: the kind of guess, and its claimed rate.
-        self.expanded: set[int] = set()  # The nodes that the drafter has scored.
+        self.backlog = 0  # Tokens that the drafter must read before it can score the root.
         self.passes = 0
 
-    def add(self, parent: int, token: int, rate: float = 1.0) -> int:
-        """`rate` is the chance of acceptance once verification has reached the parent."""
+        self.tree = Tree(sampler.tokens[-1])
+        self.rates = [1.0]  # The chance of acceptance, once verification has reached the parent.
+        self.chances = [1.0]  # That verification reaches the node: the product of the rates along its path.
+        self.origins = [""]  # Who proposed the node.
+        self.rows: dict[int, Row] = {}  # The drafter's logits, for the nodes that it has scored.
+        self.evidence: defaultdict[int, list[Guess]] = defaultdict(list)  # All guesses at what follows a node.
+        self.draws: Draws | None = None  # Set if the tree was sampled.
+
+    def add(self, parent: int, token: int, rate: float = 1.0, origin: str = DRAFTER) -> int:
+        """Adds a node, or revises it if it is there."""
         node = self.tree.add(parent, token)
-        if node == len(self.chances):
+        if node == len(self.rates):
+            self.rates.append(rate)
             self.chances.append(self.chances[parent] * rate)
+            self.origins.append(origin)
+            return node
+        self.rates[node], self.origins[node] = rate, origin
+        stale = [node]
+        for below in stale:
+            self.chances[below] = self.chances[self.tree.parents[below]] * self.rates[below]
+            stale += self.tree.children[below].values()
         return node
+
+    def tail(self, node: int) -> tuple[int, ...]:
+        return (*self.sampler.tokens[-TAIL:], *self.tree.paths[node])[-TAIL:]
 
     def can_grow(self, node: int) -> bool:
         return self.tree.depth(node) < self.depth and not (node and self.tree.tokens[node] in self.sampler.end_tokens)
 
-    def can_expand(self, node: int) -> bool:
-        return node not in self.expanded and self.tree.depth(node) < self.reach and self.can_grow(node)
+    def can_score(self, node: int) -> bool:
+        return node not in self.rows and self.tree.depth(node) < self.reach and self.can_grow(node)
 
     def best(self) -> list[int]:
         """The likeliest nodes within the budget, likeliest first. Any start of this list hangs together."""
-        return sorted(range(1, len(self.chances)), key=self.chances.__getitem__, reverse=True)[: self.budget]
+        chances = self.chances
+        nodes = [node for node in range(1, len(chances)) if chances[node] > 0]
+        return sorted(nodes, key=chances.__getitem__, reverse=True)[: self.budget]
+
+    def hurdle(self) -> float:
+        """The chance that a new node needs, to be verified."""
+        chances = [self.chances[node] for node in self.best()]
+        full = chances[-1] if len(chances) == self.budget else 0.0
+        return max(full, self.market.hurdle(chances)) if self.market else full
 
 
-# A policy grows one tree. It yields the nodes that the drafter should score next, parents first, and is sent their
-# logits. So it reads like its algorithm, while the engine packs the passes of many requests together.
-Growth = Generator[list[int], list[Row], None]
+# A policy grows one tree. It yields the nodes that the drafter should score next, parents first, and resumes with their
+# logits in `rows`. So it reads like its algorithm, while the engine packs many requests into each pass.
+Growth = Iterator[list[int]]
 Policy = Callable[[Draft], Growth]

@@ -1,12 +1,14 @@
 """A small language model as the drafter."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
-from drafttree.backends.ops import Row
 from drafttree.drafters.draft import Draft
-from drafttree.models.base import Feed, Model, State, chain
+from drafttree.drafters.trim import Shortlist, TrimmedHead
+from drafttree.models.base import Feed, Model, State, chain, split_rows
 from drafttree.tree import ROOT
 
 CHUNK_TOKENS = 192
@@ -17,6 +19,7 @@ class Follower:
     """The draft model's memory of one request. It may lag behind the text, and catches up when next asked."""
 
     state: State
+    shortlist: Shortlist | None
     places: dict[int, int] = field(default_factory=dict)  # Where each scored node lies among the tentative ones.
 
 
@@ -24,8 +27,8 @@ class DraftModel:
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    def open(self) -> Follower:
-        return Follower(self.model.open())
+    def open(self, head: TrimmedHead | None) -> Follower:
+        return Follower(self.model.open(), Shortlist(head) if head else None)
 
     def free(self, follower: Follower) -> None:
         self.model.free(follower.state)
@@ -43,21 +46,39 @@ class DraftModel:
     def _read(self, state: State, text: Sequence[int], end: int) -> None:
         while state.length < end:
             tokens = self._known(text[state.length : min(end, state.length + CHUNK_TOKENS)])
-            self.model.forward([Feed(state, tokens, chain(len(tokens)), 0)])
+            self.model.hidden([Feed(state, tokens, chain(len(tokens)), 0)])
             self.model.commit(state, range(len(tokens)))
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target's vocabulary may be padded further than ours. Any stand-in will do: it only affects guesses."""
         return [token if token < self.model.vocab_size else 0 for token in tokens]
 
-    def feed(self, follower: Follower, draft: Draft, nodes: Sequence[int]) -> Feed:
+    def _feed(self, follower: Follower, draft: Draft, nodes: Sequence[int]) -> Feed:
         state, tree = follower.state, draft.tree
         backlog = draft.sampler.tokens[state.length : -1] if nodes[0] == ROOT else []
         parents = [*chain(len(backlog)), *tree.pack(nodes, follower.places, len(state.parents) + len(backlog))]
         return Feed(state, self._known(backlog + [tree.tokens[node] for node in nodes]), parents, len(nodes))
 
-    def score(self, feeds: Sequence[Feed]) -> list[list[Row]]:
-        return self.model.forward(feeds)
+    def score(self, jobs: Sequence[tuple[Follower, Draft, Sequence[int]]]) -> int:
+        """Scores some nodes of each draft, in one pass. Returns the number of rows that it ran."""
+        model, ops = self.model, self.model.ops
+        feeds = [self._feed(*job) for job in jobs]
+        hidden = model.hidden(feeds)
+        starts = list(accumulate((feed.scored for feed in feeds), initial=0))
+        groups = defaultdict(list)
+        for index, (follower, draft, _) in enumerate(jobs):
+            text = draft.sampler.tokens, draft.sampler.prompt_length
+            groups[follower.shortlist.update(*text) if follower.shortlist else None].append(index)
+        for head, indices in groups.items():
+            own = ops.take(hidden, [row for index in indices for row in range(starts[index], starts[index + 1])])
+            counts = [feeds[index].scored for index in indices]
+            shortlists = [shortlist for index in indices if (shortlist := jobs[index][0].shortlist)]
+            logits = head.logits(own, shortlists, counts) if head else ops.linear(own, model.head, model.norm)
+            for index, rows in zip(indices, split_rows(logits, counts), strict=True):
+                _, draft, nodes = jobs[index]
+                draft.rows.update(zip(nodes, rows, strict=True))
+                draft.passes += 1
+        return sum(len(feed.tokens) for feed in feeds)
 
     def keep(self, follower: Follower, path: Sequence[int]) -> None:
         """Commits as much of the accepted path, from the root on, as was scored."""

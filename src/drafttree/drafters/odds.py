@@ -1,15 +1,25 @@
 """Learns how often each kind of guess is accepted. It keeps counts, and no text."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from drafttree.drafters.draft import Draft
+from drafttree.drafters.draft import Draft, Guess
 
-DECAY = 0.998  # Per observed position: a memory of about 500 tokens.
-TRUST = 1.5  # The drafter's own claim counts for this many acceptances.
+DECAY = 0.995  # A memory of about 200 observations of each kind.
+TRUST = 1.5  # A guess's own claim counts for this many acceptances.
 SURE = 0.99
-PROBE_EVERY = 24  # Steps between tries of a drafter that does not pay, to notice when it would again.
+EDGES = (0.03, 0.08, 0.16, 0.3, 0.5, 0.7, 0.85, 0.95)
+
+# A drafter that does not pay is still tried now and then, in case it would again.
+PROBE_SHARE = 0.015  # Of the time.
+PROBE_DECAY = 0.7  # Old evidence has gone stale by then.
+
+
+def bucket(probability: float) -> int:
+    """A drafter's own guesses have this as their kind."""
+    return bisect(EDGES, probability)
 
 
 @dataclass
@@ -18,48 +28,56 @@ class Tally:
     claimed: float = 0.0
     accepted: float = 0.0
 
-
-def share_kind(share: float) -> int:
-    """Buckets of a draft probability, finer at both ends."""
-    return sum(share > edge for edge in (0.03, 0.08, 0.16, 0.3, 0.5, 0.7, 0.85, 0.95))
+    def fade(self, factor: float) -> None:
+        self.offered *= factor
+        self.claimed *= factor
+        self.accepted *= factor
 
 
 class Odds:
     def __init__(self) -> None:
         self._tallies: defaultdict[Hashable, Tally] = defaultdict(Tally)
+        self._drafter = [self._tallies[kind] for kind in range(len(EDGES) + 1)]
         # Begin as if a few positions had gone as they do for a good drafter.
         self._expansions = 4.0
         for share, count in ((0.96, 2), (0.6, 2), (0.15, 3)):
-            self._tallies[share_kind(share)] = Tally(count, share * count, share * count)
-        self._idle_steps = 0
+            tally = self._drafter[bucket(share)]
+            tally.offered, tally.claimed, tally.accepted = count, share * count, share * count
+        self._savings = 0.0
 
-    def rate(self, kind: Hashable, claimed: float) -> float:
-        tally = self._tallies[kind]
-        return min(SURE, claimed * (tally.accepted + TRUST) / (tally.claimed + TRUST))
+    def rate(self, guess: Guess) -> float:
+        tally = self._tallies[guess.kind]
+        return min(SURE, guess.claimed * (tally.accepted + TRUST) / (tally.claimed + TRUST))
 
     def gain(self, chance: float, hurdle: float) -> float:
-        """The tokens to expect from expanding a node: how far its children's chances will exceed the hurdle."""
-        excess = (chance * tally.accepted - hurdle * tally.offered for tally in self._tallies.values())
+        """The tokens to expect from scoring a node: how far its children's chances will exceed the hurdle."""
+        excess = (chance * tally.accepted - hurdle * tally.offered for tally in self._drafter)
         return sum(part for part in excess if part > 0) / self._expansions
 
-    def probe_due(self) -> bool:
-        """Call it in each step that would otherwise leave the drafter idle."""
-        self._idle_steps += 1
-        return self._idle_steps % PROBE_EVERY == 0
+    def affords_probe(self, price: float) -> bool:
+        """Call it in each step that would otherwise leave the drafter idle, with the price of a try in tokens."""
+        self._savings += PROBE_SHARE
+        if self._savings < price:
+            return False
+        self._savings = 0.0
+        self._fade_drafter(PROBE_DECAY)
+        return True
+
+    def _fade_drafter(self, factor: float) -> None:
+        self._expansions *= factor
+        for tally in self._drafter:
+            tally.fade(factor)
 
     def observe(self, draft: Draft, tokens: Sequence[int]) -> None:
         """Each token that the target chose judges all guesses at its position, verified or not."""
         for node, token in zip(draft.tree.follow(tokens), tokens, strict=False):
-            if node not in draft.expanded:
-                continue
-            self._expansions = self._expansions * DECAY + 1
-            for tally in self._tallies.values():
-                tally.offered *= DECAY
-                tally.claimed *= DECAY
-                tally.accepted *= DECAY
-            for guess, child in draft.tree.children[node].items():
-                kind, claimed = draft.evidence[child]
-                tally = self._tallies[kind]
+            if node in draft.rows:
+                self._fade_drafter(DECAY)
+                self._expansions += 1
+            for guess in draft.evidence.get(node, ()):
+                tally = self._tallies[guess.kind]
+                if not isinstance(guess.kind, int):  # The drafter's tallies fade together, to stay comparable.
+                    tally.fade(DECAY)
                 tally.offered += 1
-                tally.claimed += claimed
-                tally.accepted += guess == token
+                tally.claimed += guess.claimed
+                tally.accepted += guess.token == token

@@ -15,6 +15,8 @@ from drafttree.engine.speculator import Proposal, Speculator
 from drafttree.errors import DrafttreeError
 from drafttree.models.base import Feed, Model, chain
 from drafttree.params import Chunk
+from drafttree.sampling.verify import Scored, match
+from drafttree.trace import record_step
 from drafttree.tree import ROOT
 
 
@@ -61,19 +63,24 @@ class Engine:
     def _verify(self, request: Request, proposal: Proposal, rows: list[Row]) -> list[int]:
         """Emits the accepted tokens and one of the target's own. Returns the accepted nodes' places in the proposal."""
         draft, nodes = proposal
-        scored = dict(zip(nodes, rows, strict=True))
+        scored, verifier = (
+            Scored(draft.tree, dict(zip(nodes, rows, strict=True)), request.sampler),
+            request.method.verifier,
+        )
         try:
-            tokens = request.method.verifier(draft.tree, scored, request.sampler)
+            tokens = verifier(scored, draft.draws) if verifier and draft.draws else match(scored)
         except DrafttreeError as error:
             request.fail(error)
             return []
         path = draft.tree.follow(tokens[:-1])
         for depth, (node, token) in enumerate(zip(path, tokens, strict=True)):
-            if not request.emit(token, scored[node]):  # A stop may fall inside the accepted run.
+            if not request.emit(token, scored.rows[node]):  # A stop may fall inside the accepted run.
                 tokens, path = tokens[: depth + 1], path[: depth + 1]
                 break
         request.stats.accepted_tokens += len(path) - 1
-        self.speculator.observe(request, draft, tokens)
+        self.speculator.observe(request, draft, scored, tokens)
+        if request.trace is not None:
+            request.trace.append(record_step(draft, nodes, tokens))
         return [nodes.index(node) for node in path[1:]]
 
     def _release(self, request: Request) -> None:

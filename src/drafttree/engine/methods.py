@@ -1,42 +1,167 @@
-"""Each method names a way to grow a tree and a way to check it."""
+"""Each method names a combination: where guesses come from, how the tree grows, and how it is checked."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-from drafttree.backends.ops import Row
-from drafttree.drafters.coupled import grow_best_first, grow_chain
-from drafttree.drafters.draft import Policy
+from drafttree.drafters import best_first, sampled
+from drafttree.drafters.draft import Growth, Policy, Source
+from drafttree.drafters.knowledge import Knowledge
 from drafttree.drafters.odds import Odds
+from drafttree.drafters.trim import TrimmedHead
+from drafttree.engine import shapes
 from drafttree.errors import DrafttreeError
 from drafttree.params import Speculation, check_choice
-from drafttree.sampling.sampler import Sampler
-from drafttree.sampling.verify import match
-from drafttree.tree import Tree
+from drafttree.sampling import verify
 
-Verifier = Callable[[Tree, Mapping[int, Row], Sampler], list[int]]
-
-METHODS = ("auto", "plain", "chain", "tree")
+VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
+WIDTH = 6  # Of best-first trees: the nodes scored per pass, and the children given to each.
 
 
 @dataclass(frozen=True)
 class Method:
+    """One request's way of drafting."""
+
     policy: Policy | None = None
     budget: int = 0
     depth: int = 0
+    sources: Sequence[Source] = ()  # Told what the target says.
     odds: Odds | None = None  # If set, the controller sizes each tree, within the budget and the depth.
-    verifier: Verifier = match
+    head: TrimmedHead | None = None
+    verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens.
 
 
-def build_method(speculation: Speculation, has_draft_model: bool, odds: Odds) -> Method:
-    name, budget, depth = speculation.method, speculation.budget, speculation.depth
-    check_choice("method", name, METHODS)
-    if name == "plain" or budget == 0 or depth == 0 or (name == "auto" and not has_draft_model):
-        return Method()
-    if not has_draft_model:
+def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
+    odds, share = knowledge.odds, bool(settings.share)
+    sources = knowledge.retrieval(settings.min_match or 1, share) + ([knowledge.ngrams()] if knowledge.katz else [])
+    if knowledge.draft_model and settings.draft_model is not False:
+        policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=odds)
+    else:
+        sources.append(knowledge.recycling(share))
+        policy = partial(best_first.grow_lookup, sources=sources, odds=odds)
+    head = knowledge.head(True if settings.trim is None else settings.trim)
+    return Method(policy, settings.budget or 63, settings.depth or 32, sources, odds, head)
+
+
+def _chain(settings: Speculation, knowledge: Knowledge) -> Method:
+    length = shapes.chain_length(settings)
+    return Method(partial(best_first.grow_tree, width=1), length, length)
+
+
+def _tree_shape(settings: Speculation) -> tuple[int, int, int]:
+    if settings.width == 1:
+        return shapes.chain_length(settings), shapes.chain_length(settings), 1
+    budget = settings.budget or 15
+    return budget, min(budget, settings.depth or 8), settings.width or max(WIDTH, budget // 4)
+
+
+def _tree(settings: Speculation, knowledge: Knowledge) -> Method:
+    budget, depth, width = _tree_shape(settings)
+    return Method(partial(best_first.grow_tree, width=width), budget, depth)
+
+
+def _staged(settings: Speculation, knowledge: Knowledge) -> Method:
+    (budget, depth, width), ngrams = _tree_shape(settings), knowledge.ngrams()
+    return Method(partial(best_first.grow_tree, width=width, second_stage=ngrams), budget, depth, [ngrams])
+
+
+def _lookup(settings: Speculation, knowledge: Knowledge) -> Method:
+    sources = knowledge.retrieval(settings.min_match or 2, bool(settings.share))
+    budget = settings.budget or settings.depth or 5
+    return Method(partial(best_first.grow_lookup, sources=sources), budget, settings.depth or budget, sources)
+
+
+def _rasd(settings: Speculation, knowledge: Knowledge) -> Method:
+    budget, depth, width = _tree_shape(settings)
+    sources = knowledge.retrieval(settings.min_match or 2, bool(settings.share))
+    policy = partial(best_first.grow_rasd, width=width, depth=depth, sources=sources, prune=settings.prune or 8)
+    return Method(policy, budget, settings.depth or budget, sources)
+
+
+def _drawn(
+    settings: Speculation, grow: Callable[[sampled.Drawing], Growth], budget: int, depth: int, replacement: bool = False
+) -> Method:
+    return Method(sampled.sampled(grow, replacement, settings.draft_temperature), budget, depth)
+
+
+def _sd(settings: Speculation, knowledge: Knowledge) -> Method:
+    length = shapes.chain_length(settings)
+    return _drawn(settings, partial(sampled.grow_chains, width=1), length, length, replacement=True)
+
+
+def _spectr(settings: Speculation, knowledge: Knowledge) -> Method:
+    width, depth = shapes.rectangle(settings)
+    return _drawn(settings, partial(sampled.grow_chains, width=width), width * depth, depth, replacement=True)
+
+
+def _rsd_c(settings: Speculation, knowledge: Knowledge) -> Method:
+    factors = shapes.branching(settings)
+    return _drawn(
+        settings, partial(sampled.grow_branching, branching=factors), shapes.count_nodes(factors), len(factors)
+    )
+
+
+def _rsd_s(settings: Speculation, knowledge: Knowledge) -> Method:
+    width, depth = shapes.rectangle(settings)
+    return _drawn(settings, partial(sampled.grow_beam, width=width), width * depth, depth)
+
+
+def _dyspec(settings: Speculation, knowledge: Knowledge) -> Method:
+    budget, threshold = settings.budget or shapes.DEFAULT_BUDGET, settings.threshold
+    grow = partial(sampled.grow_dyspec_layers, threshold=threshold) if threshold else sampled.grow_dyspec
+    return _drawn(settings, grow, budget, settings.depth or min(budget, 32))
+
+
+class Recipe(NamedTuple):
+    build: Callable[[Speculation, Knowledge], Method]
+    settings: tuple[str, ...] = ()  # Beyond budget, depth and verifier.
+    verifiers: tuple[str, ...] = ("match",)  # Those that are exact for its trees. The first is the default.
+    needs_drafter: bool = True
+
+
+DRAWN = ("trim", "draft_temperature")
+RETRIEVED = ("min_match", "share")
+REJECTION = ("rrs", "traversal", "match")
+
+METHODS = {
+    "auto": Recipe(_auto, ("trim", "draft_model", *RETRIEVED), needs_drafter=False),
+    "plain": Recipe(lambda settings, knowledge: Method(), needs_drafter=False),
+    "chain": Recipe(_chain, ("trim",)),
+    "tree": Recipe(_tree, ("trim", "width")),
+    "staged": Recipe(_staged, ("trim", "width")),
+    "lookup": Recipe(_lookup, RETRIEVED, needs_drafter=False),
+    "rasd": Recipe(_rasd, ("trim", "width", "prune", *RETRIEVED)),
+    "sd": Recipe(_sd, DRAWN, (*REJECTION, "kseq")),
+    "spectr": Recipe(_spectr, ("width", *DRAWN), ("kseq", *REJECTION)),
+    "rsd-c": Recipe(_rsd_c, ("branching", *DRAWN), REJECTION),
+    "rsd-s": Recipe(_rsd_s, ("width", *DRAWN), REJECTION),
+    "dyspec": Recipe(_dyspec, ("threshold", *DRAWN), REJECTION),
+}
+
+
+def build_method(settings: Speculation, knowledge: Knowledge, greedy: bool) -> Method:
+    name = settings.method
+    check_choice("method", name, list(METHODS))
+    recipe = METHODS[name]
+    for field in dataclasses.fields(settings):
+        own = ("method", "budget", "depth", "verifier", *recipe.settings)
+        if getattr(settings, field.name) is not None and field.name not in own:
+            takers = ", ".join(other for other, their in METHODS.items() if field.name in their.settings)
+            raise DrafttreeError(f"The method {name!r} has no setting {field.name}; leave it out, or use: {takers}.")
+    verifier = settings.verifier or recipe.verifiers[0]
+    check_choice("verifier", verifier, list(VERIFIERS))
+    if verifier not in recipe.verifiers:
+        why = "drawn independently" if "rrs" in recipe.verifiers else "drawn at random from the drafter"
+        raise DrafttreeError(
+            f"The verifier {verifier!r} would bias the output of {name!r}: it is exact only for guesses that were "
+            f"{why}, and these are not. Use: {', '.join(recipe.verifiers)}."
+        )
+    if (recipe.needs_drafter or settings.draft_model) and not knowledge.draft_model:
         raise DrafttreeError(f"The method {name!r} needs a draft model; give one with `draft`, or use 'auto'.")
-    if name == "chain":
-        return Method(grow_chain, budget or depth or 4, depth or budget or 4)
-    if name == "tree":
-        return Method(grow_best_first, budget or 15, depth or 8)
-    return Method(partial(grow_best_first, odds=odds), budget or 63, depth or 16, odds)
+    if settings.budget == 0 or settings.depth == 0:
+        return Method()
+    method = recipe.build(settings, knowledge)
+    head = method.head or knowledge.head(settings.trim)
+    return dataclasses.replace(method, head=head, verifier=None if greedy else VERIFIERS[verifier])

@@ -13,6 +13,7 @@ from drafttree.models.base import State
 from drafttree.params import Chunk, Result, Stats
 from drafttree.sampling.sampler import Sampler
 from drafttree.text.stream import TextStream
+from drafttree.trace import Step
 
 
 class Request:
@@ -23,6 +24,7 @@ class Request:
         self.max_length = min(max_context, sampler.prompt_length + (sampler.params.max_tokens or max_context))
         self.stats = Stats(prompt_tokens=sampler.prompt_length)
         self.outbox: deque[Chunk | DrafttreeError] = deque()
+        self.trace: list[Step] | None = None  # Every step, if someone wants to see them.
         self.closed = False  # Finished, failed or cancelled.
 
         # Both are None while the request waits for its turn.

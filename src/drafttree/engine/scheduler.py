@@ -69,7 +69,10 @@ class Scheduler:
         plan, rows = [], PREFILL_ROWS
         for request in self.running:
             start = request.state.length if request.state else 0
-            work = Work(request, start, min(len(request.tokens), start + max(rows, 1)))
+            end = len(request.tokens)
+            if request.sampler.generated and start < end - 1:
+                end -= 1  # Back from waiting. It resumes with the very step that it would have taken.
+            work = Work(request, start, min(end, start + max(rows, 1)))
             if work.decodes:
                 plan.append(work)
             elif rows:

@@ -4,31 +4,17 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from drafttree.backends.ops import Row
 from drafttree.drafters.draft import Draft, Growth
 from drafttree.drafters.model import DraftModel
 from drafttree.engine.controller import Controller, Prices
 from drafttree.engine.request import Request
+from drafttree.sampling.verify import Scored
 from drafttree.tree import ROOT
 
 
 class Proposal(NamedTuple):
     draft: Draft
     nodes: list[int]  # Those to verify: the root first, and parents before children.
-
-
-class Growing(NamedTuple):
-    request: Request
-    draft: Draft
-    growth: Growth
-    nodes: list[int]  # Those that it waits to have scored.
-
-
-def _resume(request: Request, draft: Draft, growth: Growth, rows: list[Row] | None) -> list[Growing]:
-    try:
-        return [Growing(request, draft, growth, next(growth) if rows is None else growth.send(rows))]
-    except StopIteration:
-        return []
 
 
 class Speculator:
@@ -43,13 +29,12 @@ class Speculator:
         context = sum(len(request.tokens) for request in requests) / len(requests)
         prices = self.controller.prices(len(requests), context)
         drafts = [self._begin(request, prices) for request in requests]
-        growing: list[Growing] = []
-        for request, draft in zip(requests, drafts, strict=True):
-            if request.method.policy and draft.depth > 0:
-                growing += _resume(request, draft, request.method.policy(draft), None)
-        prefill_seconds = sum(self._catch_up(job) for job in growing)
-        while growing:
-            growing = self._draft_pass(growing, context)
+        growing = [
+            (request, draft, request.method.policy(draft))
+            for request, draft in zip(requests, drafts, strict=True)
+            if request.method.policy and draft.depth > 0
+        ]
+        prefill_seconds = self._grow(growing, context)
 
         seconds = time.perf_counter() - start - prefill_seconds
         chosen = self.controller.choose(prices, drafts, seconds)
@@ -63,36 +48,37 @@ class Speculator:
         method, length = request.method, len(request.tokens)
         depth = min(method.depth, request.max_length - length - 1)  # The target adds one token of its own.
         reach = self.drafter.model.max_context - length + 1 if self.drafter else 0
-        return Draft(request.sampler, method.budget, depth, reach, prices if method.odds else None)
+        draft = Draft(request.sampler, method.budget, depth, reach, prices if method.odds else None)
+        draft.backlog = length - 1 - (request.follower.state.length if request.follower else 0)
+        return draft
 
-    def _catch_up(self, job: Growing) -> float:
-        assert self.drafter
-        request = job.request
-        request.follower = request.follower or self.drafter.open()
-        seconds = self.drafter.catch_up(request.follower, job.draft)
-        request.draft_prefill_seconds += seconds
-        return seconds
+    def _grow(self, growing: list[tuple[Request, Draft, Growth]], context: float) -> float:
+        """Serves the policies until all are done. Returns the seconds that the drafter spent on prompts."""
+        prefill_seconds = 0.0
+        rows, start = 0, 0.0
+        while True:
+            asking = [(job, nodes) for job in growing if (nodes := next(job[2], None))]
+            if rows and self.controller.drafter:  # A pass's cost includes what its policies do with the logits.
+                self.controller.drafter.observe(rows, len(growing), context, time.perf_counter() - start)
+            if not asking:
+                return prefill_seconds
+            assert self.drafter
+            growing, jobs = [job for job, _ in asking], []
+            for (request, draft, _), nodes in asking:
+                follower = request.follower = request.follower or self.drafter.open(request.method.head)
+                seconds = 0.0 if draft.passes else self.drafter.catch_up(follower, draft)
+                request.draft_prefill_seconds += seconds
+                prefill_seconds += seconds
+                jobs.append((follower, draft, nodes))
+            start = time.perf_counter()
+            rows = self.drafter.score(jobs)
 
-    def _draft_pass(self, growing: list[Growing], context: float) -> list[Growing]:
-        assert self.drafter and self.controller.drafter
-        start = time.perf_counter()
-        feeds = []
-        for job in growing:
-            assert job.request.follower
-            feeds.append(self.drafter.feed(job.request.follower, job.draft, job.nodes))
-        remaining = []
-        for job, rows in zip(growing, self.drafter.score(feeds), strict=True):
-            job.draft.expanded.update(job.nodes)
-            job.draft.passes += 1
-            remaining += _resume(job.request, job.draft, job.growth, rows)
-        rows_run = sum(len(feed.tokens) for feed in feeds)
-        self.controller.drafter.observe(rows_run, len(feeds), context, time.perf_counter() - start)
-        return remaining
-
-    def observe(self, request: Request, draft: Draft, tokens: Sequence[int]) -> None:
-        """Tells the drafter what the target said."""
+    def observe(self, request: Request, draft: Draft, scored: Scored, tokens: Sequence[int]) -> None:
+        """Tells the drafters what the target said."""
         if self.drafter and request.follower:
             self.drafter.keep(request.follower, draft.tree.follow(tokens[:-1]))
+        for source in request.method.sources:
+            source.observe(scored, tokens)
         if request.method.odds:
             request.method.odds.observe(draft, tokens)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from drafttree.backends.ops import Ops, Row
+from drafttree.backends.ops import Matrix, Norm, Ops, Row, Weight
 
 
 class State(Protocol):
@@ -27,8 +27,15 @@ def chain(count: int) -> range:
     return range(-1, count - 1)
 
 
+def split_rows(logits: Matrix, counts: Sequence[int]) -> list[list[Row]]:
+    numbers = iter(range(sum(counts)))
+    return [[Row(logits, next(numbers)) for _ in range(count)] for count in counts]
+
+
 class Model(Protocol):
     ops: Ops
+    norm: Norm  # Logits are head(norm(hidden state)).
+    head: Weight
     vocab_size: int
     max_context: int
     pass_bytes: int  # The weights that one pass reads.
@@ -38,6 +45,9 @@ class Model(Protocol):
 
     def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
         """Runs all feeds in one pass, and returns the logits that each asked for."""
+
+    def hidden(self, feeds: Sequence[Feed]) -> Matrix:
+        """The same pass, stopping before the norm and the head."""
 
     def commit(self, state: State, path: Sequence[int]) -> None:
         """Keeps the tentative nodes of one path, and forgets the others."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from drafttree.backends.ops import PAGE_TOKENS, Matrix, Ops, Row, Span, Weight
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.models.base import Feed, State, chain
+from drafttree.models.base import Feed, State, chain, split_rows
 from drafttree.models.config import LlamaConfig, parse_config
 from drafttree.models.loader import Loader
 from drafttree.models.paged import PagedCache, PagedState, pages_for
@@ -64,16 +64,16 @@ class Llama:
         self.token_bytes: int = self.cache.store.page_bytes // PAGE_TOKENS
 
     def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
+        return split_rows(self.ops.linear(self.hidden(feeds), self.head, self.norm), [feed.scored for feed in feeds])
+
+    def hidden(self, feeds: Sequence[Feed]) -> Matrix:
         spans = [self.cache.extend(cast(PagedState, feed.state), feed.parents) for feed in feeds]
         tokens: list[int] = []
         scored: list[int] = []
         for feed in feeds:
             tokens += feed.tokens
             scored += range(len(tokens) - feed.scored, len(tokens))
-        hidden = self._run(self.layers, tokens, spans)
-        logits = self.ops.linear(self.ops.take(hidden, scored), self.head, self.norm)
-        numbers = iter(range(len(scored)))
-        return [[Row(logits, next(numbers)) for _ in range(feed.scored)] for feed in feeds]
+        return self.ops.take(self._run(self.layers, tokens, spans), scored)
 
     def _run(self, layers: Sequence[Layer], tokens: Sequence[int], spans: Sequence[Span]) -> Matrix:
         ops, store, scale = self.ops, self.cache.store, self.config.head_size**-0.5

@@ -5,6 +5,9 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from drafttree.backends.ops import Ops, Row, Rule
 from drafttree.errors import DrafttreeError
 from drafttree.params import SamplingParams, check_integer
@@ -13,6 +16,7 @@ MASK = 2**64 - 1
 COUPLED = 0  # The noise stream that the target samples with, and that drafters use to guess its samples.
 
 Path = Sequence[int]  # The tokens between the end of the text and a node.
+Probabilities = NDArray[np.floating]
 
 
 def _mix(x: int) -> int:
@@ -38,6 +42,7 @@ class Sampler:
             check_integer("A token id in logit_bias", token, 0, vocabulary - 1)
         self.ops = ops
         self.params = params
+        self.vocabulary = vocabulary
         self.seed = secrets.randbits(32) if params.seed is None else params.seed
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
@@ -74,6 +79,10 @@ class Sampler:
         """The likeliest samples after `path`, under the noise that the target will use there."""
         key = noise_key(self.seed, len(self.tokens) + len(path))
         return self.ops.rank(row, self.rule(path), key, count, softness)
+
+    def probabilities(self, row: Row, path: Path, temperature: float | None = None) -> Probabilities:
+        rule = self.rule(path)
+        return self.ops.probabilities(row, rule if temperature is None else rule._replace(temperature=temperature))
 
     def sample(self, row: Row, path: Path) -> int:
         tokens, _ = self.rank(row, path, 1)

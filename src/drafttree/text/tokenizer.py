@@ -1,5 +1,7 @@
 """A checkpoint's tokenizer, with its chat template."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,12 +38,20 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(list(tokens), skip_special_tokens=skip_special_tokens))
 
+    def added_tokens(self) -> list[int]:
+        return sorted(self._core.get_added_tokens_decoder())
+
+    def fingerprint(self) -> str:
+        """Identifies what the ids mean. Stored files hold it, so it must never change."""
+        vocabulary = sorted(self._core.get_vocab(with_added_tokens=False).items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+
     def difference(self, other: "Tokenizer") -> str | None:
         """Names an id that means different things. Added tokens may differ, as they do within a family."""
         ours, theirs = (
             {id: token for token, id in side._core.get_vocab(with_added_tokens=False).items()} for side in (self, other)
         )
-        added = {*self._core.get_added_tokens_decoder(), *other._core.get_added_tokens_decoder()}
+        added = {*self.added_tokens(), *other.added_tokens()}
         differing = {id for id, _ in ours.items() ^ theirs.items()} - added
         if not differing:
             return None

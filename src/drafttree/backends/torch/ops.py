@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from drafttree.backends.machine import free_memory_bytes
-from drafttree.backends.ops import Row, Rule, Span
+from drafttree.backends.ops import Ids, Row, Rule, Span
 from drafttree.backends.torch import sampling
 from drafttree.backends.torch.attention import TorchCache, TorchLayout, rotate
 from drafttree.errors import DrafttreeError, first_line
@@ -75,6 +75,15 @@ class TorchOps:
     def embed(self, weight: Linear, tokens: Sequence[int]) -> Tensor:
         return self.take(weight[0], tokens)
 
+    def subset(self, weight: Linear, ids: Ids) -> Linear:
+        return self.take(weight[0], ids.tolist()), None
+
+    def spread(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Tensor]]) -> Tensor:
+        out = torch.full((rows, vocabulary), -torch.inf, device=self.device)
+        for first_row, ids, logits in pieces:
+            out[first_row : first_row + len(logits), torch.tensor(ids, device=self.device).long()] = logits.float()
+        return out
+
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x[torch.tensor(rows, dtype=torch.long, device=self.device)]
 
@@ -138,7 +147,7 @@ class TorchOps:
         if rule.temperature > 0:
             scores += rule.temperature * sampling.gumbel(key, len(scores), self.device)
         ids = sampling.best(scores, count)
-        return ids.tolist(), sampling.soften(scores, softness)[ids].tolist() if softness else []
+        return ids.tolist(), (sampling.soften(scores, softness) if softness else scores)[ids].tolist()
 
     def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
         scores = sampling.apply_rule(row, rule)

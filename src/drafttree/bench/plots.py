@@ -1,0 +1,32 @@
+"""Reports as pictures. Needs the `plot` extra."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+PANELS = {
+    "block_efficiency": "Block efficiency (tokens per pass)",
+    "memory_bound_speedup": "Memory-bound speed-up",
+    "measured_speedup": "Measured speed-up",
+}
+AXES = {"length": "Draft length", "budget": "Draft nodes per pass"}
+
+
+def plot_study(report: dict[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    methods = list(dict.fromkeys(row["method"] for row in report["rows"]))
+    xs = sorted({row["x"] for row in report["rows"]})
+    for axes, (key, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
+        for index, method in enumerate(methods):
+            points = [row[key] for row in report["rows"] if row["method"] == method]
+            shift = (index - (len(methods) - 1) / 2) * (xs[-1] - xs[0]) / 70  # Keeps the intervals apart.
+            places = [x + shift for x in xs]
+            (line,) = axes.plot(places, [point["value"] for point in points], marker="osD^"[index % 4], label=method)
+            lows, highs = ([point[end] for point in points] for end in ("low", "high"))
+            axes.vlines(places, lows, highs, color=line.get_color(), alpha=0.45)
+        axes.set(title=title, xlabel=AXES[report["study"]], xticks=xs)
+        axes.grid(alpha=0.25)
+    figure.axes[0].legend()
+    figure.suptitle(f"Temperature {report['params']['temperature']:g}, {report['prompts']} prompts, 95% intervals")
+    figure.savefig(path, dpi=90)

@@ -1,0 +1,56 @@
+"""`drafttree calibrate`."""
+
+import json
+import os
+from itertools import cycle
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from drafttree.cli.options import Load, model_flags, sampling_flags, template_flags, with_defaults, with_groups
+from drafttree.cli.output import progress
+from drafttree.errors import DrafttreeError
+from drafttree.formats.prompts import as_chat, read_prompts
+from drafttree.params import SamplingParams
+
+REPORT = """\
+Wrote {output}, from {fitted_tokens} generated tokens. Use it with --calibration {output}
+On {held_out_tokens} held-out tokens:
+  the {vocabulary_size} kept tokens cover {vocabulary_coverage:.1%} (without calibration: {default_coverage:.1%}),
+  or {coverage_with_own_text:.1%} with each request's own tokens;
+  the n-gram model's first guess is right {ngram_accuracy:.1%} of the time."""
+
+
+@with_groups(load=model_flags, params=sampling_flags, template=template_flags)
+def calibrate(
+    load: Load,
+    params: SamplingParams,
+    template: dict[str, Any] | None,
+    output: Annotated[Path, Option(help="The new file to write.")] = Path("calibration.safetensors"),
+    input: Annotated[
+        Path | None, Option(help="JSONL prompts like those you will use. By default, built-in ones.")
+    ] = None,
+    tokens: Annotated[int, Option(min=1, help="How many to generate. Ctrl-C stops early and keeps them.")] = 30000,
+    vocabulary: Annotated[int | None, Option(min=1, help="How many tokens the drafter's head keeps.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Fit the trimmed vocabulary, the n-gram model and a retrieval index to the model's own text."""
+    from drafttree.bench.prompts import encode
+    from drafttree.formats.calibration import write_calibration
+    from drafttree.train.calibrate import fit, generate_texts
+    from drafttree.train.prompts import own_prompts
+
+    if output.exists() or not os.access(output.parent, os.W_OK):
+        raise DrafttreeError(f"{output} exists already, or its folder cannot be written to; name another --output.")
+    entries = read_prompts(input, strict=True) if input else []
+    params = with_defaults(params, temperature=0.8, seed=0, max_tokens=160)
+    llm = load(draft=None)
+    own = (as_chat(text) if llm.has_chat_template else text for text in own_prompts(params.seed or 0))
+    prompts = cycle(entry.prompt for entry in encode(llm, entries, template)) if entries else own
+    with progress("Generating", tokens) as advance:
+        encoded = (llm.encode(prompt, chat_template_kwargs=template) for prompt in prompts)
+        texts = generate_texts(llm, encoded, tokens, params, advance)
+    calibration, report = fit(llm, texts, vocabulary)
+    write_calibration(output, calibration)
+    print(json.dumps(report) if as_json else REPORT.format(output=output, **report))

@@ -1,0 +1,108 @@
+"""Policies that guess the target's own sample, by ranking tokens under the noise that it will use.
+
+Nothing here is drawn at random, so nodes may be pruned, reordered and fused freely, and are verified by matching.
+"""
+
+from collections.abc import Sequence
+
+from drafttree.drafters.draft import Draft, Growth, Source
+from drafttree.drafters.fusion import Fusion
+from drafttree.drafters.odds import Odds
+from drafttree.tree import ROOT
+
+SOFTNESS = 0.6  # A draft's noisy scores at this temperature estimate its chances of acceptance.
+PREFETCH_CHANCE = 0.12  # A second stage's guess rides along if it is this likely to be needed. A row is cheap.
+PREFETCH_DEPTH = 3
+CONFIRMED = 0.9  # The rate of a source's guess, when the drafter turns out to agree with it.
+
+
+def _open_nodes(draft: Draft) -> list[int]:
+    return [ROOT, *draft.best()[: draft.budget - 1]]
+
+
+def _expand(draft: Draft, fusion: Fusion, node: int, width: int) -> None:
+    fusion.add_drafted(node, *draft.sampler.rank(draft.rows[node], draft.tree.paths[node], width, SOFTNESS))
+
+
+def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusion: Fusion | None = None) -> Growth:
+    """Scores the likeliest open nodes in each pass. With a width of 1, the tree is a chain.
+
+    A second stage guesses the nodes that the drafter will want next, and has them scored in the same pass. Its guesses
+    are no candidates themselves: they wait, with no chance, until the drafter proposes them.
+    """
+    fusion = fusion or Fusion(draft, (), None)
+    waiting: set[int] = set()
+    while draft.passes < draft.depth:
+        nodes = [node for node in _open_nodes(draft) if draft.can_score(node)][:width]
+        if not nodes:
+            return
+        if second_stage:
+            nodes += [
+                guess for node in nodes for guess in _prefetch(draft, second_stage, node, draft.chances[nodes[0]])
+            ]
+        yield nodes
+        waiting.update(nodes)
+        while ready := [node for node in _open_nodes(draft) if node in waiting]:
+            waiting.difference_update(ready)
+            for node in ready:
+                _expand(draft, fusion, node, width)
+
+
+def _prefetch(draft: Draft, source: Source, node: int, top_chance: float) -> list[int]:
+    nodes: list[int] = []
+    chance = draft.chances[node] / top_chance
+    while len(nodes) < PREFETCH_DEPTH and (guesses := source.guess(draft.tail(node), draft.tree.depth(node))):
+        chance *= guesses[0].claimed
+        node = draft.add(node, guesses[0].token, 0.0, source.name)
+        if chance < PREFETCH_CHANCE or not draft.can_score(node):
+            break
+        nodes.append(node)
+    return nodes
+
+
+def grow_lookup(draft: Draft, sources: Sequence[Source], odds: Odds | None = None) -> Growth:
+    Fusion(draft, sources, odds).sprout()
+    yield from ()
+
+
+def grow_rasd(draft: Draft, width: int, depth: int, sources: Sequence[Source], prune: int) -> Growth:
+    """The drafter's tree, and then the retrieved guesses whose first token the drafter finds plausible."""
+    fusion = Fusion(draft, sources, None)
+    longest, draft.depth = draft.depth, min(draft.depth, depth)  # Retrieval may go deeper than the drafter.
+    yield from grow_tree(draft, width, fusion=fusion)
+    draft.depth = longest
+    plausible = draft.sampler.rank(draft.rows[ROOT], (), prune)[0] if ROOT in draft.rows else None
+    fusion.consult(ROOT, plausible)
+    fusion.sprout(fusion.hinted(ROOT))
+
+
+def grow_auto(draft: Draft, width: int, sources: Sequence[Source], odds: Odds) -> Growth:
+    """Starts from the sources' guesses, and makes only the drafter's passes that should pay.
+
+    A pass scores guessed nodes along with their parents, so the sources are the drafter's second stage as well.
+    """
+    fusion = Fusion(draft, sources, odds)
+    fusion.sprout()
+    while nodes := _worth_scoring(draft, odds, width):
+        yield nodes
+        for node in nodes:
+            _expand(draft, fusion, node, width)
+        fusion.sprout()
+
+
+def _worth_scoring(draft: Draft, odds: Odds, width: int) -> list[int]:
+    assert draft.market
+    nodes = [node for node in _open_nodes(draft) if draft.can_score(node)][:width]
+    tree, hurdle = draft.tree, draft.hurdle()
+    hopes: dict[int, float] = {}  # A node's chance if this pass confirms the guesses that lead to it.
+    gain, profits = 0.0, [0.0]
+    for rows, node in enumerate(nodes, 1):
+        chance = draft.chances[node]
+        hope = hopes[node] = max(chance, hopes.get(tree.parents[node], 0.0) * CONFIRMED)
+        guessed = max((draft.rates[child] for child in tree.children[node].values()), default=0.0)
+        gain += chance / hope * odds.gain(hope, hurdle) * (1 - guessed)
+        profits.append(gain - draft.market.pass_price(rows))
+    count = profits.index(max(profits))
+    if nodes and not count and not draft.passes and odds.affords_probe(draft.market.pass_price(1 + draft.backlog)):
+        count = 1
+    return nodes[:count]

@@ -1,0 +1,80 @@
+"""Token Recycling: the target's own top tokens, which every pass computes anyway, serve as later guesses."""
+
+import heapq
+from collections.abc import Hashable, Iterable, Sequence
+
+from drafttree.backends.ops import Rule
+from drafttree.drafters.draft import Guess
+from drafttree.drafters.odds import bucket
+from drafttree.sampling.verify import Scored
+
+KEPT = 8
+GUESSES = 4
+BLEND = 0.5  # The share of a token's row that its latest occurrence overwrites.
+POPULAR_DECAY = 0.99
+
+Top = dict[int, float]  # Tokens with their probabilities, likeliest first.
+Successors = dict[int | tuple[int, int], Top]  # After a token, and after a pair of tokens.
+
+
+def _top(weights: Top, count: int) -> Top:
+    return dict(heapq.nlargest(count, weights.items(), key=lambda item: item[1]))
+
+
+def _mixed(parts: Iterable[tuple[float, Top]], count: int = KEPT) -> Top:
+    total: Top = {}
+    for weight, top in parts:
+        for token, probability in top.items():
+            total[token] = total.get(token, 0.0) + weight * probability
+    return _top(total, count)
+
+
+class Recycling:
+    name = "recycled"
+
+    def __init__(self, successors: Successors) -> None:
+        self._successors = successors
+        self._popular: Top = {}  # After any token.
+        self._cousins: Top = {}  # After the wrong guesses at the root: a near miss often goes on in the same way.
+        self._runners_up: Top = {}  # Instead of the root: a word that was put off often comes next.
+
+    def guess(self, tail: tuple[int, ...], depth: int) -> list[Guess]:
+        def offer(label: Hashable, top: Top, trust: float) -> list[Guess]:
+            items = list(top.items())[:GUESSES]
+            return [Guess(token, trust * p, (self.name, label, bucket(p))) for token, p in items if trust * p > 0.004]
+
+        pair = self._successors.get((tail[-2], tail[-1])) if len(tail) > 1 else None
+        single = self._successors.get(tail[-1], {})
+        guesses = offer("pair", pair or {}, 0.3) + offer(("token", bool(pair)), single, 0.4)
+        if not single:
+            guesses += offer("popular", self._popular, 0.7)
+        if depth == 0:
+            guesses += offer("cousin", self._cousins, 0.3) + offer("runner-up", self._runners_up, 0.2)
+        return guesses
+
+    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+        """Learns from every node that the target scored, accepted or not."""
+        tree, sampler, table = scored.tree, scored.sampler, self._successors
+        rule = Rule(sampler.vocabulary, temperature=0.0)
+        tops = {
+            node: dict(zip(*sampler.ops.rank(row, rule, 0, KEPT, 1.0), strict=True))
+            for node, row in scored.rows.items()
+        }
+        path = tree.follow(tokens[:-1])
+        before_root = sampler.tokens[max(0, len(sampler.tokens) - len(tokens) - 2)]
+        for node, top in tops.items():
+            token = tree.tokens[node]
+            table[tree.tokens[tree.parents[node]] if node else before_root, token] = top
+            table[token] = _mixed([(BLEND, top), (1 - BLEND, table[token])]) if token in table else top
+
+        share = max(1 - POPULAR_DECAY, 1 / (sampler.generated + 1))
+        self._popular = _mixed(
+            [(1 - share, self._popular), *((share / len(path), tops[node]) for node in path)], 8 * KEPT
+        )
+        last = tops[path[-1]]
+        wrong = [node for node in tree.children[path[-1]].values() if node in tops]
+        weights = [0.02 + last.get(tree.tokens[node], 0.0) for node in wrong]
+        self._cousins = _mixed(
+            (weight / (0.05 + sum(weights)), tops[node]) for weight, node in zip(weights, wrong, strict=True)
+        )
+        self._runners_up = {token: p for token, p in last.items() if token != tokens[-1]}

@@ -1,0 +1,144 @@
+"""Guesses what follows from what followed the same tokens before."""
+
+from bisect import bisect, bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from drafttree.backends.ops import Ids
+from drafttree.drafters.draft import TAIL, Guess
+from drafttree.sampling.verify import Scored
+
+# The lengths of suffix that are indexed, each with a first estimate of how often its continuation is right.
+RATES = {1: 0.15, 2: 0.35, 3: 0.5, 4: 0.62, 6: 0.72, 9: 0.82, 16: 0.9, TAIL: 0.96}
+LENGTHS = tuple(RATES)
+OCCURRENCES = 6  # Remembered per suffix: the latest.
+GUESSES = 4
+BREAK = -1  # Between the texts of a corpus.
+
+Match = tuple[int, Sequence[int]]  # A suffix's length, and the tokens that followed it.
+
+
+class Index(Protocol):
+    name: str
+
+    def matches(self, tail: tuple[int, ...]) -> Iterator[Match]:
+        """Longest first."""
+
+
+class TextIndex:
+    """A growing index. Adding a token or looking up a tail takes one dictionary access per indexed length.
+
+    It holds hashes rather than suffixes. A collision could only cause a bad guess.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._followers: dict[int, tuple[int, ...]] = {}
+
+    def __len__(self) -> int:
+        return len(self._followers)
+
+    def add(self, text: Sequence[int], start: int) -> None:
+        """Records each token from `start` on as a follower. The text's own last suffix has none yet."""
+        followers = self._followers
+        for position in range(start, len(text)):
+            tail, token = tuple(text[max(0, position - TAIL) : position]), text[position]
+            for length in LENGTHS[: bisect(LENGTHS, len(tail))]:
+                key = hash(tail[-length:])
+                followers[key] = (token, *followers.get(key, ())[: OCCURRENCES - 1])
+
+    def matches(self, tail: tuple[int, ...]) -> Iterator[Match]:
+        for length in LENGTHS[: bisect(LENGTHS, len(tail))][::-1]:
+            if followers := self._followers.get(hash(tail[-length:])):
+                yield length, followers
+
+
+class CorpusIndex:
+    """A fixed index, at 12 bytes per token: a suffix array of the reversed text."""
+
+    name = "corpus"
+
+    def __init__(self, tokens: Ids, order: Ids) -> None:
+        """`order` lists the positions that have a token, sorted by the tokens before them, nearest first."""
+        self.tokens, self.order = tokens, order
+        self._backwards = self._as_bytes(np.concatenate([tokens[::-1], np.full(TAIL, BREAK)]))
+        self._positions = order.data
+
+    @staticmethod
+    def _as_bytes(tokens: Iterable[int]) -> bytes:
+        return np.asarray(tokens).astype(">u4").tobytes()  # Compares as the tokens do.
+
+    @classmethod
+    def build(cls, texts: Iterable[Sequence[int]]) -> "CorpusIndex":
+        tokens = np.array([token for text in texts for token in (*text, BREAK)], np.int32)
+        # Prefix doubling: rank each position by the one token before it, then by two, then by four...
+        ranks = np.concatenate([np.full(TAIL + 1, BREAK), tokens])[:-1].astype(np.uint32)
+        for span in (1 << step for step in range(TAIL.bit_length() - 1)):
+            pairs = ranks.astype(np.uint64) << np.uint64(32) | np.roll(ranks, span)
+            ranks = np.unique(pairs, return_inverse=True)[1].astype(np.uint32)
+        order = np.argsort(ranks[TAIL:], kind="stable")
+        return cls(tokens, order[tokens[order] != BREAK].astype(np.int32))
+
+    def _find(self, query: bytes, low: int, high: int) -> tuple[int, int]:
+        def before(position: int) -> bytes:
+            start = 4 * (len(self.tokens) - position)
+            return self._backwards[start : start + len(query)]
+
+        low = bisect_left(self._positions, query, low, high, key=before)
+        return low, bisect(self._positions, query, low, high, key=before)
+
+    def matches(self, tail: tuple[int, ...]) -> Iterator[Match]:
+        query, low, high = self._as_bytes(tail[::-1]), 0, len(self.order)
+        ranges = []
+        for length in LENGTHS[: bisect(LENGTHS, len(tail))]:
+            low, high = self._find(query[: 4 * length], low, high)
+            if low == high:
+                break
+            ranges.append((length, low, high))
+        for length, low, high in reversed(ranges):
+            spaced = self.order[low : high : 1 + (high - low) // (8 * OCCURRENCES)]
+            yield length, self.tokens[spaced].tolist()
+
+
+class Retrieval:
+    """One request's source over one index."""
+
+    def __init__(self, index: Index, min_match: int) -> None:
+        self.name = index.name
+        self._index = index
+        self._min_match = min_match
+
+    def guess(self, tail: tuple[int, ...], depth: int) -> list[Guess]:
+        guesses: dict[int, Guess] = {}
+        left = 1.0  # The chance that the longer matches are all wrong.
+        for length, followers in self._index.matches(tail):
+            if length < self._min_match or len(guesses) >= GUESSES:
+                break
+            longest, claimed = not guesses, 0.0
+            counts = Counter(followers).most_common(GUESSES) if len(followers) > 1 else [(followers[0], 1)]
+            for token, count in counts:
+                if token not in guesses:
+                    kind = self.name, length, longest, min(count, 3), count == len(followers)
+                    guesses[token] = Guess(token, left * RATES[length] * count / len(followers), kind)
+                    claimed += guesses[token].claimed
+            left -= claimed
+        return list(guesses.values())[:GUESSES]
+
+    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+        pass
+
+
+class LiveRetrieval(Retrieval):
+    """Adds its request's text to the index as it comes."""
+
+    def __init__(self, index: TextIndex, min_match: int) -> None:
+        super().__init__(index, min_match)
+        self._live = index
+        self._indexed = 0
+
+    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+        self._live.add(scored.sampler.tokens, self._indexed)
+        self._indexed = len(scored.sampler.tokens)

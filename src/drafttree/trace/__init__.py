@@ -1,0 +1,73 @@
+"""One self-contained page that shows where each token came from, and each step's tree."""
+
+import json
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from drafttree.drafters.draft import Draft
+from drafttree.errors import DrafttreeError, first_line
+from drafttree.params import Result
+from drafttree.text.stream import TextStream
+from drafttree.text.tokenizer import Tokenizer
+
+TARGET = "target"
+
+
+class Node(NamedTuple):
+    token: int
+    parent: int  # An index into the step's nodes; -1 for the root.
+    origin: str
+    chance: float | None  # Sampled trees have no estimate.
+
+
+class Step(NamedTuple):
+    nodes: list[Node]  # Those that the target verified.
+    path: list[int]  # The root and the accepted nodes.
+    tokens: list[int]  # Those emitted: one for each node of the path.
+    draft_passes: int
+
+
+def record_step(draft: Draft, verified: Sequence[int], tokens: Sequence[int]) -> Step:
+    tree, places = draft.tree, {node: place for place, node in enumerate(verified)}
+    nodes = [
+        Node(
+            tree.tokens[n], places.get(tree.parents[n], -1), draft.origins[n], None if draft.draws else draft.chances[n]
+        )
+        for n in verified
+    ]
+    return Step(nodes, [places[node] for node in tree.follow(tokens[:-1])], list(tokens), draft.passes)
+
+
+def _page_data(title: str, steps: Sequence[Step], result: Result, tokenizer: Tokenizer) -> dict[str, Any]:
+    def label(token: int) -> str:
+        return tokenizer.decode([token], skip_special_tokens=False)
+
+    stream, shown = TextStream(tokenizer), []
+    for step in steps:
+        pieces = []
+        for token, origin in zip(
+            step.tokens, [*(step.nodes[place].origin for place in step.path[1:]), TARGET], strict=True
+        ):
+            stream.add(token)
+            pieces.append({"text": stream.release(final=False), "origin": origin})
+        nodes = [{**node._asdict(), "text": label(node.token)} for node in step.nodes]
+        nodes.append({"text": label(step.tokens[-1]), "parent": step.path[-1], "origin": TARGET, "chance": None})
+        shown.append(
+            {"pieces": pieces, "nodes": nodes, "path": [*step.path, len(step.nodes)], "passes": step.draft_passes}
+        )
+    pieces[-1]["text"] += stream.release(final=True)
+    per_pass, per_second = result.stats.tokens_per_pass, result.stats.tokens_per_second
+    summary = f"{len(result.token_ids)} tokens, {per_pass:.2f} per pass, {per_second:.1f} per second"
+    return {"title": title, "summary": summary, "steps": shown}
+
+
+def write_trace(path: Path, title: str, steps: Sequence[Step], result: Result, tokenizer: Tokenizer) -> None:
+    # Without "<", no text can end the script element. The page itself only ever sets text, never markup.
+    data = json.dumps(_page_data(title, steps, result, tokenizer)).replace("<", "\\u003c")
+    page = resources.files(__name__).joinpath("page.html").read_text("utf-8")
+    try:
+        path.write_text(page.replace("TRACE_DATA", data), "utf-8")
+    except OSError as error:
+        raise DrafttreeError(f"Cannot write the trace to {path} ({first_line(error)}); name another file.") from error

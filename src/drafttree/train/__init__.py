@@ -1,0 +1,1 @@
+"""Jobs that prepare drafters from a target's own text."""

@@ -1,0 +1,77 @@
+"""Has the target generate text, and fits the training-free drafters to it."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from drafttree.drafters.katz import ORDER, Katz
+from drafttree.drafters.retrieval import CorpusIndex
+from drafttree.drafters.trim import default_size, kept_tokens
+from drafttree.formats.calibration import Calibration
+from drafttree.llm import LLM
+from drafttree.params import SamplingParams, Speculation
+
+HELD_OUT_EVERY = 10
+TEXTS_AT_ONCE = 32
+
+Text = tuple[list[int], list[int]]  # A prompt, and the tokens generated after it.
+
+
+def generate_texts(
+    llm: LLM, prompts: Iterator[list[int]], tokens: int, params: SamplingParams, advance: Callable[[int], None]
+) -> list[Text]:
+    """Generates at least `tokens` tokens and two texts. Ctrl-C ends it early, with the texts that are finished."""
+    texts: list[Text] = []
+    assert params.max_tokens and params.seed is not None
+    try:
+        while (missing := tokens - sum(len(answer) for _, answer in texts)) > 0 or len(texts) < 2:
+            batch = list(islice(prompts, min(TEXTS_AT_ONCE, max(2, missing // params.max_tokens))))
+            seeded = [dataclasses.replace(params, seed=params.seed + len(texts) + i) for i in range(len(batch))]
+            finished: dict[int, Text] = {}
+
+            def keep(
+                index: int, result: Any, batch: list[list[int]] = batch, finished: dict[int, Text] = finished
+            ) -> None:
+                finished[index] = batch[index], result.token_ids
+                advance(len(result.token_ids))
+
+            try:  # A full batch is bound by arithmetic, so drafting could not pay.
+                llm.generate_batch(batch, seeded, Speculation("plain"), on_result=keep)
+            finally:
+                texts += (text for _, text in sorted(finished.items()))
+    except KeyboardInterrupt:
+        if len(texts) < 2:
+            raise
+    return texts
+
+
+def fit(llm: LLM, texts: Sequence[Text], size: int | None) -> tuple[Calibration, dict[str, Any]]:
+    """Returns the calibration, which holds no prompt, and how well it covers texts that it was not fitted to."""
+    vocabulary, tokenizer = llm._engine.target.vocab_size, llm._tokenizer
+    held_out = texts[1::HELD_OUT_EVERY]
+    answers = [answer for index, (_, answer) in enumerate(texts) if index % HELD_OUT_EVERY != 1]
+    counts = Counter(token for answer in answers for token in answer)
+    special = [*llm._defaults.end_tokens, *tokenizer.added_tokens()]
+    size = size or default_size(vocabulary)
+    kept = kept_tokens(size, vocabulary, [*special, *(token for token, _ in counts.most_common())])
+    katz, index = Katz(vocabulary), CorpusIndex.build(answers)
+    for answer in answers:
+        katz.add(answer)
+
+    hits: Counter[str] = Counter()
+    members, default = set(kept.tolist()), set(kept_tokens(size, vocabulary, special).tolist())
+    for prompt, answer in held_out:
+        text, own = list(prompt), set(prompt)
+        for token in answer:
+            hits["vocabulary_coverage"] += token in members
+            hits["coverage_with_own_text"] += token in members or token in own
+            hits["default_coverage"] += token in default
+            hits["ngram_accuracy"] += katz.top(tuple(text[1 - ORDER :]))[0][1] == token
+            text.append(token)
+            own.add(token)
+    judged = sum(len(answer) for _, answer in held_out)
+    report = {"fitted_tokens": counts.total(), "held_out_tokens": judged, "vocabulary_size": len(kept)}
+    calibration = Calibration(llm._name, tokenizer.fingerprint(), kept, katz.to_table(), index.tokens, index.order)
+    return calibration, {**report, **{name: count / judged for name, count in hits.items()}}

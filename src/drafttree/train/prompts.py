@@ -1,0 +1,50 @@
+"""Varied prompts, for a user who has none."""
+
+import random
+from collections.abc import Iterator
+
+SUBJECTS = """
+    tides, compound interest, vaccines, the printing press, black holes, sourdough, chess openings, inflation,
+    photosynthesis, volcanoes, jazz, the Roman Empire, sleep, recycling, electric cars, bird migration, encryption,
+    elections, coffee, marathon training, databases, climate change, the immune system, bridges, poetry, job
+    interviews, neural networks, gardening, taxes, the Moon, friendship, supply chains, earthquakes, photography,
+    learning a language, football, contracts, coral reefs, public transport, moving house, ancient Egypt, probability,
+    a family dinner, the news
+"""
+PROGRAMS = """
+    counts the words in a file, finds prime numbers, removes duplicates from a list, parses a date, walks a binary
+    tree, retries a failed request, validates an email address, multiplies two matrices, groups records by a key,
+    caches results
+"""
+ON_SUBJECTS = (
+    "Explain {subject} to a beginner.",
+    "What are three common misconceptions about {subject}?",
+    "Write a short story that involves {subject} and {other}.",
+    "Write an email to a colleague about {subject}.",
+    "Compare {subject} with {other}.",
+    "Write a short news report about {subject}, then summarize it.",
+    "Give me practical, step-by-step advice on {subject}.",
+    "Make up an arithmetic word problem about {subject} with the numbers {a} and {b}, and solve it.",
+    "Write a dialogue between two people who disagree about {subject}.",
+    "Who were the important people in the history of {subject}, and when did they live?",
+    "Describe {subject} as a JSON object.",
+    "Write two sentences about {subject} in {language}, and translate them into English.",
+    "Write a function in {code} that {program}, and explain it.",
+)
+
+
+def own_prompts(seed: int) -> Iterator[str]:
+    dice = random.Random(seed)
+    subjects, programs = ([" ".join(item.split()) for item in text.split(",")] for text in (SUBJECTS, PROGRAMS))
+    while True:
+        for form in ON_SUBJECTS:
+            subject, other = dice.sample(subjects, 2)
+            yield form.format(
+                subject=subject,
+                other=other,
+                a=dice.randrange(2, 30),
+                b=dice.randrange(30, 500),
+                language=dice.choice(["French", "German", "Spanish"]),
+                code=dice.choice(["Python", "Python", "JavaScript", "C++"]),
+                program=dice.choice(programs),
+            )
