@@ -31,7 +31,7 @@ format: .venv/tools
 check-neon:
 	cmake -S . -B build/neon -DDRAFTTREE_PYTHON=OFF -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
-	cmake --build build/neon -j2
+	cmake --build build/neon -j2 -- -s
 	qemu-aarch64 -cpu max build/neon/check_kernels
 
 # Runs the kernel and model tests on emulated AVX-512. Needs libsimde-dev and a processor with AVX2.

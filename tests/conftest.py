@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 
 import pytest
 from tiny import make_checkpoint
@@ -50,3 +52,18 @@ def ops(kernels):
     ops = NativeOps(2)
     assert f"({kernels}," in ops.name
     return ops
+
+
+@pytest.fixture
+def run(checkpoint):
+    """Runs a command on the tiny pair, and returns its standard output and error."""
+
+    def run(command, *arguments, stdin="", status=0):
+        models = ["--model", checkpoint(), "--draft", checkpoint(disturb=0.015)]
+        done = subprocess.run(
+            [sys.executable, "-m", "drafttree", command, *models, *arguments], input=stdin.encode(), capture_output=True
+        )
+        assert done.returncode == status, done.stderr.decode()
+        return done.stdout.decode(), done.stderr.decode()
+
+    return run

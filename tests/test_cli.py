@@ -10,24 +10,12 @@ from tiny import edited_copy
 
 from drafttree import SamplingParams
 
-COMMAND = [sys.executable, "-m", "drafttree"]
 FLAGS = ["--seed", "4", "--max-tokens", "12"]
 PARAMS = SamplingParams(seed=4, max_tokens=12)
 
 
 def chat(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-
-
-@pytest.fixture
-def run(checkpoint):
-    def run(command, *arguments, stdin="", status=0):
-        models = ["--model", checkpoint(), "--draft", checkpoint(disturb=0.015)]
-        done = subprocess.run([*COMMAND, command, *models, *arguments], input=stdin.encode(), capture_output=True)
-        assert done.returncode == status, done.stderr.decode()
-        return done.stdout.decode(), done.stderr.decode()
-
-    return run
 
 
 def test_generate_streams_text_and_reports_speed(run, llm):
@@ -67,8 +55,18 @@ def test_chat_remembers_until_cleared(run, llm):
 
 
 def test_bench_compares_methods(run):
-    report = json.loads(run("bench", "--methods", "auto,tree:5", "--max-tokens", "16", "--ignore-eos", "--json")[0])
-    assert list(report["methods"]) == ["plain", "auto", "tree:5"]
+    report = json.loads(
+        run(
+            "bench",
+            "--methods",
+            "auto,tree:5,rsd-c:branching=2x1:trim=99",
+            "--max-tokens",
+            "16",
+            "--ignore-eos",
+            "--json",
+        )[0]
+    )
+    assert list(report["methods"]) == ["plain", "auto", "tree:5", "rsd-c:branching=2x1:trim=99"]
     assert all(row["same_tokens"] == row["prompts"] == 6 for row in report["methods"].values())
     assert report["methods"]["plain"]["tokens_per_pass"] == 1 < report["methods"]["tree:5"]["tokens_per_pass"]
     assert "1/1" in run("bench", "--every", "6", "--max-tokens", "4")[0]
@@ -100,7 +98,7 @@ def test_a_mistake_gets_one_line_and_status_2(run, arguments, words):
 
 def test_ctrl_c_stops_without_a_traceback(checkpoint, tmp_path):
     endless = edited_copy(checkpoint(), tmp_path, max_position_embeddings=10**6)
-    command = [*COMMAND, "generate", "Hi", "--model", endless, "--ignore-eos"]
+    command = [sys.executable, "-m", "drafttree", "generate", "Hi", "--model", endless, "--ignore-eos"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             process.stdout.read(1)

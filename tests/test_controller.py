@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tiny import random_tokens
 
-from drafttree import LLM, SamplingParams
+from drafttree import LLM, SamplingParams, Speculation
 from drafttree.drafters.draft import Draft
 from drafttree.engine.controller import Controller
 from drafttree.engine.costs import PassCost
@@ -84,3 +84,21 @@ def test_costs_are_measured_and_then_follow_real_passes():
         cost.observe(4, 1, 0, 0.15)
     assert cost.seconds(4, 1, 0) == pytest.approx(0.15, rel=0.01)
     assert cost.seconds(8, 1, 0) == pytest.approx(0.24, rel=0.1)
+
+
+def test_a_drafter_that_becomes_useful_is_noticed(checkpoint):
+    llm = with_costs(LLM(checkpoint(), checkpoint(seed=9)), 4, draft_seconds=0.1)
+    run(llm)
+    better = with_costs(LLM(checkpoint(), checkpoint(disturb=0.005)), 4, draft_seconds=0.1)
+    better._knowledge.odds = llm._knowledge.odds
+    assert max(run(better).tokens_per_pass for _ in range(2)) > 2
+
+
+def test_recycling_drafts_where_retrieval_finds_nothing_new(checkpoint):
+    llm = with_costs(LLM(checkpoint(), None), 16)
+    params = SamplingParams(temperature=0, max_tokens=400, ignore_eos=True)
+    with_recycling, without = (
+        llm.generate(random_tokens(5), params, own).stats
+        for own in (Speculation(), Speculation("lookup", 15, min_match=1))
+    )
+    assert with_recycling.tokens_per_pass > 1.05 * without.tokens_per_pass

@@ -2,43 +2,43 @@
 
 import itertools
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from scipy.stats import chisquare
-from tiny import random_tokens, reference_logprobs, reference_model
+from scripted import SAMPLED
+from tiny import p_value, random_tokens, reference_logprobs, reference_model
 
 from drafttree import LLM, SamplingParams, Speculation
 from drafttree.backends.ops import Row, Rule
 from drafttree.sampling.sampler import Sampler, noise_key
 
 
-def p_value(counts, probabilities):
-    """Pools the cells that are too rare for the test."""
-    counts, expected = np.array(counts), np.array(probabilities, np.float64)
-    expected *= counts.sum() / expected.sum()
-    rare = expected < 5
-    if rare.any():
-        counts, expected = (np.append(x[~rare], x[rare].sum()) for x in (counts, expected))
-    return chisquare(counts, expected).pvalue
-
-
-@pytest.mark.parametrize("method", ["plain", "tree"])
-def test_three_sampled_tokens_follow_the_targets_distribution(checkpoint, method):
+@pytest.mark.parametrize(
+    "speculation",
+    [
+        *(Speculation(name, 4, 2) for name in ("plain", "tree", *SAMPLED)),
+        Speculation("rsd-s", 4, 2, verifier="traversal", draft_temperature=3.0),
+        Speculation("rsd-c", 4, 2, trim=25),  # The drafter cannot propose token 30.
+    ],
+    ids=lambda own: f"{own.method}-{own.verifier}-{own.trim}",
+)
+def test_sampled_texts_follow_the_targets_distribution(checkpoint, speculation):
     folder, prompt, allowed, temperature = checkpoint(dtype="float32"), random_tokens(4), [10, 20, 30], 1.3
-    reference, texts = reference_model(folder), list(itertools.product(allowed, repeat=3))
+    reference, texts = reference_model(folder), list(itertools.product(allowed, repeat=4))
+    logprobs = {text: reference_logprobs(reference, [*prompt, *text])[-5:-1, allowed] for text in texts}
 
     def probability(text, temperature):
-        steps = torch.tensor(reference_logprobs(reference, [*prompt, *text])[-4:-1, allowed] / temperature).softmax(1)
+        steps = torch.tensor(logprobs[text] / temperature).softmax(1)
         return math.prod(float(steps[i, allowed.index(token)]) for i, token in enumerate(text))
 
     bias = dict.fromkeys(allowed, 60.0)
-    params = [SamplingParams(temperature=temperature, seed=seed, max_tokens=3, logit_bias=bias) for seed in range(3000)]
-    results = LLM(folder, checkpoint(seed=1)).generate_batch([prompt] * len(params), params, Speculation(method, 2))
-    drawn = [tuple(result.token_ids) for result in results]
-    counts = [drawn.count(text) for text in texts]
+    params = [SamplingParams(temperature=temperature, seed=seed, max_tokens=4, logit_bias=bias) for seed in range(2500)]
+    results = LLM(folder, checkpoint(seed=1)).generate_batch([prompt] * len(params), params, speculation)
+    drawn = Counter(tuple(result.token_ids) for result in results)
+    counts = [drawn[text] for text in texts]
     assert sum(counts) == len(params)
     assert p_value(counts, [probability(text, temperature) for text in texts]) > 1e-3
     assert p_value(counts, [probability(text, 1.0) for text in texts]) < 1e-6  # The test can tell.

@@ -7,6 +7,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from scipy.stats import chisquare
 
 from drafttree.models.base import Feed, chain
 
@@ -101,3 +102,13 @@ def outcome(result):
 
 def pages_in_use(llm):
     return sum(model.cache.pages_in_use for model in llm._engine.models)
+
+
+def p_value(counts, probabilities):
+    """Pools the cells that are too rare for the test."""
+    counts, expected = np.array(counts), np.array(probabilities, np.float64)
+    expected *= counts.sum() / expected.sum()
+    rare = expected < 5
+    if rare.any():
+        counts, expected = (np.append(x[~rare], x[rare].sum()) for x in (counts, expected))
+    return chisquare(counts, expected).pvalue

@@ -98,10 +98,8 @@ class LLM:
         if calibration is not None:
             calibrated = read_calibration(_path("calibration", calibration), tokenizer.fingerprint(), size)
         files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
-        texts = (text for file in files for text in read_corpus(_path("corpus", file)))
-        tokens = [[token for token in tokenizer.encode(text, False) if token < size] for text in texts]
-        special = [*self._defaults.end_tokens, *tokenizer.added_tokens()]
-        return Knowledge(size, draft_model, special, calibrated, tokens)
+        texts = [text for file in files for text in read_corpus(_path("corpus", file))]
+        return Knowledge(size, draft_model, tokenizer, self._defaults.end_tokens, calibrated, texts)
 
     def _load_draft(self, target: Checkpoint, draft: Location | None) -> tuple[str | None, Model | None]:
         name = usual_partner(target.name) if draft == "auto" else draft

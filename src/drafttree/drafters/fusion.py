@@ -8,6 +8,7 @@ from drafttree.drafters.odds import SURE, Odds, bucket
 from drafttree.tree import ROOT
 
 AGREEMENT = 2.0  # How much more a source's guess counts when the drafter makes it too.
+NOTABLE_ODDS = 0.5  # A trace credits a source beside the drafter from these odds on.
 LEAST_CHANCE = 0.01
 LIKELY = 0.5  # Guesses this likely are followed whatever the next row costs: rows come cheaper by the tile.
 
@@ -85,6 +86,8 @@ class Fusion:
         for token, weight in weights.items():
             makers = token in drafted, token in hints
             guesses.append(Guess(token, weight / total, (bool(drafted), *makers, bucket(weight / total))))
-            origin = DRAFTER if token not in hints else hints[token][1] + f" and {DRAFTER}" * (token in drafted)
+            odds, origin = hints.get(token, (0.0, ""))
+            if token in drafted:
+                origin = f"{origin} and {DRAFTER}" if odds >= NOTABLE_ODDS else DRAFTER
             draft.add(node, token, self._rate(guesses[-1]), origin)
         draft.evidence[node] += guesses

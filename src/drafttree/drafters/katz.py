@@ -14,7 +14,7 @@ from drafttree.sampling.verify import Scored
 
 ORDER = 3
 RELIABLE = 5  # Counts above this are not discounted.
-GUESSES = 3
+GUESSES = 4
 BLANK = -1  # Pads a shorter history in the stored table.
 
 History = tuple[int, ...]
@@ -92,10 +92,13 @@ class Katz:
         seen, alpha = self._context(history)
         return seen[token] if token in seen else alpha * self.probability(history[1:], token)
 
+    def known(self, history: History) -> int:
+        """The length of the longest end of this history that was ever seen."""
+        return len(history) if not history or history in self._counts else self.known(history[1:])
+
     def top(self, history: History) -> list[tuple[float, int]]:
         """The likeliest tokens, among those seen after this history and the likeliest after a shorter one."""
-        if history and history not in self._counts:
-            return self.top(history[1:])
+        history = history[len(history) - self.known(history) :]
         if history not in self._tops:
             tokens = {*self._counts[history], *(token for _, token in (self.top(history[1:]) if history else ()))}
             self._tops[history] = heapq.nlargest(GUESSES, ((self.probability(history, t), t) for t in tokens))
@@ -103,18 +106,24 @@ class Katz:
 
 
 class NGrams:
-    """A source over a calibrated model or, without one, over a model of the request's own text."""
+    """A source over a fixed model and, if one is given, a second model that it fits to the request's own text."""
 
     name = "n-gram"
 
-    def __init__(self, calibrated: Katz | None, vocabulary: int) -> None:
-        self._model = calibrated or Katz(vocabulary)
-        self._read = None if calibrated else 0
+    def __init__(self, fixed: Katz, own: Katz | None = None) -> None:
+        self._models = [fixed, own] if own else [fixed]
+        self._read = 0
 
     def guess(self, tail: tuple[int, ...], depth: int) -> list[Guess]:
-        return [Guess(token, p, (self.name, bucket(p))) for p, token in self._model.top(tail[1 - ORDER :])]
+        history = tail[1 - ORDER :]
+        guesses = [
+            Guess(token, probability, (self.name, model.known(history), bucket(probability)))
+            for model in self._models
+            for probability, token in model.top(history)
+        ]
+        return sorted(guesses, key=lambda guess: -guess.claimed)
 
     def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
-        if self._read is not None:
-            self._model.add(scored.sampler.tokens, self._read)
-            self._read = len(scored.sampler.tokens)
+        for model in self._models[1:]:
+            model.add(scored.sampler.tokens, self._read)
+        self._read = len(scored.sampler.tokens)

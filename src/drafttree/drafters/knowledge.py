@@ -1,15 +1,18 @@
 """What drafters know beyond one request: calibration, a corpus, acceptance rates, and shared text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from importlib import resources
 
 from drafttree.drafters.draft import Source
 from drafttree.drafters.katz import Katz, NGrams
 from drafttree.drafters.odds import Odds
 from drafttree.drafters.recycling import Recycling, Successors
 from drafttree.drafters.retrieval import CorpusIndex, LiveRetrieval, Retrieval, TextIndex
-from drafttree.drafters.trim import TrimmedHead, default_size, kept_tokens
+from drafttree.drafters.trim import Shortlist, TrimmedHead, default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
 from drafttree.models.base import Model
+from drafttree.text.tokenizer import Tokenizer
 
 SHARED_ENTRIES = 1_000_000  # Shared text is forgotten when a table outgrows this: some 150,000 tokens.
 HEADS_KEPT = 4
@@ -20,20 +23,35 @@ class Knowledge:
         self,
         vocabulary: int,
         draft_model: Model | None,
-        special_tokens: Sequence[int],
+        tokenizer: Tokenizer,
+        end_tokens: Collection[int],
         calibration: Calibration | None,
-        corpus: Sequence[Sequence[int]],
+        corpus: Sequence[str],
     ) -> None:
         self.draft_model = draft_model
         self.odds = Odds()
-        self.katz = Katz.from_table(calibration.ngrams, vocabulary) if calibration else None
+        self.odds_without_drafter = Odds()
+        self._tokenizer = tokenizer
+        self._calibration = calibration
         self._vocabulary = vocabulary
         self._calibrated: list[int] = calibration.vocabulary.tolist() if calibration else []
-        self._special_tokens = special_tokens
+        self.special_tokens = [*end_tokens, *tokenizer.added_tokens()]
         self._corpora = [CorpusIndex(calibration.corpus, calibration.order)] if calibration else []
-        self._corpora += [CorpusIndex.build(corpus)] if corpus else []
+        self._corpora += [CorpusIndex.build(map(self._encode, corpus))] if corpus else []
         self._heads: dict[int, TrimmedHead] = {}
         self.forget()
+
+    def _encode(self, text: str) -> list[int]:
+        return [token for token in self._tokenizer.encode(text, add_special_tokens=False) if token < self._vocabulary]
+
+    @cached_property
+    def katz(self) -> Katz:
+        """Without calibration, a few pages of everyday English give a request's first steps something to go on."""
+        if self._calibration:
+            return Katz.from_table(self._calibration.ngrams, self._vocabulary)
+        model = Katz(self._vocabulary)
+        model.add(self._encode(resources.files("drafttree.drafters").joinpath("common_english.txt").read_text("utf-8")))
+        return model
 
     def forget(self) -> None:
         self._shared_text = TextIndex("retrieval")
@@ -49,10 +67,10 @@ class Knowledge:
     def recycling(self, share: bool) -> Source:
         return Recycling(self._shared_successors if share else {})
 
-    def ngrams(self) -> Source:
-        return NGrams(self.katz, self._vocabulary)
+    def ngrams(self, with_own_text: bool) -> Source:
+        return NGrams(self.katz, Katz(self._vocabulary) if with_own_text else None)
 
-    def head(self, trim: bool | int | None) -> TrimmedHead | None:
+    def shortlist(self, trim: bool | int | None) -> Shortlist | None:
         model = self.draft_model
         if not trim or not model:
             return None
@@ -61,7 +79,7 @@ class Knowledge:
             return None
         head = self._heads.get(size)
         if head is None:
-            kept = kept_tokens(size, model.vocab_size, [*self._special_tokens, *self._calibrated])
+            kept = kept_tokens(size, model.vocab_size, [*self.special_tokens, *self._calibrated])
             head = TrimmedHead(model.ops, model.head, model.norm, model.vocab_size, kept)
             self._heads = dict([*self._heads.items(), (size, head)][-HEADS_KEPT:])
-        return head
+        return Shortlist(head)

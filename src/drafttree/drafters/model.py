@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from drafttree.drafters.draft import Draft
-from drafttree.drafters.trim import Shortlist, TrimmedHead
+from drafttree.drafters.trim import Shortlist
 from drafttree.models.base import Feed, Model, State, chain, split_rows
 from drafttree.tree import ROOT
 
@@ -27,8 +27,8 @@ class DraftModel:
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    def open(self, head: TrimmedHead | None) -> Follower:
-        return Follower(self.model.open(), Shortlist(head) if head else None)
+    def open(self, shortlist: Shortlist | None) -> Follower:
+        return Follower(self.model.open(), shortlist)
 
     def free(self, follower: Follower) -> None:
         self.model.free(follower.state)
@@ -66,9 +66,8 @@ class DraftModel:
         hidden = model.hidden(feeds)
         starts = list(accumulate((feed.scored for feed in feeds), initial=0))
         groups = defaultdict(list)
-        for index, (follower, draft, _) in enumerate(jobs):
-            text = draft.sampler.tokens, draft.sampler.prompt_length
-            groups[follower.shortlist.update(*text) if follower.shortlist else None].append(index)
+        for index, (follower, _, _) in enumerate(jobs):
+            groups[follower.shortlist.head if follower.shortlist else None].append(index)
         for head, indices in groups.items():
             own = ops.take(hidden, [row for index in indices for row in range(starts[index], starts[index + 1])])
             counts = [feeds[index].scored for index in indices]

@@ -11,22 +11,17 @@ from drafttree.sampling.verify import Scored
 KEPT = 8
 GUESSES = 4
 BLEND = 0.5  # The share of a token's row that its latest occurrence overwrites.
-POPULAR_DECAY = 0.99
 
 Top = dict[int, float]  # Tokens with their probabilities, likeliest first.
 Successors = dict[int | tuple[int, int], Top]  # After a token, and after a pair of tokens.
 
 
-def _top(weights: Top, count: int) -> Top:
-    return dict(heapq.nlargest(count, weights.items(), key=lambda item: item[1]))
-
-
-def _mixed(parts: Iterable[tuple[float, Top]], count: int = KEPT) -> Top:
+def _mixed(parts: Iterable[tuple[float, Top]]) -> Top:
     total: Top = {}
     for weight, top in parts:
         for token, probability in top.items():
             total[token] = total.get(token, 0.0) + weight * probability
-    return _top(total, count)
+    return dict(heapq.nlargest(KEPT, total.items(), key=lambda item: item[1]))
 
 
 class Recycling:
@@ -34,7 +29,6 @@ class Recycling:
 
     def __init__(self, successors: Successors) -> None:
         self._successors = successors
-        self._popular: Top = {}  # After any token.
         self._cousins: Top = {}  # After the wrong guesses at the root: a near miss often goes on in the same way.
         self._runners_up: Top = {}  # Instead of the root: a word that was put off often comes next.
 
@@ -45,11 +39,9 @@ class Recycling:
 
         pair = self._successors.get((tail[-2], tail[-1])) if len(tail) > 1 else None
         single = self._successors.get(tail[-1], {})
-        guesses = offer("pair", pair or {}, 0.3) + offer(("token", bool(pair)), single, 0.4)
-        if not single:
-            guesses += offer("popular", self._popular, 0.7)
+        guesses = offer("pair", pair or {}, 0.6) + offer(("token", bool(pair)), single, 0.5)
         if depth == 0:
-            guesses += offer("cousin", self._cousins, 0.3) + offer("runner-up", self._runners_up, 0.2)
+            guesses += offer("cousin", self._cousins, 0.5) + offer("runner-up", self._runners_up, 0.3)
         return guesses
 
     def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
@@ -67,10 +59,6 @@ class Recycling:
             table[tree.tokens[tree.parents[node]] if node else before_root, token] = top
             table[token] = _mixed([(BLEND, top), (1 - BLEND, table[token])]) if token in table else top
 
-        share = max(1 - POPULAR_DECAY, 1 / (sampler.generated + 1))
-        self._popular = _mixed(
-            [(1 - share, self._popular), *((share / len(path), tops[node]) for node in path)], 8 * KEPT
-        )
         last = tops[path[-1]]
         wrong = [node for node in tree.children[path[-1]].values() if node in tops]
         weights = [0.02 + last.get(tree.tokens[node], 0.0) for node in wrong]

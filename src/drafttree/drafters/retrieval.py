@@ -12,7 +12,7 @@ from drafttree.drafters.draft import TAIL, Guess
 from drafttree.sampling.verify import Scored
 
 # The lengths of suffix that are indexed, each with a first estimate of how often its continuation is right.
-RATES = {1: 0.15, 2: 0.35, 3: 0.5, 4: 0.62, 6: 0.72, 9: 0.82, 16: 0.9, TAIL: 0.96}
+RATES = {1: 0.2, 2: 0.45, 3: 0.6, 4: 0.7, 6: 0.76, 9: 0.85, 16: 0.93, TAIL: 0.97}
 LENGTHS = tuple(RATES)
 OCCURRENCES = 6  # Remembered per suffix: the latest.
 GUESSES = 4

@@ -1,17 +1,20 @@
 """VocabTrim: a drafter's output head, cut down to the tokens that matter. The target keeps all of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from drafttree.backends.ops import Ids, Matrix, Norm, Ops, Weight
+from drafttree.backends.ops import Ids, Matrix, Norm, Ops, Rule, Weight
+from drafttree.sampling.verify import Scored
 
 # A request goes back to the whole head when more of its tokens than this were missing: another language, perhaps.
-MISSES_ALLOWED, MISS_RATE_ALLOWED = 4, 0.15
+MISSES_ALLOWED, MISS_RATE_ALLOWED = 4, 0.1
+NEARBY = 160  # The target's top tokens at a position. A topic's rare words turn up there before they are said.
+MOST_ADDED = 4096
 
 
 def default_size(vocabulary: int) -> int:
-    return min(vocabulary, max(16384, vocabulary // 4))
+    return min(vocabulary, max(8192, vocabulary // 4))
 
 
 def kept_tokens(size: int, vocabulary: int, preferred: Sequence[int]) -> Ids:
@@ -32,35 +35,50 @@ class TrimmedHead:
         ops, first = self.ops, 0
         pieces = [(0, self.kept, ops.linear(hidden, self._weight, self.norm))]
         for shortlist, count in zip(shortlists, counts, strict=True):
-            if len(shortlist.ids):
-                own = ops.take(hidden, range(first, first + count))
-                pieces.append((first, shortlist.ids, ops.linear(own, shortlist.weight, self.norm)))
+            if parts := shortlist.parts():
+                own = ops.linears(ops.take(hidden, range(first, first + count)), [w for _, w in parts], self.norm)
+                pieces += [(first, ids, logits) for (ids, _), logits in zip(parts, own, strict=True)]
             first += count
         return ops.spread(first, self.vocabulary, pieces)
 
 
 class Shortlist:
-    """The tokens of one request's own text that the trimmed head lacks."""
+    """What one request adds to the trimmed head: its own text's tokens, and those that the target came close to."""
 
     def __init__(self, head: TrimmedHead) -> None:
         self._head = head
         self._tokens: set[int] = set()
-        self._read = self._misses = 0
-        self.ids = np.zeros(0, np.int32)
-        self.weight: Weight = None
+        self._fresh: list[int] = []
+        self._parts: list[tuple[Ids, Weight]] = []
+        self._generated = self._misses = 0
 
-    def update(self, text: Sequence[int], prompt_length: int) -> TrimmedHead | None:
-        """Returns the head to draft with, or None if this text needs the whole one."""
-        head = self._head
-        for position in range(self._read, len(text)):
-            token = text[position]
-            if token not in head.members and token not in self._tokens and token < head.vocabulary:
-                self._tokens.add(token)
-                self._misses += position >= prompt_length
-        self._read = len(text)
-        if self._misses > MISSES_ALLOWED + MISS_RATE_ALLOWED * (len(text) - prompt_length):
-            return None
-        if len(self._tokens) > len(self.ids):
-            self.ids = np.array(sorted(self._tokens), np.int32)
-            self.weight = head.ops.subset(head.whole, self.ids)
-        return head
+    @property
+    def head(self) -> TrimmedHead | None:
+        """None if this text needs the whole head."""
+        return None if self._misses > MISSES_ALLOWED + MISS_RATE_ALLOWED * self._generated else self._head
+
+    def add(self, tokens: Iterable[int]) -> int:
+        """Returns how many were missing."""
+        missing = [token for token in set(tokens) - self._head.members - self._tokens if token < self._head.vocabulary]
+        self._tokens.update(missing)
+        self._fresh += missing
+        return len(missing)
+
+    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+        sampler = scored.sampler
+        if not self._generated:
+            self.add(sampler.tokens[: sampler.prompt_length])
+        self._generated += len(tokens)
+        self._misses += self.add(tokens)
+        if len(self._tokens) < MOST_ADDED:
+            for node in scored.tree.follow(tokens[:-1]):
+                self.add(sampler.ops.rank(scored.rows[node], Rule(sampler.vocabulary, temperature=0.0), 0, NEARBY)[0])
+
+    def parts(self) -> list[tuple[Ids, Weight]]:
+        """Each part is at least twice the next, so there are few, and a row of weights is copied only a few times."""
+        if self._fresh:
+            while self._parts and len(self._parts[-1][0]) < 2 * len(self._fresh):
+                self._fresh += self._parts.pop()[0].tolist()
+            ids, self._fresh = np.array(self._fresh, np.int32), []
+            self._parts.append((ids, self._head.ops.subset(self._head.whole, ids)))
+        return self._parts

@@ -4,7 +4,7 @@ If a second yields `rate` tokens in the long run, a piece of work is worth doing
 than its seconds would yield otherwise. That one price decides both the drafter's passes and the nodes to verify.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate, pairwise
 
 from drafttree.drafters.draft import Draft
@@ -45,10 +45,14 @@ class Prices:
 class Controller:
     def __init__(self, target: PassCost, drafter: PassCost | None) -> None:
         self.target, self.drafter = target, drafter
-        self._totals: dict[int, tuple[float, float]] = {}  # By size of batch: tokens and time, relative to plain steps.
+        # By kind of batch: recent tokens and time, both relative to plain steps.
+        self._totals: dict[Hashable, tuple[float, float]] = {}
+        self._kind: Hashable = None  # Of the step under way.
 
-    def prices(self, requests: int, context: float) -> Prices:
-        tokens, time = self._totals.get(requests.bit_length(), (1.0, 1.0))
+    def prices(self, requests: int, context: float, drafters: Hashable = None) -> Prices:
+        """Batches of about the same size, with the same `drafters`, are expected to gain as much as before."""
+        self._kind = requests.bit_length(), drafters
+        tokens, time = self._totals.setdefault(self._kind, (1.0, 1.0))
         return Prices(self.target, self.drafter, requests, context, max(1.0, tokens / time))
 
     def choose(self, prices: Prices, drafts: Sequence[Draft], draft_seconds: float) -> list[list[int]]:
@@ -68,9 +72,8 @@ class Controller:
             counts[index] += 1
 
         if not fixed and any(draft.market for draft in drafts):
-            key = prices.requests.bit_length()
-            tokens, time = self._totals.get(key, (1.0, 1.0))
-            self._totals[key] = (
+            tokens, time = self._totals[self._kind]
+            self._totals[self._kind] = (
                 MEMORY * tokens + 1 + gains[taken] / prices.requests,
                 MEMORY * time + (prices.verify_seconds(taken) + draft_seconds) / prices.plain_seconds,
             )

@@ -10,7 +10,7 @@ from drafttree.drafters import best_first, sampled
 from drafttree.drafters.draft import Growth, Policy, Source
 from drafttree.drafters.knowledge import Knowledge
 from drafttree.drafters.odds import Odds
-from drafttree.drafters.trim import TrimmedHead
+from drafttree.drafters.trim import Shortlist
 from drafttree.engine import shapes
 from drafttree.errors import DrafttreeError
 from drafttree.params import Speculation, check_choice
@@ -29,20 +29,18 @@ class Method:
     depth: int = 0
     sources: Sequence[Source] = ()  # Told what the target says.
     odds: Odds | None = None  # If set, the controller sizes each tree, within the budget and the depth.
-    head: TrimmedHead | None = None
+    shortlist: Shortlist | None = None
     verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens.
 
 
 def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
-    odds, share = knowledge.odds, bool(settings.share)
-    sources = knowledge.retrieval(settings.min_match or 1, share) + ([knowledge.ngrams()] if knowledge.katz else [])
+    budget, depth, share = settings.budget or 63, settings.depth or 32, bool(settings.share)
+    sources = [*knowledge.retrieval(settings.min_match or 1, share), knowledge.ngrams(with_own_text=False)]
     if knowledge.draft_model and settings.draft_model is not False:
-        policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=odds)
-    else:
-        sources.append(knowledge.recycling(share))
-        policy = partial(best_first.grow_lookup, sources=sources, odds=odds)
-    head = knowledge.head(True if settings.trim is None else settings.trim)
-    return Method(policy, settings.budget or 63, settings.depth or 32, sources, odds, head)
+        policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=knowledge.odds)
+        return Method(policy, budget, depth, sources, knowledge.odds, knowledge.shortlist(settings.trim is None))
+    sources, odds = [*sources, knowledge.recycling(share)], knowledge.odds_without_drafter
+    return Method(partial(best_first.grow_lookup, sources=sources, odds=odds), budget, depth, sources, odds)
 
 
 def _chain(settings: Speculation, knowledge: Knowledge) -> Method:
@@ -63,7 +61,7 @@ def _tree(settings: Speculation, knowledge: Knowledge) -> Method:
 
 
 def _staged(settings: Speculation, knowledge: Knowledge) -> Method:
-    (budget, depth, width), ngrams = _tree_shape(settings), knowledge.ngrams()
+    (budget, depth, width), ngrams = _tree_shape(settings), knowledge.ngrams(with_own_text=True)
     return Method(partial(best_first.grow_tree, width=width, second_stage=ngrams), budget, depth, [ngrams])
 
 
@@ -163,5 +161,5 @@ def build_method(settings: Speculation, knowledge: Knowledge, greedy: bool) -> M
     if settings.budget == 0 or settings.depth == 0:
         return Method()
     method = recipe.build(settings, knowledge)
-    head = method.head or knowledge.head(settings.trim)
-    return dataclasses.replace(method, head=head, verifier=None if greedy else VERIFIERS[verifier])
+    shortlist = method.shortlist or knowledge.shortlist(settings.trim)
+    return dataclasses.replace(method, shortlist=shortlist, verifier=None if greedy else VERIFIERS[verifier])

@@ -27,7 +27,7 @@ class Speculator:
             return {}
         start = time.perf_counter()
         context = sum(len(request.tokens) for request in requests) / len(requests)
-        prices = self.controller.prices(len(requests), context)
+        prices = self.controller.prices(len(requests), context, frozenset(r.method.odds for r in requests))
         drafts = [self._begin(request, prices) for request in requests]
         growing = [
             (request, draft, request.method.policy(draft))
@@ -65,7 +65,7 @@ class Speculator:
             assert self.drafter
             growing, jobs = [job for job, _ in asking], []
             for (request, draft, _), nodes in asking:
-                follower = request.follower = request.follower or self.drafter.open(request.method.head)
+                follower = request.follower = request.follower or self.drafter.open(request.method.shortlist)
                 seconds = 0.0 if draft.passes else self.drafter.catch_up(follower, draft)
                 request.draft_prefill_seconds += seconds
                 prefill_seconds += seconds
@@ -77,8 +77,9 @@ class Speculator:
         """Tells the drafters what the target said."""
         if self.drafter and request.follower:
             self.drafter.keep(request.follower, draft.tree.follow(tokens[:-1]))
-        for source in request.method.sources:
-            source.observe(scored, tokens)
+        for learner in (*request.method.sources, request.method.shortlist):
+            if learner:
+                learner.observe(scored, tokens)
         if request.method.odds:
             request.method.odds.observe(draft, tokens)
 

@@ -1,0 +1,137 @@
+"""Exact output distributions on three-token models, by replaying a step for every outcome of its random choices."""
+
+import itertools
+from collections import defaultdict
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+
+from drafttree.drafters.draft import Draft
+from drafttree.drafters.sampled import Drawing
+from drafttree.sampling.draws import Draws
+from drafttree.sampling.verify import Scored, without
+
+TOKENS = 3
+
+
+class Toy:
+    """A target and a drafter, with other distributions after every prefix. It stands in for a request's sampler."""
+
+    def __init__(self, kind, seed=0, end_tokens=()):
+        self.tokens, self.end_tokens, self.dice = [0], end_tokens, None
+
+        @cache
+        def pair(path):
+            random = np.random.default_rng([seed, len(path), *path])
+            target, draft = random.dirichlet(np.ones(TOKENS), 2)
+            first, second = random.integers(TOKENS, size=2)
+            if kind == "zeros":
+                target, draft = without(target, first), without(draft, second)
+            if kind == "disjoint":
+                target, draft = np.eye(TOKENS)[first], without(draft, first)
+            return {"target": target, "draft": target if kind == "equal" else draft}
+
+        self._pair = pair
+
+    def probabilities(self, row, path, temperature=None):
+        return self._pair(tuple(path))[row]
+
+    def sample(self, row, path):
+        return self.dice.pick(self.probabilities(row, path))
+
+    def chance(self, model, text, start=0):
+        return np.prod([self.probabilities(model, text[:i])[text[i]] for i in range(start, len(text))])
+
+
+class ReplayedDice:
+    def __init__(self, script):
+        self.script, self.made, self.weight, self.untried = script, [], 1.0, []
+
+    def pick(self, weights):
+        options = [option for option, weight in enumerate(weights) if weight > 0]
+        if len(self.made) < len(self.script):
+            choice = self.script[len(self.made)]
+        else:
+            choice = options[0]
+            self.untried += [[*self.made, option] for option in options[1:]]
+        self.made.append(choice)
+        self.weight *= weights[choice] / sum(weights)
+        return choice
+
+    def flip(self, chance):
+        return self.pick([1 - min(1.0, chance), min(1.0, chance)]) == 1
+
+    def top(self, weights, count):
+        tokens = []
+        while len(tokens) < count and weights.any():
+            tokens.append(self.pick(weights))
+            weights = without(weights, tokens[-1])
+        return tokens, None
+
+
+def outcomes(function):
+    """Every result of function(dice), with its probability."""
+    scripts = [[]]
+    while scripts:
+        dice = ReplayedDice(scripts.pop())
+        yield function(dice), dice.weight
+        scripts += dice.untried
+
+
+def grow(toy, policy, dice, budget, depth, replacement=False):
+    draft = Draft(toy, budget, depth, reach=depth)
+    for nodes in policy(Drawing(draft, Draws(dice, replacement), 1.0)):
+        draft.rows.update(dict.fromkeys(nodes, "draft"))
+        draft.passes += 1
+    return draft
+
+
+def shape(draw):
+    return tuple((child.token, shape(child)) for child in draw.children)
+
+
+def trees(toy, policy, budget, depth, replacement=False):
+    """Each distinct tree, with its probability."""
+    found = {}
+    for draft, weight in outcomes(lambda dice: grow(toy, policy, dice, budget, depth, replacement)):
+        assert len(draft.tree) <= budget + 1
+        found.setdefault(shape(draft.draws.root), SimpleNamespace(draft=draft, weight=0.0)).weight += weight
+    return found
+
+
+def beam_by_definition(drawing, width):
+    """RSD-S's tree: draw whole sequences without replacement, and keep the first `width` prefixes of each length."""
+    draft, toy = drawing.draft, drawing.draft.sampler
+    texts = list(itertools.product(range(TOKENS), repeat=draft.depth))
+    weights = np.array([toy.chance("draft", text) for text in texts])
+    draws = {(): drawing.draws.root}
+    while weights.any():
+        text = texts[drawing.dice.pick(weights)]
+        for length in range(1, draft.depth + 1):
+            if text[:length] not in draws and sum(len(path) == length for path in draws) < width:
+                yield from drawing.score([draws[text[: length - 1]]])
+                draws[text[:length]] = drawing.add(draws[text[: length - 1]], text[length - 1])
+        # A sequence that would add nothing need not be drawn.
+        unfilled = [n for n in range(1, draft.depth + 1) if sum(len(path) == n for path in draws) < width]
+        weights = weights * [any(text[:n] not in draws for n in unfilled) for text in texts]
+
+
+def bias(toy, found, verifier, depth):
+    """The total variation between the target's texts and the step's output, continued by the target."""
+    emitted = defaultdict(float)
+    for tree in found.values():
+        draft = tree.draft
+        scored = Scored(draft.tree, dict.fromkeys(range(len(draft.tree)), "target"), toy)
+
+        def verify(dice, draft=draft, scored=scored):
+            toy.dice = draft.draws.dice = dice
+            return tuple(verifier(scored, draft.draws))
+
+        for tokens, weight in outcomes(verify):
+            emitted[tokens] += tree.weight * weight
+    distance = 0.0
+    for text in itertools.product(range(TOKENS), repeat=depth + 1):
+        ours = sum(emitted[text[:n]] * toy.chance("target", text, n) for n in range(1, depth + 2))
+        distance += abs(ours - toy.chance("target", text)) / 2
+    return distance
