@@ -55,7 +55,8 @@ def test_a_useless_drafter_is_left_idle(checkpoint):
     assert 0 < stats.draft_passes < 0.15 * stats.decode_passes
 
 
-def test_the_choice_beats_every_other_split():
+def test_the_choice_beats_every_other_split(monkeypatch):
+    monkeypatch.setattr("drafttree.engine.controller.PERSISTENCE", 0.0)  # So that the price is known beforehand.
     random = np.random.default_rng(0)
     for _ in range(30):
         controller = Controller(PassCost(np.cumsum(random.choice([0.01, 0.4], 12)).tolist()), None)

@@ -30,8 +30,11 @@ def test_token_ids_equal_transformers(small):
     ]
     for chat in [*CHATS, long]:
         assert small.encode(chat) == tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    for text in [*QUESTIONS, "  two  spaces\t\r\n<|im_end|> 1,000   42"]:
+    for text in [*QUESTIONS, "  two  spaces\t\r\n<|im_end|> 1,000"]:
         assert small.encode(text) == tokenizer.encode(text)
+    # For this model, AutoTokenizer in transformers 5 drops tokenizer.json's splitting of digits. We follow the file.
+    as_published, text = transformers.PreTrainedTokenizerFast.from_pretrained(SMALL), "Steps:\n\n1. Add   42"
+    assert small.encode(text) == as_published.encode(text)
 
 
 def test_logprobs_match_transformers(small):

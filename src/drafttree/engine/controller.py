@@ -11,6 +11,9 @@ from drafttree.drafters.draft import Draft
 from drafttree.engine.costs import PassCost
 
 MEMORY = 0.97  # Per step, of the speed-up that sets the price.
+# Easy text tends to stay easy, so what an easy step leaves out is won as cheaply in the next. The price of its nodes
+# moves this far from the long-run rate towards its own. From 0.5 to 1 did equally well, at Zen 3's costs.
+PERSISTENCE = 0.75
 
 
 class Prices:
@@ -65,9 +68,10 @@ class Controller:
         ]
         bids.sort(key=lambda bid: -bid[0])
         gains = list(accumulate((chance for chance, _ in bids), initial=0.0))
-        taken = max(
-            range(len(gains)), key=lambda count: gains[count] - prices.rate * prices.verify_seconds(fixed + count)
-        )
+        seconds = [prices.verify_seconds(fixed + count) + draft_seconds for count in range(len(gains))]
+        own_rate = max((prices.requests + gain) / time for gain, time in zip(gains, seconds, strict=True))
+        rate = prices.rate + PERSISTENCE * max(0.0, own_rate - prices.rate)
+        taken = max(range(len(gains)), key=lambda count: gains[count] - rate * seconds[count])
         for _, index in bids[:taken]:
             counts[index] += 1
 
@@ -75,6 +79,6 @@ class Controller:
             tokens, time = self._totals[self._kind]
             self._totals[self._kind] = (
                 MEMORY * tokens + 1 + gains[taken] / prices.requests,
-                MEMORY * time + (prices.verify_seconds(taken) + draft_seconds) / prices.plain_seconds,
+                MEMORY * time + seconds[taken] / prices.plain_seconds,
             )
         return [sorted(offer[:count]) for offer, count in zip(offers, counts, strict=True)]
