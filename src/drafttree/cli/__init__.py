@@ -3,6 +3,7 @@
 Commands import the engine inside their bodies, so that `--help` stays quick.
 """
 
+import io
 import os
 import sys
 import warnings
@@ -34,6 +35,9 @@ def _fail(message: str) -> NoReturn:
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: note(f"drafttree: warning: {message}")
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
+        if isinstance(stream, io.TextIOWrapper):  # A byte or character that does not fit the locale is no crash.
+            stream.reconfigure(errors=errors)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="drafttree", standalone_mode=False))

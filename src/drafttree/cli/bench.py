@@ -37,7 +37,10 @@ def bench(
     output: Annotated[Path, Option(help="The study's folder. A study that is there already resumes.")] = Path("study"),
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Measure speed. Unless flags say otherwise: greedy (a study: temperature 1), seed 0, at most 96 new tokens."""
+    """Measure speed.
+
+    Unless flags say otherwise: greedy (a study: temperature 1), seed 0, at most 96 new tokens.
+    """
     from drafttree.bench import methods as comparison
     from drafttree.bench import passes, prompts, studies, tables
 

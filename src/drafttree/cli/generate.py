@@ -36,7 +36,7 @@ def generate(
         from drafttree.cli.batch import run_batch
 
         return run_batch(load, input, output, params, speculation, template, raw)
-    text = sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt
+    text = sys.stdin.read() if prompt == "-" else prompt
     if not text:
         raise DrafttreeError("The prompt is empty; give some text.")
     llm = load()

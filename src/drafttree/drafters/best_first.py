@@ -32,7 +32,7 @@ def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusi
     """
     fusion = fusion or Fusion(draft, (), None)
     waiting: set[int] = set()
-    while draft.passes < draft.depth:
+    while draft.passes < min(draft.depth, draft.reach):
         nodes = [node for node in _open_nodes(draft) if draft.can_score(node)][:width]
         if not nodes:
             return
@@ -68,9 +68,8 @@ def grow_lookup(draft: Draft, sources: Sequence[Source], odds: Odds | None = Non
 def grow_rasd(draft: Draft, width: int, depth: int, sources: Sequence[Source], prune: int) -> Growth:
     """The drafter's tree, and then the retrieved guesses whose first token the drafter finds plausible."""
     fusion = Fusion(draft, sources, None)
-    longest, draft.depth = draft.depth, min(draft.depth, depth)  # Retrieval may go deeper than the drafter.
+    draft.reach = min(draft.reach, depth)  # Retrieval may go deeper than the drafter.
     yield from grow_tree(draft, width, fusion=fusion)
-    draft.depth = longest
     plausible = draft.sampler.rank(draft.rows[ROOT], (), prune)[0] if ROOT in draft.rows else None
     fusion.consult(ROOT, plausible)
     fusion.sprout(fusion.hinted(ROOT))

@@ -49,7 +49,7 @@ class Draft:
         self.sampler = sampler
         self.budget = budget  # The most nodes to verify, not counting the root.
         self.depth = depth
-        self.reach = reach  # The drafter can score nodes above this depth; its context ends there.
+        self.reach = reach  # The drafter can score only nodes above this depth, as when its context ends there.
         self.market = market  # None if the size is fixed.
         self.backlog = 0  # Tokens that the drafter must read before it can score the root.
         self.passes = 0

@@ -63,10 +63,8 @@ class Engine:
     def _verify(self, request: Request, proposal: Proposal, rows: list[Row]) -> list[int]:
         """Emits the accepted tokens and one of the target's own. Returns the accepted nodes' places in the proposal."""
         draft, nodes = proposal
-        scored, verifier = (
-            Scored(draft.tree, dict(zip(nodes, rows, strict=True)), request.sampler),
-            request.method.verifier,
-        )
+        scored = Scored(draft.tree, dict(zip(nodes, rows, strict=True)), request.sampler)
+        verifier = request.method.verifier
         try:
             tokens = verifier(scored, draft.draws) if verifier and draft.draws else match(scored)
         except DrafttreeError as error:

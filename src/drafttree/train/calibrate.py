@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,7 @@ from drafttree.drafters.retrieval import CorpusIndex
 from drafttree.drafters.trim import default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
 from drafttree.llm import LLM
-from drafttree.params import SamplingParams, Speculation
+from drafttree.params import Result, SamplingParams, Speculation
 
 HELD_OUT_EVERY = 10
 TEXTS_AT_ONCE = 32
@@ -23,28 +24,25 @@ def generate_texts(
     llm: LLM, prompts: Iterator[list[int]], tokens: int, params: SamplingParams, advance: Callable[[int], None]
 ) -> list[Text]:
     """Generates at least `tokens` tokens and two texts. Ctrl-C ends it early, with the texts that are finished."""
-    texts: list[Text] = []
+    asked: list[list[int]] = []
+    answers: dict[int, list[int]] = {}
     assert params.max_tokens and params.seed is not None
+
+    def keep(first: int, index: int, result: Result) -> None:
+        answers[first + index] = result.token_ids
+        advance(len(result.token_ids))
+
     try:
-        while (missing := tokens - sum(len(answer) for _, answer in texts)) > 0 or len(texts) < 2:
-            batch = list(islice(prompts, min(TEXTS_AT_ONCE, max(2, missing // params.max_tokens))))
-            seeded = [dataclasses.replace(params, seed=params.seed + len(texts) + i) for i in range(len(batch))]
-            finished: dict[int, Text] = {}
-
-            def keep(
-                index: int, result: Any, batch: list[list[int]] = batch, finished: dict[int, Text] = finished
-            ) -> None:
-                finished[index] = batch[index], result.token_ids
-                advance(len(result.token_ids))
-
-            try:  # A full batch is bound by arithmetic, so drafting could not pay.
-                llm.generate_batch(batch, seeded, Speculation("plain"), on_result=keep)
-            finally:
-                texts += (text for _, text in sorted(finished.items()))
+        while (missing := tokens - sum(map(len, answers.values()))) > 0 or len(answers) < 2:
+            first = len(asked)
+            asked += islice(prompts, min(TEXTS_AT_ONCE, max(2, missing // params.max_tokens)))
+            seeded = [dataclasses.replace(params, seed=params.seed + index) for index in range(first, len(asked))]
+            # A full batch is bound by arithmetic, so drafting could not pay.
+            llm.generate_batch(asked[first:], seeded, Speculation("plain"), on_result=partial(keep, first))
     except KeyboardInterrupt:
-        if len(texts) < 2:
+        if len(answers) < 2:
             raise
-    return texts
+    return [(asked[index], answer) for index, answer in sorted(answers.items())]
 
 
 def fit(llm: LLM, texts: Sequence[Text], size: int | None) -> tuple[Calibration, dict[str, Any]]:
