@@ -1,5 +1,6 @@
 """The command line, as a user runs it."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -99,7 +100,8 @@ def test_a_mistake_gets_one_line_and_status_2(run, arguments, words):
 def test_ctrl_c_stops_without_a_traceback(checkpoint, tmp_path):
     endless = edited_copy(checkpoint(), tmp_path, max_position_embeddings=10**6)
     command = [sys.executable, "-m", "drafttree", "generate", "Hi", "--model", endless, "--ignore-eos"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits SIG_IGN.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=listen) as process:
         try:
             process.stdout.read(1)
             process.send_signal(signal.SIGINT)

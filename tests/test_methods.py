@@ -140,3 +140,20 @@ def test_rasd_prunes_by_the_drafters_top_tokens(checkpoint):
 def test_trimming_to_the_whole_vocabulary_changes_nothing(llm):
     whole, trimmed = (llm.generate(PROMPT, PARAMS, Speculation("rsd-s", trim=trim)) for trim in (False, 258))
     assert (outcome(whole), whole.stats.accepted_tokens) == (outcome(trimmed), trimmed.stats.accepted_tokens)
+
+
+def test_nodes_set_aside_for_retrieval_only_add_to_the_drafters_tree(llm):
+    def first_tree(speculation):
+        request = llm._request(
+            [40, 41, 42, 43, 41, 40, 43, 42, 42, 40, 40, 42, 41, 41, 43, 43] * 2, LOOPING, speculation, None
+        )
+        request.trace = []
+        list(llm._run([request]))
+        paths = []
+        for node in request.trace[1].nodes:
+            paths.append((*paths[node.parent], node.token) if paths else ())
+        return set(paths)
+
+    tree, fused = first_tree(Speculation("tree", 6)), first_tree(Speculation("rasd", 10, retrieved=4, min_match=1))
+    assert tree < fused
+    assert len(fused) == 11

@@ -110,6 +110,7 @@ class Speculation:
         draft_temperature: For sampled trees, the temperature of the draws. By default, the request's.
         min_match: For retrieval, the fewest tokens that must match.
         prune: For rasd, a retrieved guess must start with one of this many of the drafter's top tokens.
+        retrieved: For rasd, the nodes of the budget that are set aside for retrieval.
         trim: VocabTrim: the size of the drafter's vocabulary, True for the default size, or False for all of it.
         draft_model: False makes auto work without the draft model.
         share: Lets retrieval and recycling use the text of earlier requests that shared theirs.
@@ -126,6 +127,7 @@ class Speculation:
     draft_temperature: float | None = None
     min_match: int | None = None
     prune: int | None = None
+    retrieved: int | None = None
     trim: bool | int | None = None
     draft_model: bool | None = None
     share: bool | None = None
@@ -139,6 +141,7 @@ class Speculation:
             "draft_temperature": (0.01, 100.0),
             "min_match": (1, 32),
             "prune": (1, MAX_BUDGET),
+            "retrieved": (0, MAX_BUDGET),
         }
         _check_fields(self, limits if isinstance(self.trim, bool) else {**limits, "trim": (1, math.inf)})
         for name in ("draft_model", "share"):

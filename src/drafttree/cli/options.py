@@ -127,6 +127,7 @@ def speculation_flags(
     draft_temperature: Annotated[float | None, _speculation(help="Sampled trees: the drafter's own.")] = None,
     min_match: Annotated[int | None, _speculation(help="Retrieval: the fewest tokens that must match.")] = None,
     prune: Annotated[int | None, _speculation(help="rasd: the drafter's top tokens that may start a guess.")] = None,
+    retrieved: Annotated[int | None, _speculation(help="rasd: the nodes set aside for retrieval.")] = None,
     trim: Annotated[str | None, _speculation(help="The drafter's vocabulary: a size, true or false.")] = None,
     draft_model: Annotated[bool | None, _speculation(help="auto: whether to use the draft model.")] = None,
     share: Annotated[bool | None, _speculation(help="Draft from the text of earlier requests too.")] = None,

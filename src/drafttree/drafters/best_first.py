@@ -65,11 +65,17 @@ def grow_lookup(draft: Draft, sources: Sequence[Source], odds: Odds | None = Non
     yield from ()
 
 
-def grow_rasd(draft: Draft, width: int, depth: int, sources: Sequence[Source], prune: int) -> Growth:
-    """The drafter's tree, and then the retrieved guesses whose first token the drafter finds plausible."""
+def grow_rasd(draft: Draft, width: int, depth: int, sources: Sequence[Source], prune: int, retrieved: int) -> Growth:
+    """The drafter's tree, and then the retrieved guesses whose first token the drafter finds plausible.
+
+    They have `retrieved` nodes of the budget to themselves. With none, they compete with the drafter's for all of it.
+    """
     fusion = Fusion(draft, sources, None)
     draft.reach = min(draft.reach, depth)  # Retrieval may go deeper than the drafter.
+    draft.budget -= retrieved
     yield from grow_tree(draft, width, fusion=fusion)
+    draft.reserved = draft.best() if retrieved else []
+    draft.budget += retrieved
     plausible = draft.sampler.rank(draft.rows[ROOT], (), prune)[0] if ROOT in draft.rows else None
     fusion.consult(ROOT, plausible)
     fusion.sprout(fusion.hinted(ROOT))

@@ -60,6 +60,7 @@ class Draft:
         self.origins = [""]  # Who proposed the node.
         self.rows: dict[int, Row] = {}  # The drafter's logits, for the nodes that it has scored.
         self.evidence: defaultdict[int, list[Guess]] = defaultdict(list)  # All guesses at what follows a node.
+        self.reserved: list[int] = []  # Nodes that are verified whatever their chances, parents first.
         self.draws: Draws | None = None  # Set if the tree was sampled.
 
     def add(self, parent: int, token: int, rate: float = 1.0, origin: str = DRAFTER) -> int:
@@ -87,10 +88,10 @@ class Draft:
         return node not in self.rows and self.tree.depth(node) < self.reach and self.can_grow(node)
 
     def best(self) -> list[int]:
-        """The likeliest nodes within the budget, likeliest first. Any start of this list hangs together."""
+        """The reserved nodes, then the likeliest, within the budget. Any start of this list hangs together."""
         chances = self.chances
-        nodes = [node for node in range(1, len(chances)) if chances[node] > 0]
-        return sorted(nodes, key=chances.__getitem__, reverse=True)[: self.budget]
+        nodes = [node for node in range(1, len(chances)) if chances[node] > 0 and node not in self.reserved]
+        return [*self.reserved, *sorted(nodes, key=chances.__getitem__, reverse=True)][: self.budget]
 
     def hurdle(self) -> float:
         """The chance that a new node needs, to be verified."""

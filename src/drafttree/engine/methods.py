@@ -13,7 +13,7 @@ from drafttree.drafters.odds import Odds
 from drafttree.drafters.trim import Shortlist
 from drafttree.engine import shapes
 from drafttree.errors import DrafttreeError
-from drafttree.params import Speculation, check_choice
+from drafttree.params import Speculation, check_choice, check_integer
 from drafttree.sampling import verify
 
 VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
@@ -72,9 +72,15 @@ def _lookup(settings: Speculation, knowledge: Knowledge) -> Method:
 
 
 def _rasd(settings: Speculation, knowledge: Knowledge) -> Method:
+    """Without a budget, it is the tree that `tree` would grow, with retrieved nodes on top."""
     budget, depth, width = _tree_shape(settings)
-    sources = knowledge.retrieval(settings.min_match or 2, bool(settings.share))
-    policy = partial(best_first.grow_rasd, width=width, depth=depth, sources=sources, prune=settings.prune or 8)
+    if settings.budget:
+        retrieved = check_integer("retrieved", settings.retrieved or 0, 0, budget - 1)
+    else:
+        retrieved = 8 if settings.retrieved is None else settings.retrieved
+        budget += retrieved
+    sources, prune = knowledge.retrieval(settings.min_match or 2, bool(settings.share)), settings.prune or 8
+    policy = partial(best_first.grow_rasd, width=width, depth=depth, sources=sources, prune=prune, retrieved=retrieved)
     return Method(policy, budget, settings.depth or budget, sources)
 
 
@@ -130,7 +136,7 @@ METHODS = {
     "tree": Recipe(_tree, ("trim", "width")),
     "staged": Recipe(_staged, ("trim", "width")),
     "lookup": Recipe(_lookup, RETRIEVED, needs_drafter=False),
-    "rasd": Recipe(_rasd, ("trim", "width", "prune", *RETRIEVED)),
+    "rasd": Recipe(_rasd, ("trim", "width", "prune", "retrieved", *RETRIEVED)),
     "sd": Recipe(_sd, DRAWN, (*REJECTION, "kseq")),
     "spectr": Recipe(_spectr, ("width", *DRAWN), ("kseq", *REJECTION)),
     "rsd-c": Recipe(_rsd_c, ("branching", *DRAWN), REJECTION),
