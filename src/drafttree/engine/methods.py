@@ -43,11 +43,6 @@ def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
     return Method(partial(best_first.grow_lookup, sources=sources, odds=odds), budget, depth, sources, odds)
 
 
-def _chain(settings: Speculation, knowledge: Knowledge) -> Method:
-    length = shapes.chain_length(settings)
-    return Method(partial(best_first.grow_tree, width=1), length, length)
-
-
 def _tree_shape(settings: Speculation) -> tuple[int, int, int]:
     if settings.width == 1:
         return shapes.chain_length(settings), shapes.chain_length(settings), 1
@@ -58,6 +53,10 @@ def _tree_shape(settings: Speculation) -> tuple[int, int, int]:
 def _tree(settings: Speculation, knowledge: Knowledge) -> Method:
     budget, depth, width = _tree_shape(settings)
     return Method(partial(best_first.grow_tree, width=width), budget, depth)
+
+
+def _chain(settings: Speculation, knowledge: Knowledge) -> Method:
+    return _tree(dataclasses.replace(settings, width=1), knowledge)
 
 
 def _staged(settings: Speculation, knowledge: Knowledge) -> Method:
