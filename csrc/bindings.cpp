@@ -23,6 +23,12 @@ template <class T, size_t Dimensions>
 using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int>;
 using Values = std::vector<float>;
+using Stored = std::tuple<Array<uint8_t, 1>, std::string, int, int>;
+
+Source source_of(const Stored& stored) {
+  const auto& [bytes, format, outputs, inputs] = stored;
+  return {std::as_bytes(std::span(bytes.data(), bytes.size())), parse_format(format), outputs, inputs};
+}
 
 struct Running {
   explicit Running(Device& device) : lock(device.mutex) {}
@@ -82,10 +88,10 @@ void bind_device(nb::module_& module) {
       .def("__init__", [](Device* self, const std::string& kernels,
                           int threads) { new (self) Device(find_kernels(kernels), threads); })
       .def("read_bandwidth", op(read_bandwidth))
-      .def("pack", op(+[](Device& device, const Array<uint8_t, 1>& source, const std::string& stored, int outputs,
-                          int inputs, const std::string& format, const Values& bias) {
-             return pack_weight(device, std::as_bytes(std::span(source.data(), source.size())), parse_format(stored),
-                                outputs, inputs, parse_format(format), bias);
+      .def("multiply_rate",
+           op(+[](Device& device, const Weight& weight) { return multiply_rate(device, weight.format); }))
+      .def("pack", op(+[](Device& device, const Stored& stored, const std::string& format, const Values& bias) {
+             return pack_weight(device, source_of(stored), parse_format(format), bias);
            }))
       .def("embed", op(+[](Device&, const Weight& weight, const Ids& ids) { return embed(weight, ids); }))
       .def("subset", op(+[](Device&, const Weight& weight, const Array<int, 1>& ids) {
@@ -144,6 +150,7 @@ NB_MODULE(_native, module) {
   module.def(
       "self_check", [](const std::string& name) { return self_check(find_kernels(name)); },
       nb::call_guard<nb::gil_scoped_release>());
+  module.def("decode", [](const Stored& stored) { return decode(source_of(stored)); });
   bind_records(module);
   bind_device(module);
 }

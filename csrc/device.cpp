@@ -5,6 +5,21 @@
 #include <cstring>
 
 namespace drafttree {
+namespace {
+
+template <class Body>
+double median_seconds(Device& device, int tasks, const Body& body) {
+  std::array<double, 5> seconds;
+  for (double& taken : seconds) {
+    const auto start = std::chrono::steady_clock::now();
+    device.pool.run(tasks, body);
+    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::sort(seconds.begin(), seconds.end());
+  return seconds[seconds.size() / 2];
+}
+
+}  // namespace
 
 double read_bandwidth(Device& device, size_t size) {
   constexpr size_t kPiece = 1 << 20;
@@ -12,14 +27,15 @@ double read_bandwidth(Device& device, size_t size) {
   const int pieces = int(size / kPiece);
   const auto data = Arena().take(size);
   device.pool.run(pieces, [&](int piece, int) { std::memset(data.get() + piece * kPiece, 1, kPiece); });
-  std::array<double, 5> seconds;
-  for (double& taken : seconds) {
-    const auto start = std::chrono::steady_clock::now();
-    device.pool.run(pieces, [&](int piece, int) { device.kernels.read(data.get() + piece * kPiece, kPiece); });
-    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  }
-  std::sort(seconds.begin(), seconds.end());
-  return double(pieces * kPiece) / seconds[seconds.size() / 2];
+  const auto read = [&](int piece, int) { device.kernels.read(data.get() + piece * kPiece, kPiece); };
+  return double(pieces * kPiece) / median_seconds(device, pieces, read);
+}
+
+double multiply_rate(Device& device, Format format) {
+  constexpr int kRounds = 1 << 14;
+  const auto exercise = device.kernels.matmul[int(format)].exercise;
+  const int tasks = 64 * device.pool.threads();
+  return tasks * exercise(kRounds) / median_seconds(device, tasks, [&](int, int) { exercise(kRounds); });
 }
 
 }  // namespace drafttree

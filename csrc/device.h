@@ -23,7 +23,7 @@ struct Device {
   Pool pool;
   Arena arena;
   std::vector<Buffer> scratch;
-  std::array<Buffer, kEncodings> encoded;
+  std::array<Buffer, kFormats> encoded;
   std::mutex mutex;
 
  private:
@@ -35,5 +35,8 @@ struct Device {
 
 // The rate, in bytes per second, at which the device's threads read `size` bytes of memory.
 double read_bandwidth(Device& device, size_t size);
+
+// The multiply-adds per second that the device's threads could do for this format, with nothing else to do.
+double multiply_rate(Device& device, Format format);
 
 }  // namespace drafttree

@@ -5,31 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats.h"
+
 namespace drafttree {
 
 constexpr int kGroup = 32;       // Inner indices per step of a matmul. Every width is padded to this.
 constexpr int kPageTokens = 32;  // Slots in one page of the KV cache.
 
 constexpr int kStreams = 4;  // Places in memory that a matmul reads by turns. See `weight.h`.
-
-// How weights are held. `weight.h` describes the bytes.
-enum class Format { F32, F16, BF16, Int8 };
-constexpr int kFormats = 4;
-
-// How a matmul reads its activations. The format and the instruction set decide it, never the row count.
-enum class Encoding {
-  F32,
-  BF16,
-  Bytes,        // ByteGroup
-  PairedBytes,  // ByteGroup, scaled so that neighbours also sum to at most 127
-};
-constexpr int kEncodings = 4;
-
-struct ByteGroup {
-  int8_t values[kGroup];
-  float scale;
-  float total;  // scale * sum of values, which a weight's zero point or offset multiplies
-};
 
 // What happens to a sum on its way out: bias, then activation, then `times`, then `plus`.
 struct Finish {
@@ -44,6 +27,7 @@ struct Tile {
   const std::byte* weights;  // The first stream.
   size_t stream_bytes;
   size_t first_block;
+  const std::byte* outer;   // The panel's outer scales, if its format has them.
   const std::byte* inputs;  // [group][row], in the format's encoding
   int rows;
   int groups;
@@ -54,10 +38,16 @@ struct Tile {
   Finish finish;
 };
 
+// The format and the instruction set decide how activations are encoded. The number of rows never does.
 struct Matmul {
   void (*tile)(const Tile&);
   int max_rows;
-  Encoding encoding;
+  void (*encode)(const float* row, int groups, std::byte* out, size_t group_stride);
+  size_t encoded_bytes;  // Of one group of one row.
+  // Makes a block from [kGroup][panel_columns] values. Null for the formats that we only read.
+  void (*quantize)(const float* values, std::byte* block);
+  // Runs the tile's multiplying instruction alone, and returns the number of multiply-adds.
+  double (*exercise)(int rounds);
 };
 
 // out[r][c] += sum over i, in order, of left[r][i] * right[i][c]. `right` is part of a cache page.
@@ -79,7 +69,6 @@ struct Kernels {
   int lanes;
   int panel_columns;
   Matmul matmul[kFormats];
-  void (*encode)(Encoding, const float* row, int groups, std::byte* out, size_t group_stride);
   // The mean is over `count` values; the rest of `size` is zero padding.
   void (*rms_norm)(const float* row, const float* weight, float epsilon, int count, int size, float* out);
   // Rotates pairs (i, i + half) and scales them. `turn` holds `half` cosines, then `half` sines. Any size.

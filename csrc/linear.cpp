@@ -6,7 +6,6 @@
 namespace drafttree {
 namespace {
 
-constexpr size_t kEncodedBytes[kEncodings] = {4 * kGroup, 2 * kGroup, sizeof(ByteGroup), sizeof(ByteGroup)};
 constexpr size_t kLeadBytes = 1024;
 constexpr int kValuesWorthThreads = 8192;
 
@@ -17,18 +16,17 @@ struct Tiling {
   int rows, tiles;
 };
 
-// The activations of one op, encoded once for each kind of weight that reads them.
+// The activations of one op, encoded once for each format of weight that reads them.
 class Inputs {
  public:
   Inputs(Device& device, const Matrix& x, const Norm* norm, std::span<const Weight* const> weights)
       : device_(device), x_(x) {
     require(!norm || norm->size == x.columns(), "the norm does not match the width of its input");
-    bool ready[kEncodings] = {};
+    bool ready[kFormats] = {};
     for (const Weight* weight : weights) {
       require(weight && weight->inputs == x.columns(), "the weight does not match the width of its input");
       require(weight->panel_columns == device.kernels.panel_columns, "the weight was packed for other kernels");
-      const Matmul& matmul = device.kernels.matmul[int(weight->format)];
-      if (!std::exchange(ready[int(matmul.encoding)], true)) encode(matmul, norm);
+      if (!std::exchange(ready[int(weight->format)], true)) encode(weight->format, norm);
     }
   }
 
@@ -37,7 +35,7 @@ class Inputs {
     const Matmul& matmul = device_.kernels.matmul[int(weight.format)];
     const Tiling tiling(x_.rows(), matmul.max_rows);
     const int groups = weight.groups(), column = panel * weight.panel_columns;
-    const size_t row_bytes = groups * kEncodedBytes[int(matmul.encoding)];
+    const size_t row_bytes = groups * matmul.encoded_bytes;
     // One tile looks a little way ahead. Several share out the next panel, while they read this one from the cache.
     const size_t first_block = size_t(panel) * groups, step = (weight.block_bytes + tiling.tiles - 1) / tiling.tiles;
     const size_t share = groups * step / kStreams, lead = tiling.tiles == 1 ? kLeadBytes : tiling.tiles * share;
@@ -48,7 +46,8 @@ class Inputs {
       matmul.tile({.weights = weight.data.get(),
                    .stream_bytes = weight.stream_bytes(),
                    .first_block = first_block,
-                   .inputs = device_.encoded[int(matmul.encoding)].data() + row * row_bytes,
+                   .outer = weight.outer(panel),
+                   .inputs = device_.encoded[int(weight.format)].data() + row * row_bytes,
                    .rows = tiling.start(tile + 1) - row,
                    .groups = groups,
                    .prefetch = next + tile * share,
@@ -61,19 +60,20 @@ class Inputs {
   }
 
  private:
-  void encode(const Matmul& matmul, const Norm* norm) {
+  void encode(Format format, const Norm* norm) {
+    const Matmul& matmul = device_.kernels.matmul[int(format)];
     const Tiling tiling(x_.rows(), matmul.max_rows);
     const int groups = x_.stride() / kGroup;
-    const size_t size = kEncodedBytes[int(matmul.encoding)];
-    std::byte* out = device_.encoded[int(matmul.encoding)].reserve(size * groups * x_.rows());
+    const size_t size = matmul.encoded_bytes;
+    std::byte* out = device_.encoded[int(format)].reserve(size * groups * x_.rows());
     device_.reserve_scratch(x_.stride());
     const auto encode_tile = [&](int tile, int thread) {
       const int start = tiling.start(tile), rows = tiling.start(tile + 1) - start;
       float* normed = device_.scratch[thread].data<float>();
       for (int r = 0; r < rows; ++r) {
         if (norm) norm->apply(device_.kernels, x_.row(start + r), normed);
-        device_.kernels.encode(matmul.encoding, norm ? normed : x_.row(start + r), groups,
-                               out + (size_t(start) * groups + r) * size, rows * size);
+        matmul.encode(norm ? normed : x_.row(start + r), groups, out + (size_t(start) * groups + r) * size,
+                      rows * size);
       }
     };
     if (int64_t{x_.rows()} * x_.stride() >= kValuesWorthThreads) return device_.pool.run(tiling.tiles, encode_tile);

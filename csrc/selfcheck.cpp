@@ -8,13 +8,12 @@
 
 #include "attention.h"
 #include "dispatch.h"
-#include "half.h"
 #include "sampling.h"
 
 namespace drafttree {
 namespace {
 
-constexpr int kWidth = 72, kOutputs = 41, kRows = 37, kHeadSize = 24;
+constexpr int kWidth = 72, kOutputs = 41, kRows = 37, kMatmulRows = 13, kHeadSize = 24;
 
 struct Outcome {
   std::vector<float> values;
@@ -44,28 +43,38 @@ std::vector<int> first(int count, int start = 0) {
   return numbers;
 }
 
+// Any bytes are a valid block, once those that may hold an exponent are tamed.
 Weight random_weight(Device& device, Format format) {
-  const std::vector<float> values = flatten(random_matrix(kOutputs, kWidth, 1));
-  const std::span bias(values.data(), kOutputs);
-  if (format != Format::F16 && format != Format::BF16) {
-    return pack_weight(device, std::as_bytes(std::span(values)), Format::F32, kOutputs, kWidth, format, bias);
+  const FormatInfo& info = kFormatInfo[int(format)];
+  const int inputs = round_up(kWidth, info.stored_values), size = info.stored_bytes;
+  std::vector<std::byte> bytes(size_t{kOutputs} * inputs / info.stored_values * size);
+  std::minstd_rand random(1);
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    const int at = int(i % size), value = int(random() >> 8 & 255);
+    bytes[i] =
+        std::byte(at == 1 || at == 3 || at == size - 1 ? (value & 0x81) | (info.bits < 16 ? 0x18 : 0x3c) : value);
   }
-  std::vector<uint16_t> halves;
-  for (float value : values) halves.push_back(format == Format::F16 ? to_half(value) : uint16_t(to_bits(value) >> 16));
-  return pack_weight(device, std::as_bytes(std::span(halves)), format, kOutputs, kWidth, format, bias);
+  return pack_weight(device, {bytes, format, kOutputs, inputs}, format, flatten(random_matrix(1, kOutputs, 1)));
 }
 
 Outcome try_matmul(Device& device, Format format) {
   const Weight weight = random_weight(device, format);
-  const Matrix x = random_matrix(kRows, kWidth, 2);
-  const Norm norm(flatten(random_matrix(1, kWidth, 3)), 1e-5f);
-  const bool exact = device.kernels.matmul[int(format)].encoding == Encoding::F32;
+  const Matmul& matmul = device.kernels.matmul[int(format)];
+  const Matrix x = random_matrix(kMatmulRows, weight.inputs, 2);
+  const Norm norm(flatten(random_matrix(1, weight.inputs, 3)), 1e-5f);
+  const bool exact = matmul.encoded_bytes == kGroup * sizeof(float);
   Outcome outcome{flatten(gated(device, x, weight, weight, &norm)), exact ? 1e-5f : 0.03f};
-  for (int rows = 1; rows <= 12; ++rows) {
+  for (int rows = 1; rows <= matmul.max_rows; ++rows) {
     const std::vector<float> few = flatten(gated(device, take_rows(x, first(rows)), weight, weight, &norm));
     outcome.invariant &= std::equal(few.begin(), few.end(), outcome.values.begin());
   }
   return outcome;
+}
+
+Outcome try_quantizing(Device& device, Format format) {
+  const std::vector<float> values = flatten(random_matrix(kOutputs, kWidth, 1));
+  const Source source{std::as_bytes(std::span(values)), Format::F32, kOutputs, kWidth};
+  return {flatten(embed(pack_weight(device, source, format, {}), first(kOutputs)))};
 }
 
 Outcome try_attention(Device& device, bool half) {
@@ -101,7 +110,9 @@ Outcomes try_all(const Kernels& kernels) {
                     {"attention (fp32)", try_attention(device, false)},
                     {"sampling", try_sampling(device)}};
   for (int format = 0; format < kFormats; ++format) {
-    outcomes["matmul (format " + std::to_string(format) + ")"] = try_matmul(device, Format(format));
+    const std::string name = kFormatInfo[format].name;
+    outcomes["matmul (" + name + ")"] = try_matmul(device, Format(format));
+    if (kernels.matmul[format].quantize) outcomes["quantizing to " + name] = try_quantizing(device, Format(format));
   }
   return outcomes;
 }

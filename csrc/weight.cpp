@@ -1,136 +1,141 @@
 #include "weight.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
+#include <utility>
 
-#include "half.h"
+#include "share.h"
 
 namespace drafttree {
 namespace {
 
-template <class T>
-T read(const std::byte* source, size_t index = 0) {
-  T value;
-  std::memcpy(&value, source + index * sizeof(T), sizeof(T));
-  return value;
+// Calls body.operator()<format>(), so that the loops inside know their sizes.
+template <int Index = 0, class Body>
+void with_format(Format format, const Body& body) {
+  if (int(format) == Index) return body.template operator()<Format(Index)>();
+  if constexpr (Index + 1 < kFormats) with_format<Index + 1>(format, body);
 }
 
-// One column's share of a group: `units` units of `unit_bytes`, then `halves` 16-bit fields.
-struct Shape {
-  int units, unit_bytes, halves;
-  constexpr int bytes() const { return units * unit_bytes + 2 * halves; }
+// One column of one block, whose pieces lie `columns` apart.
+template <Format F>
+struct Place {
+  Place(const Weight& weight, int panel, int group)
+      : columns(weight.panel_columns),
+        block(weight.block(panel, group)),
+        outer(weight.outer(panel) + size_t(group / kOuterGroups) * 4 * columns) {}
+
+  // Calls copy(in the weight, in the share, size) for each piece.
+  template <class Copy>
+  void for_each_piece(int column, Share& share, Copy copy) const {
+    using T = Traits<F>;
+    for (int i = 0; i < T::kUnits; ++i) copy(block + 4 * (i * columns + column), share.units + i, 4);
+    for (int i = 0; i < T::kHalves; ++i)
+      copy(block + 2 * ((2 * T::kUnits + i) * columns + column), share.halves + i, 2);
+    for (int i = 0; i < 2 * T::kOuter; ++i) copy(outer + 2 * (i * columns + column), share.outer + i, 2);
+  }
+  void put(int column, Share& share) const {
+    for_each_piece(column, share, [](void* placed, const void* own, size_t size) { std::memcpy(placed, own, size); });
+  }
+  void get(int column, Share& share) const {
+    for_each_piece(column, share, [](const void* placed, void* own, size_t size) { std::memcpy(own, placed, size); });
+  }
+
+  size_t columns;
+  std::byte *block, *outer;
 };
 
-constexpr Shape kShapes[kFormats] = {{32, 4, 0}, {32, 2, 0}, {16, 4, 0}, {8, 4, 1}};
-constexpr int kLargestShare = 128;
-
-// Calls copy(offset in the panel's group, offset in the column's share, size) for each piece of a column.
-template <class Copy>
-void for_each_piece(Shape shape, int column, int columns, Copy copy) {
-  const int body = shape.units * shape.unit_bytes;
-  if (shape.unit_bytes == 4) {
-    for (int at = 0; at < body; at += 4) copy(at * columns + column * 4, at, 4);
-  }
-  for (int at = shape.unit_bytes == 4 ? body : 0; at < shape.bytes(); at += 2) copy(at * columns + column * 2, at, 2);
-}
-
-void scatter(Shape shape, const std::byte* share, std::byte* block, int column, int columns) {
-  for_each_piece(shape, column, columns,
-                 [=](int to, int from, int size) { std::memcpy(block + to, share + from, size); });
-}
-
-void gather(const Weight& weight, int output, int group, std::byte* share) {
+template <Format F>
+void gather(const Weight& weight, int output, int group, Share& share) {
   require(output >= 0 && output < weight.outputs, "a token id is outside the weight");
-  const std::byte* block = weight.block(output / weight.panel_columns, group);
-  for_each_piece(kShapes[int(weight.format)], output % weight.panel_columns, weight.panel_columns,
-                 [=](int from, int to, int size) { std::memcpy(share + to, block + from, size); });
+  Place<F>(weight, output / weight.panel_columns, group).get(output % weight.panel_columns, share);
 }
 
-void decode(Format format, const std::byte* share, float* values) {
-  switch (format) {
-    case Format::F32: std::memcpy(values, share, kGroup * sizeof(float)); break;
-    case Format::F16:
-      for (int i = 0; i < kGroup; ++i) values[i] = from_half(read<uint16_t>(share, i));
-      break;
-    case Format::BF16:
-      for (int i = 0; i < kGroup; ++i) values[i] = from_bfloat(read<uint16_t>(share, i));
-      break;
-    case Format::Int8:
-      const float scale = from_half(read<uint16_t>(share + kGroup));
-      for (int i = 0; i < kGroup; ++i) values[i] = scale * float(int(share[i]) - 128);
-  }
+size_t check_source(const Source& source) {
+  const FormatInfo& info = kFormatInfo[int(source.format)];
+  require(source.outputs > 0 && source.inputs > 0 && source.outputs <= 1 << 28 && source.inputs <= 1 << 28,
+          "a weight needs a positive shape");
+  require(source.inputs % info.stored_values == 0, "a row must hold whole blocks");
+  const size_t row_bytes = size_t(source.inputs / info.stored_values) * info.stored_bytes;
+  require(source.bytes.size() == source.outputs * row_bytes, "the weight's bytes do not match its shape");
+  return row_bytes;
 }
 
-void quantize_int8(const float* values, std::byte* share) {
-  uint32_t peak = 0;
-  for (int i = 0; i < kGroup; ++i) peak = std::max(peak, to_bits(values[i]) & 0x7fffffff);
-  const uint16_t scale = to_half(from_bits(peak) / 127);
-  const float inverse = from_half(scale) > 0 ? 1 / from_half(scale) : 0;
-  for (int i = 0; i < kGroup; ++i) {
-    share[i] = std::byte(int(std::min(255.0f, std::max(0.0f, values[i] * inverse + 128.5f))));
+template <Format Stored>
+void pack_panel(const Kernels& kernels, const Source& source, size_t row_bytes, const Weight& weight, int panel) {
+  const int columns = weight.panel_columns, used = std::min(columns, source.outputs - panel * columns);
+  const std::byte* rows = source.bytes.data() + size_t(std::min(panel * columns, source.outputs)) * row_bytes;
+  alignas(64) float values[kGroup * kGroup] = {};  // No panel is wider than a group.
+  Share share;
+  for (int group = 0; group < weight.groups(); ++group) {
+    if (weight.format == Stored) {
+      const Place<Stored> place(weight, panel, group);
+      for (int column = 0; column < used; ++column) {
+        read_share<Stored>(rows + column * row_bytes, row_bytes, group, share);
+        place.put(column, share);
+      }
+    } else {
+      for (int column = 0; column < used; ++column) {
+        read_share<Stored>(rows + column * row_bytes, row_bytes, group, share);
+        decode_share<Stored>(share, values + column, columns);
+      }
+      kernels.matmul[int(weight.format)].quantize(values, weight.block(panel, group));
+    }
   }
-  std::memcpy(share + kGroup, &scale, 2);
 }
 
 }  // namespace
 
 Format parse_format(const std::string& name) {
-  const char* names[kFormats] = {"f32", "f16", "bf16", "int8"};
   for (int i = 0; i < kFormats; ++i) {
-    if (name == names[i]) return Format(i);
+    if (name == kFormatInfo[i].name) return Format(i);
   }
   throw std::invalid_argument("unknown weight format " + name);
 }
 
-Weight pack_weight(Device& device, std::span<const std::byte> source, Format stored, int outputs, int inputs,
-                   Format format, std::span<const float> bias) {
-  require(outputs > 0 && inputs > 0 && outputs <= 1 << 28 && inputs <= 1 << 28, "a weight needs a positive shape");
-  require(stored != Format::Int8 && (format == stored || format == Format::Int8), "cannot convert between formats");
-  const Shape shape = kShapes[int(format)];
-  const size_t source_share = kShapes[int(stored)].bytes(), row_bytes = inputs * source_share / kGroup;
-  require(source.size() == outputs * row_bytes, "the weight's bytes do not match its shape");
-  require(bias.empty() || int(bias.size()) == outputs, "the bias does not match the weight's outputs");
+Weight pack_weight(Device& device, const Source& source, Format format, std::span<const float> bias) {
+  const size_t row_bytes = check_source(source);
+  require(format == source.format || device.kernels.matmul[int(format)].quantize, "cannot convert between formats");
+  require(bias.empty() || int(bias.size()) == source.outputs, "the bias does not match the weight's outputs");
 
-  const int columns = device.kernels.panel_columns;
-  Weight weight{format, outputs, inputs, columns, size_t(shape.bytes()) * columns, nullptr, {bias.begin(), bias.end()}};
+  Weight weight{format, source.outputs, source.inputs, device.kernels.panel_columns};
+  with_format(format, [&]<Format F> {
+    weight.block_bytes = size_t{Traits<F>::kShareBytes} * weight.panel_columns;
+    weight.outer_bytes = Traits<F>::kOuter ? size_t(weight.groups() / kOuterGroups) * 4 * weight.panel_columns : 0;
+  });
   weight.data = device.arena.take(weight.bytes());
-  if (!bias.empty()) weight.bias.resize(round_up(outputs, kGroup));
-
-  device.pool.run(weight.panels(), [&](int panel, int) {
-    for (int group = 0; group < weight.groups(); ++group) {
-      std::byte* target = weight.block(panel, group);
-      const size_t at = group * source_share;
-      for (int column = 0; column < std::min(columns, outputs - panel * columns); ++column) {
-        const std::byte* row = source.data() + size_t(panel * columns + column) * row_bytes;
-        std::byte own[kLargestShare];
-        const std::byte* share = row + at;
-        if (at + source_share > row_bytes) {
-          std::fill(std::copy(share, row + row_bytes, own), own + source_share, std::byte{0});
-          share = own;
-        }
-        if (format != stored) {
-          float values[kGroup];
-          decode(stored, share, values);
-          quantize_int8(values, own);
-          share = own;
-        }
-        scatter(shape, share, target, column, columns);
-      }
-    }
+  weight.bias.assign(bias.begin(), bias.end());
+  if (!bias.empty()) weight.bias.resize(round_up(source.outputs, kGroup));
+  with_format(source.format, [&]<Format F> {
+    device.pool.run(weight.panels(),
+                    [&](int panel, int) { pack_panel<F>(device.kernels, source, row_bytes, weight, panel); });
   });
   return weight;
 }
 
+Matrix decode(const Source& source) {
+  const size_t row_bytes = check_source(source);
+  Matrix out(source.outputs, source.inputs);
+  with_format(source.format, [&]<Format F> {
+    Share share;
+    for (int r = 0; r < out.rows(); ++r) {
+      for (int group = 0; group < out.stride() / kGroup; ++group) {
+        read_share<F>(source.bytes.data() + r * row_bytes, row_bytes, group, share);
+        decode_share<F>(share, out.row(r) + group * kGroup);
+      }
+    }
+  });
+  return out;
+}
+
 Matrix embed(const Weight& weight, std::span<const int> ids) {
   Matrix out(int(ids.size()), weight.inputs);
-  for (int r = 0; r < out.rows(); ++r) {
-    for (int group = 0; group < weight.groups(); ++group) {
-      std::byte share[kLargestShare];
-      gather(weight, ids[r], group, share);
-      decode(weight.format, share, out.row(r) + group * kGroup);
+  with_format(weight.format, [&]<Format F> {
+    Share share;
+    for (int r = 0; r < out.rows(); ++r) {
+      for (int group = 0; group < weight.groups(); ++group) {
+        gather<F>(weight, ids[r], group, share);
+        decode_share<F>(share, out.row(r) + group * kGroup);
+      }
     }
-  }
+  });
   return out;
 }
 
@@ -141,14 +146,15 @@ Weight subset(const Weight& weight, std::span<const int> ids) {
   const auto buffer = std::make_shared<Buffer>();  // Not from the arena: a request's own subset is short-lived.
   part.data = {buffer, buffer->reserve(part.bytes())};
   std::memset(part.data.get(), 0, part.bytes());
-  const int columns = weight.panel_columns;
-  for (int r = 0; r < part.outputs; ++r) {
-    for (int group = 0; group < weight.groups(); ++group) {
-      std::byte share[kLargestShare];
-      gather(weight, ids[r], group, share);
-      scatter(kShapes[int(weight.format)], share, part.block(r / columns, group), r % columns, columns);
+  with_format(weight.format, [&]<Format F> {
+    Share share;
+    for (int r = 0; r < part.outputs; ++r) {
+      for (int group = 0; group < weight.groups(); ++group) {
+        gather<F>(weight, ids[r], group, share);
+        Place<F>(part, r / part.panel_columns, group).put(r % part.panel_columns, share);
+      }
     }
-  }
+  });
   return part;
 }
 

@@ -52,7 +52,7 @@ def test_fused_matmuls_match_numpy(ops, kernels, stored, format, outputs, inputs
         assert np.array_equal(ops.to_numpy(ops.embed(weight, range(outputs))), values)
     else:
         found = ops.to_numpy(ops.embed(weight, range(outputs)))
-        assert relative_error(found, values) < 0.01
+        assert relative_error(found, values) < {"int8": 0.01, "int4": 0.1}[format]
         values, other_values = found, ops.to_numpy(ops.embed(other, range(outputs)))
     norm = ops.rms_norm(stored(scale), 1e-5)
     normed = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * scale

@@ -1,44 +1,87 @@
 // Turns a row of activations into the form that a matmul reads.
 #pragma once
 
-INLINE void encode_bfloats(const float* values, std::byte* out) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-    const Words bits = load<Words>(values + i);
-    store(out + 2 * i, __builtin_convertvector((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, Halves));
-  }
-}
+// Each encoding has a `Group`, and fills one from kGroup values.
+struct AsFloats {
+  using Group = float[kGroup];
+  static INLINE void fill(const float* values, Group& out) { __builtin_memcpy(out, values, sizeof out); }
+};
 
-// With `Paired`, two neighbours times two unsigned 8-bit weights cannot saturate a 16-bit sum: each is at most 127,
-// and their sum at most 128 after rounding. That costs under half a bit, and saves moving signs in the inner loop.
-template <bool Paired>
-INLINE void encode_bytes(const float* values, ByteGroup* out) {
-  Floats peaks{};
-  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-    const Floats value = load<Floats>(values + i);
-    peaks = larger(peaks, magnitude(value));
-    if constexpr (Paired) peaks = larger(peaks, magnitude(value + exchange<1>(value)));
-  }
-  const float peak = max_lane(peaks), inverse = peak > 1e-30f ? 127.0f / peak : 0.0f;
-  int32_t levels[kGroup];
-  Words sums{};
-  UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-    const Ints level = round_to_ints(load<Floats>(values + i) * inverse);
-    store(levels + i, level);
-    sums += (Words)level;
-  }
-  for (int i = 0; i < kGroup; ++i) out->values[i] = int8_t(levels[i]);
-  out->scale = peak / 127.0f;
-  out->total = out->scale * float(int32_t(sum_lanes(sums)));
-}
-
-void encode(Encoding encoding, const float* row, int groups, std::byte* out, size_t group_stride) {
-  for (int group = 0; group < groups; ++group, row += kGroup, out += group_stride) {
-    switch (encoding) {
-      case Encoding::F32: __builtin_memcpy(out, row, kGroup * sizeof(float)); break;
-      case Encoding::BF16: encode_bfloats(row, out); break;
-      case Encoding::Bytes: encode_bytes<false>(row, reinterpret_cast<ByteGroup*>(out)); break;
-      case Encoding::PairedBytes: encode_bytes<true>(row, reinterpret_cast<ByteGroup*>(out)); break;
+struct AsBFloats {
+  using Group = uint16_t[kGroup];
+  static INLINE void fill(const float* values, Group& out) {
+    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const Words bits = load<Words>(values + i);
+      store(out + i, __builtin_convertvector((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, Halves));
     }
+  }
+};
+
+// Lane i ends with the sum of all lanes that feed the same 16-bit sum of a narrow dot product.
+template <int Distance = kLanes / 2, class V>
+INLINE V sum_by_half(V values) {
+  if constexpr (Distance < 4) {
+    return values + exchange<1>(values);
+  } else {
+    return sum_by_half<Distance / 2>(values + exchange<Distance>(values));
+  }
+}
+
+// Signed bytes, with a scale for each of `Spans` equal parts of the group. A sum of products that begins at a span's
+// `start` comes out as if `Centre` had been taken from each weight. `total` is the sum of its values, times `Factor`.
+//
+// Narrow sums have 16 bits. They may wrap on the way, but a pair of products must not saturate, and the end result must
+// fit. Fewer than eight bits of weight ensure that. With eight, the scale does: two neighbours sum to at most 128, and
+// the magnitudes behind one sum to at most 255. A scale for every 16 values wins back the precision that this costs.
+template <int Spans, int Centre, int Factor>
+struct AsBytes {
+  static constexpr int kSize = kGroup / Spans;
+  struct Group {
+    int8_t values[kGroup];
+    struct {
+      float scale, total;
+      uint32_t start;
+    } spans[Spans];
+  };
+
+  static INLINE float find_peak(const float* values) {
+    Floats peaks{}, masses{};
+    UNROLL for (int i = 0; i < kSize; i += kLanes) {
+      const Floats value = load<Floats>(values + i);
+      peaks = larger(peaks, magnitude(value));
+      if constexpr (Dot::kNarrow && Centre == 128) {
+        peaks = larger(peaks, magnitude(value + exchange<1>(value)));
+        masses += magnitude(value);
+      }
+    }
+    // Rounding adds up to a half to each of eight magnitudes.
+    if constexpr (Dot::kNarrow && Centre == 128) peaks = larger(peaks, sum_by_half(masses) * (127.0f / 251));
+    return max_lane(peaks);
+  }
+
+  static INLINE void fill(const float* values, Group& out) {
+    int32_t levels[kGroup];
+    UNROLL for (int span = 0; span < Spans; ++span) {
+      const float peak = find_peak(values + span * kSize), inverse = peak > 1e-30f ? 127.0f / peak : 0.0f;
+      Words sums{};
+      UNROLL for (int i = span * kSize; i < (span + 1) * kSize; i += kLanes) {
+        const Ints level = round_to_ints(load<Floats>(values + i) * inverse);
+        store(levels + i, level);
+        sums += (Words)level;
+      }
+      sums = sum_by_half(sums);
+      const uint32_t low = sums[0], high = sums[2], minus = uint32_t(-Centre);
+      const float scale = peak * (1.0f / 127);
+      out.spans[span] = {scale, scale * float(int32_t(low + high)) * Factor,
+                         Dot::kNarrow ? (minus * low & 0xffff) | minus * high << 16 : minus * (low + high)};
+    }
+    for (int i = 0; i < kGroup; ++i) out.values[i] = int8_t(levels[i]);
+  }
+};
+
+template <class Encoding>
+void encode(const float* row, int groups, std::byte* out, size_t group_stride) {
+  for (int group = 0; group < groups; ++group, row += kGroup, out += group_stride) {
+    Encoding::fill(row, *reinterpret_cast<typename Encoding::Group*>(out));
   }
 }

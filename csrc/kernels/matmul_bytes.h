@@ -1,46 +1,91 @@
 // Matmul over quantized weights, on integer dot products.
 #pragma once
 
-struct Int8Kernel {
-  static constexpr int kRows = kByteRows;
-  static constexpr Encoding kEncoding = Dot::kNarrow ? Encoding::PairedBytes : Encoding::Bytes;
+template <Format F>
+struct ByteKernel {
+  using T = Traits<F>;
+  static constexpr int kRows = kByteRows, kBits = T::kBits, kProducts = 4;
+  static constexpr size_t kBlockBytes = T::kShareBytes * kPanel;
+  static constexpr bool kOffset = T::kScaling == Scaling::Affine || T::kScaling == Scaling::Nested;
+  static constexpr int kSpans = T::kScaling == Scaling::Split || (Dot::kNarrow && kBits == 8) ? 2 : 1;
+  // Four-bit sums fit without centring, so their middle is taken off later, for free.
+  static constexpr int kCentre = kBits == 4 || (Dot::kSigned && kBits == 8) ? 0 : T::kMiddle;
+  static constexpr bool kLateCentre = kBits == 4 && !kOffset;
+  using Encoding = AsBytes<kSpans, kCentre, kLateCentre ? -T::kMiddle : 1>;
 
-  template <class D>
-  static INLINE Words add_quad(Words sums, Words weights, Words inputs) {
-    if constexpr (D::kNarrow) {
-      return sums + D::widen(D::add(Words{}, weights, inputs));
-    } else {
-      return D::add(sums, D::kSigned ? weights ^ 0x80808080u : weights, inputs);
+  static INLINE Words multiply_add(Words sums, Words x) { return Dot::add(sums, x, x); }
+
+  static INLINE Words read_quad(const std::byte* block, int quad, int c) {
+    const auto unit = [&](int index) { return load<Words>(block + (index * kPanelVectors + c) * kVectorBytes); };
+    if constexpr (kBits == 8) return Dot::kSigned ? unit(quad) ^ 0x80808080u : unit(quad);
+    constexpr int high = kBits - 4;
+    const Words low = unit(quad % 4) >> quad / 4 * 4 & 0x0f0f0f0fu;
+    if constexpr (high == 0) return low;
+    const Words bits = unit(4 + quad * high / 8);
+    const int at = quad * high % 8;
+    return low | ((at < 4 ? bits << (4 - at) : bits >> (at - 4)) & ((1u << high) - 1) * 0x10101010u);
+  }
+
+  struct Scales {
+    Floats scale, offset;
+  };
+
+  static INLINE Scales read_scales(const std::byte* block, const std::byte* outer, int span, int c) {
+    const std::byte* first = block + 4 * T::kUnits * kPanel + c * sizeof(Halves);
+    if constexpr (T::kOuter) {
+      outer += c * sizeof(Halves);
+      const Words bytes = load_shorts(first);
+      if constexpr (T::kScaling == Scaling::Split) {
+        return {load_half(outer) * to_floats((Ints)(bytes << (24 - 8 * span)) >> 24), Floats{}};
+      }
+      return {load_half(outer) * to_floats((Ints)(bytes & 255u)),
+              -(load_half(outer + 2 * kPanel) * to_floats((Ints)(bytes >> 8)))};
     }
+    return {load_half(first), kOffset ? load_half(first + 2 * kPanel) : Floats{}};
   }
 
   template <int Rows>
   static void run(const Tile& tile) {
-    Floats sums[Rows * kPanelVectors] = {};
-    const auto* inputs = reinterpret_cast<const ByteGroup*>(tile.inputs);
+    constexpr int quads = kGroup / 4 / kSpans;
+    Floats sums[Rows * kPanelVectors] = {}, early[Rows * kPanelVectors];
+    const auto* inputs = reinterpret_cast<const typename Encoding::Group*>(tile.inputs);
     for (int group = 0; group < tile.groups; ++group, inputs += Rows) {
-      const std::byte* block = find_block(tile, group, (kGroup + 2) * kPanel);
+      const std::byte *block = find_block(tile, group, kBlockBytes),
+                      *outer = tile.outer + unsigned(group) / kOuterGroups * 4 * kPanel;
       prefetch_share(tile, group);
-      Words dots[Rows][kPanelVectors];
-      UNROLL for (int quad = 0; quad < kGroup / 4; ++quad) {
-        Words weights[kPanelVectors];
-        UNROLL for (int c = 0; c < kPanelVectors; ++c) {
-          weights[c] = load<Words>(block + (quad * kPanelVectors + c) * kVectorBytes);
-        }
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const Words input = splat(load<uint32_t>(inputs[r].values + 4 * quad));
-          UNROLL for (int c = 0; c < kPanelVectors; ++c) {
-            dots[r][c] = add_quad<Dot>(quad ? dots[r][c] : Words{}, weights[c], input);
-            pin(dots[r][c]);
+      if constexpr (T::kOuter) __builtin_prefetch(outer + 512);
+      UNROLL for (int span = 0; span < kSpans; ++span) {
+        Words dots[Rows][kPanelVectors];
+        UNROLL for (int quad = span * quads; quad < (span + 1) * quads; ++quad) {
+          Words weights[kPanelVectors];
+          UNROLL for (int c = 0; c < kPanelVectors; ++c)
+            weights[c] = read_quad(block, quad, c);
+          UNROLL for (int r = 0; r < Rows; ++r) {
+            const Words input = broadcast(inputs[r].values + 4 * quad);
+            UNROLL for (int c = 0; c < kPanelVectors; ++c) {
+              if (quad % quads == 0) dots[r][c] = kCentre ? broadcast(&inputs[r].spans[span].start) : Words{};
+              dots[r][c] = Dot::add(dots[r][c], weights[c], input);
+              pin(dots[r][c]);
+            }
           }
+          forget_loads();
         }
-      }
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats zero = splat(inputs[r].total) * (Dot::kSigned ? 0.0f : -128.0f);
         UNROLL for (int c = 0; c < kPanelVectors; ++c) {
-          const Floats scale = load_half(block + kGroup * kPanel + c * kVectorBytes / 2);
-          Floats& sum = sums[r * kPanelVectors + c];
-          sum = fma(fma(to_floats((Ints)dots[r][c]), splat(inputs[r].scale), zero), scale, sum);
+          auto [scale, offset] = read_scales(block, outer, span, c);
+          if constexpr (kOffset && kCentre) offset = fma(scale, splat(float(kCentre)), offset);
+          UNROLL for (int r = 0; r < Rows; ++r) {
+            const auto& input = inputs[r].spans[span];
+            const Floats dot = to_floats((Ints)Dot::widen(dots[r][c])), step = splat(input.scale);
+            Floats &sum = sums[r * kPanelVectors + c], &held = early[r * kPanelVectors + c];
+            if constexpr (kSpans == 2 && !T::kOuter) {  // Both spans have the same scale.
+              span ? sum = fma(fma(dot, step, held), scale, sum) : held = dot * step;
+            } else if constexpr (kOffset) {
+              sum = fma(dot * step, scale, fma(splat(input.total), offset, sum));
+            } else {
+              sum = fma(kLateCentre ? fma(dot, step, splat(input.total)) : dot * step, scale, sum);
+            }
+          }
+          forget_loads();
         }
       }
     }

@@ -27,8 +27,11 @@ struct ReadBF16 {
 template <class Reader>
 struct Widening {
   static constexpr int kRows = kFloatRows;
-  static constexpr Encoding kEncoding = Encoding::F32;
+  using Encoding = AsFloats;
   static constexpr size_t kPairBytes = Reader::kPairBytes, kInputBytes = 4;
+  static constexpr int kProducts = 1;
+
+  static INLINE Words multiply_add(Words sums, Words x) { return (Words)fma((Floats)x, (Floats)x, (Floats)sums); }
 
   template <int Rows>
   static INLINE void add_pair(Floats (&sums)[Rows][kPanelVectors], const std::byte* pair, const std::byte* inputs) {
@@ -41,7 +44,7 @@ struct Widening {
         UNROLL for (int c = 0; c < kPanelVectors; ++c)
           sums[r][c] = fma(weights[c], input, sums[r][c]);
       }
-      asm("" ::: "memory");  // Read a pair again for its second half: a full tile has no register to keep it in.
+      forget_loads();
     }
   }
 };
@@ -49,8 +52,11 @@ struct Widening {
 #ifdef DRAFTTREE_BF16
 struct BFloatPairs {
   static constexpr int kRows = kFloatRows;
-  static constexpr Encoding kEncoding = Encoding::BF16;
+  using Encoding = AsBFloats;
   static constexpr size_t kPairBytes = ReadBF16::kPairBytes, kInputBytes = 2;
+  static constexpr int kProducts = 2;
+
+  static INLINE Words multiply_add(Words sums, Words x) { return (Words)dot_bfloats((Floats)sums, x, x); }
 
   template <int Rows>
   static INLINE void add_pair(Floats (&sums)[Rows][kPanelVectors], const std::byte* pair, const std::byte* inputs) {

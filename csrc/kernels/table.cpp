@@ -29,6 +29,7 @@ namespace {
 #include "tile.h"
 #include "matmul_float.h"
 #include "matmul_bytes.h"
+#include "quantize.h"
 #include "product.h"
 // clang-format on
 
@@ -41,8 +42,11 @@ constinit const Kernels DRAFTTREE_ISA = {
     .lanes = kLanes,
     .panel_columns = kPanel,
     .matmul = {matmul_of<FloatKernel<Widening<ReadF32>>>(), matmul_of<FloatKernel<Widening<ReadF16>>>(),
-               matmul_of<FloatKernel<BFloatPairs>>(), matmul_of<Int8Kernel>()},
-    .encode = encode,
+               matmul_of<FloatKernel<BFloatPairs>>(), matmul_of<ByteKernel<Format::Q8_0>>(quantize<Format::Q8_0>),
+               matmul_of<ByteKernel<Format::Q4_0>>(quantize<Format::Q4_0>), matmul_of<ByteKernel<Format::Q4_1>>(),
+               matmul_of<ByteKernel<Format::Q5_0>>(), matmul_of<ByteKernel<Format::Q5_1>>(),
+               matmul_of<ByteKernel<Format::Q4_K>>(), matmul_of<ByteKernel<Format::Q5_K>>(),
+               matmul_of<ByteKernel<Format::Q6_K>>()},
     .rms_norm = rms_norm,
     .rotate = rotate,
     .to_half = to_halves,

@@ -13,6 +13,9 @@ INLINE void pin([[maybe_unused]] V& value) {
 #endif
 }
 
+// Makes the compiler read weights again for their other half: a full tile has no register to keep them in.
+INLINE void forget_loads() { asm("" ::: "memory"); }
+
 INLINE const std::byte* find_block(const Tile& tile, size_t group, size_t block_bytes) {
   const size_t block = tile.first_block + group;
   return tile.weights + block % kStreams * tile.stream_bytes + block / kStreams * block_bytes;
@@ -54,6 +57,25 @@ void run_tile(const Tile& tile) {
 }
 
 template <class Kernel>
-constexpr Matmul matmul_of() {
-  return {run_tile<Kernel>, Kernel::kRows, Kernel::kEncoding};
+double exercise(int rounds) {
+  constexpr int chains = 12;
+  Words sums[chains], factor = splat(uint32_t(rounds) | 0x30003000u);
+  UNROLL for (int i = 0; i < chains; ++i) sums[i] = splat(uint32_t(i) << 26);
+  for (int round = 0; round < rounds; ++round) {
+    UNROLL for (int i = 0; i < chains; ++i) {
+      pin(factor);
+      sums[i] = Kernel::multiply_add(sums[i], factor);
+      pin(sums[i]);
+    }
+  }
+  UNROLL for (int i = 0; i < chains; ++i) factor ^= sums[i];
+  [[maybe_unused]] volatile uint32_t used = sum_lanes(factor);
+  return double(rounds) * chains * kLanes * Kernel::kProducts;
+}
+
+template <class Kernel>
+constexpr Matmul matmul_of(decltype(Matmul::quantize) quantize = nullptr) {
+  using Encoding = typename Kernel::Encoding;
+  return {run_tile<Kernel>, Kernel::kRows,   encode<Encoding>, sizeof(typename Encoding::Group),
+          quantize,         exercise<Kernel>};
 }

@@ -1,13 +1,16 @@
 // Primitives for AVX2 with FMA and F16C: 16 registers of 8 lanes.
 #pragma once
 
-constexpr int kLanes = 8, kPanelVectors = 2, kFloatRows = 6, kByteRows = 4;
+constexpr int kLanes = 8, kPanelVectors = 2, kFloatRows = 6, kByteRows = 6;
 #include "vector.h"
 
 #define DRAFTTREE_VECTOR_REGISTER "x"
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+// As a float, because Zen then needs no vector unit for it.
+INLINE Words broadcast(const void* source) { return (Words)_mm256_set1_ps(load<float>(source)); }
+INLINE Words load_shorts(const void* source) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(source)); }
 INLINE Floats load_half(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 INLINE void store_half(uint16_t* target, Floats values) { store(target, _mm256_cvtps_ph(values, 0)); }
 

@@ -9,9 +9,11 @@ constexpr int kLanes = 16, kPanelVectors = 2, kFloatRows = 12, kByteRows = 6;
 #endif
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+INLINE Words broadcast(const void* source) { return splat(load<uint32_t>(source)); }
 INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 
-#ifdef DRAFTTREE_EMULATE  // SIMDe 0.7 lacks these two conversions.
+#ifdef DRAFTTREE_EMULATE  // SIMDe 0.7 lacks these conversions.
+INLINE Words load_shorts(const void* source) { return __builtin_convertvector(load<Halves>(source), Words); }
 INLINE Floats load_half(const void* source) {
   Floats values;
   for (int i = 0; i < kLanes; ++i) values[i] = from_half(load<uint16_t>(static_cast<const char*>(source) + 2 * i));
@@ -21,6 +23,9 @@ INLINE void store_half(uint16_t* target, Floats values) {
   for (int i = 0; i < kLanes; ++i) target[i] = to_half(values[i]);
 }
 #else
+INLINE Words load_shorts(const void* source) {
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source));
+}
 INLINE Floats load_half(const void* source) { return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(source)); }
 INLINE void store_half(uint16_t* target, Floats values) { store(target, _mm512_maskz_cvtps_ph(0xffff, values, 0)); }
 #endif
@@ -37,6 +42,7 @@ struct Dot {
   static INLINE Words add(Words sums, Words weights, Words inputs) {
     return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
   }
+  static INLINE Words widen(Words sums) { return sums; }
 };
 #else
 struct Dot {

@@ -9,7 +9,9 @@ constexpr int kLanes = 4, kPanelVectors = 4, kFloatRows = 6, kByteRows = 4;
 INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
+INLINE Words broadcast(const void* source) { return splat(load<uint32_t>(source)); }
 INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
+INLINE Words load_shorts(const void* source) { return (Words)vmovl_u16(load<uint16x4_t>(source)); }
 INLINE Floats load_half(const void* source) { return (Floats)vcvt_f32_f16(load<float16x4_t>(source)); }
 INLINE void store_half(uint16_t* target, Floats values) { store(target, vcvt_f16_f32((float32x4_t)values)); }
 
@@ -25,4 +27,5 @@ struct Dot {
     return (Words)vpadalq_s16((int32x4_t)sums, pairs);
 #endif
   }
+  static INLINE Words widen(Words sums) { return sums; }
 };

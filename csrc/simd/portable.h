@@ -5,11 +5,13 @@ constexpr int kLanes = 4, kPanelVectors = 2, kFloatRows = 4, kByteRows = 2;
 #include "vector.h"
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Words broadcast(const void* source) { return splat(load<uint32_t>(source)); }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
+INLINE Words load_shorts(const void* source) { return __builtin_convertvector(load<Halves>(source), Words); }
+
 INLINE Floats load_half(const void* source) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-  const Words bits = __builtin_convertvector(load<Halves>(source), Words), size = bits & 0x7fffu;
+  const Words bits = load_shorts(source), size = bits & 0x7fffu;
   const Words normal = (size << 13) + (112u << 23), tiny = (Words)(to_floats((Ints)size) * 0x1p-24f);
   const Words value = size < 0x400u ? tiny : size < 0x7c00u ? normal : normal | 0x7f800000u;
   return (Floats)(value | (bits & 0x8000u) << 16);
@@ -27,4 +29,5 @@ struct Dot {
     }
     return sums;
   }
+  static INLINE Words widen(Words sums) { return sums; }
 };

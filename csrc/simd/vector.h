@@ -2,13 +2,14 @@
 //
 // A set's own header defines kLanes and then includes this one. It adds:
 //   kPanelVectors, kFloatRows, kByteRows   the register tile
-//   fma, load_half, store_half, any        the primitives that C++ operators cannot express
+//   fma, any, load_shorts, load_half...    the primitives that C++ operators express badly or not at all
 //   Dot                                    sums of byte products, four to a lane
 #pragma once
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")

@@ -21,11 +21,11 @@ from drafttree.formats.prompts import read_corpus
 from drafttree.models import load_model, open_checkpoint
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
-from drafttree.models.partners import usual_partner
+from drafttree.models.partners import find_partner
 from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation, check_choice, check_integer
 from drafttree.sampling.sampler import Sampler
 from drafttree.text.stream import TextStream
-from drafttree.text.tokenizer import read_tokenizer
+from drafttree.text.tokenizer import load_tokenizer
 from drafttree.trace import write_trace
 
 Location = str | os.PathLike[str]
@@ -37,9 +37,9 @@ class LLM:
     """A target model with its drafter. It may be used from several threads, whose requests then share passes.
 
     Args:
-        model: A hub name or a folder.
+        model: A hub name, a folder, a GGUF file, or "owner/repository:file.gguf".
         draft: The same for the draft model; "auto" for the model's usual partner, if it has one; None for none.
-        weights: "auto" keeps the checkpoint's values exactly; "int8" quantizes the target.
+        weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.
         backend: "native", "torch", or "auto": torch if it can use CUDA, else native.
         device: "auto", "cpu", or a torch device such as "cuda" or "mps".
         threads: None uses the physical cores that the process may use.
@@ -68,7 +68,7 @@ class LLM:
         self._ops = ops = open_backend(backend, device, threads)
         check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
         checkpoint = open_checkpoint(model, revision)
-        self._tokenizer = read_tokenizer(checkpoint.folder)
+        self._tokenizer = load_tokenizer(checkpoint)
         self._defaults = read_defaults(checkpoint, self._tokenizer.end_token)
         target = load_model(checkpoint, ops, None if weights == "auto" else weights)
         self._draft_name, draft_model = self._load_draft(checkpoint, draft)
@@ -102,12 +102,12 @@ class LLM:
         return Knowledge(size, draft_model, tokenizer, self._defaults.end_tokens, calibrated, texts)
 
     def _load_draft(self, target: Checkpoint, draft: Location | None) -> tuple[str | None, Model | None]:
-        name = usual_partner(target.name) if draft == "auto" else draft
+        name = find_partner(target) if draft == "auto" else draft
         if name is None:
             return None, None
         try:
             checkpoint = open_checkpoint(name)
-            if difference := self._tokenizer.difference(read_tokenizer(checkpoint.folder)):
+            if difference := self._tokenizer.difference(load_tokenizer(checkpoint)):
                 raise DrafttreeError(
                     f"The drafter {name} has another tokenizer than {target.name} ({difference}); "
                     "use a drafter of the same family."

@@ -11,10 +11,10 @@ import drafttree.backends._native as _native
 from drafttree.backends.machine import free_memory_bytes, usable_cores
 from drafttree.backends.ops import Cache, Ids, Layout, Matrix, Norm, Row, Rule, Span, Weight
 from drafttree.errors import DrafttreeError
-from drafttree.formats.tensors import StoredTensor
+from drafttree.formats.tensors import BLOCKS, StoredTensor
 
 KERNELS_VARIABLE = "DRAFTTREE_KERNELS"
-BITS_PER_WEIGHT = {"int8": 8.5}
+QUANTIZED = {"int8": "q8_0", "int4": "q4_0"}
 
 
 def choose_kernels() -> str:
@@ -31,8 +31,23 @@ def choose_kernels() -> str:
     return names[-1]
 
 
+def decode(tensor: StoredTensor) -> NDArray[np.float32]:
+    """The values of a matrix of any type."""
+    return np.asarray(_native.decode((tensor.raw(), tensor.dtype, *tensor.shape)).numpy())
+
+
+def _bytes_as(dtype: str, count: int) -> int:
+    values, size = BLOCKS[dtype]
+    return count * size // values
+
+
+def _held_as(tensor: StoredTensor, format: str | None) -> str:
+    """A tensor that is as small already keeps its values."""
+    return min(tensor.dtype, QUANTIZED[format] if format else tensor.dtype, key=lambda dtype: _bytes_as(dtype, 256))
+
+
 class NativeOps:
-    formats = tuple(BITS_PER_WEIGHT)
+    formats = tuple(QUANTIZED)
 
     def __init__(self, threads: int | None = None) -> None:
         kernels, threads = choose_kernels(), threads or usable_cores()
@@ -43,15 +58,19 @@ class NativeOps:
         """Bytes per second."""
         return float(self._device.read_bandwidth(size_bytes))
 
+    def multiply_rate(self, weight: Weight) -> float:
+        """Multiply-adds per second, of the instruction that this weight's matmul uses, with nothing else to do."""
+        return float(self._device.multiply_rate(weight))
+
     def free_bytes(self) -> int:
         return free_memory_bytes()
 
     def weight_bytes(self, tensor: StoredTensor, format: str | None) -> int:
-        return int(tensor.count * BITS_PER_WEIGHT[format] / 8) if format else tensor.size_bytes
+        return _bytes_as(_held_as(tensor, format), tensor.count)
 
     def weight(self, tensor: StoredTensor, format: str | None, bias: StoredTensor | None = None) -> Weight:
         biases = bias.floats().tolist() if bias else []
-        return self._device.pack(tensor.raw(), tensor.dtype, *tensor.shape, format or tensor.dtype, biases)
+        return self._device.pack((tensor.raw(), tensor.dtype, *tensor.shape), _held_as(tensor, format), biases)
 
     def rms_norm(self, weight: StoredTensor, epsilon: float) -> Norm:
         return _native.Norm(weight.floats(), epsilon)

@@ -1,15 +1,22 @@
-"""Compares methods with plain decoding, prompt by prompt."""
+"""Compares methods, and other engines' servers, with plain decoding, prompt by prompt."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from drafttree.bench import report_header
-from drafttree.formats.prompts import Entry
+from drafttree.bench.prompts import encode
+from drafttree.bench.remote import Server
+from drafttree.formats.prompts import Entry, as_chat
 from drafttree.llm import LLM
 from drafttree.params import Result, SamplingParams, Speculation, Stats, check_choice, parse_setting
 
 WARM_UP = "Here is a short list of everyday kitchen tools, and what each of them is for:"
+SEEN_FROM_OUTSIDE = (
+    *("tokens_per_second", "decode_speedup", "request_speedup", "prefill_tokens_per_second", "same_text", "prompts"),
+    *("prompt_tokens", "decode_tokens", "prefill_seconds", "decode_seconds"),
+)
 
 
 def parse_methods(text: str, settings: Speculation) -> dict[str, Speculation]:
@@ -48,6 +55,7 @@ def summarize(results: Sequence[Result], plain: Sequence[Result]) -> dict[str, A
         "nodes_per_pass": _ratio(own.drafted_tokens, own.decode_passes),
         "prefill_tokens_per_second": _ratio(own.prompt_tokens, own.prefill_seconds),
         "same_tokens": sum(ours.token_ids == theirs.token_ids for ours, theirs in zip(results, plain, strict=True)),
+        "same_text": sum(ours.text.strip() == theirs.text.strip() for ours, theirs in zip(results, plain, strict=True)),
         "prompts": len(results),
         **dataclasses.asdict(own),
     }
@@ -61,29 +69,52 @@ def warm_up(llm: LLM, speculations: Iterable[Speculation], tokens: int = 8) -> N
 
 def compare(
     llm: LLM,
-    entries: Sequence[Entry],
+    entries: list[Entry],
+    template: dict[str, Any] | None,
     params: SamplingParams,
     contenders: dict[str, Speculation],
+    servers: Sequence[Server],
     advance: Callable[[], None],
 ) -> dict[str, Any]:
+    encoded, filled = encode(llm, entries, template), llm._defaults.fill(params)
+    remote = {server.url: server for server in servers}
     warm_up(llm, contenders.values())
-    labels = list(contenders)
+    for server in servers:
+        server.generate(WARM_UP, dataclasses.replace(filled, max_tokens=8, min_tokens=0))
+    labels = [*contenders, *remote]
     results: dict[str, list[Result]] = {label: [] for label in labels}
-    for index, entry in enumerate(entries):
+    for index, (entry, own) in enumerate(zip(entries, encoded, strict=True)):
         first = index % len(labels)  # Nobody always goes first.
         for label in labels[first:] + labels[:first]:
             llm.reset()
-            results[label].append(llm.generate(entry.prompt, params, contenders[label]))
+            if label in remote:
+                result = remote[label].generate(
+                    as_chat(entry.prompt) if llm.has_chat_template else entry.prompt, filled
+                )
+            else:
+                result = llm.generate(own.prompt, params, contenders[label])
+            results[label].append(result)
             advance()
+    for url in remote:
+        counts = [total(results[label]).prompt_tokens for label in ("plain", url)]
+        if counts[0] != counts[1]:
+            warnings.warn(
+                f"{url} read {counts[1]} prompt tokens, and we read {counts[0]}. It may cache prompts, or have another "
+                "model or template.",
+                stacklevel=2,
+            )
 
     def table(indices: Sequence[int]) -> dict[str, Any]:
         picked = {label: [runs[index] for index in indices] for label, runs in results.items()}
-        return {label: summarize(runs, picked["plain"]) for label, runs in picked.items()}
+        rows = {label: summarize(runs, picked["plain"]) for label, runs in picked.items()}
+        return rows | {url: {key: rows[url][key] for key in SEEN_FROM_OUTSIDE} for url in remote}
 
     categories = dict.fromkeys(entry.category for entry in entries if entry.category)
+    overall = table(range(len(entries)))
     return {
         **report_header(llm, "methods"),
         "params": dataclasses.asdict(params),
-        "methods": table(range(len(entries))),
+        "methods": {label: overall[label] for label in contenders},
+        "servers": {url: overall[url] for url in remote},
         "categories": {name: table([i for i, e in enumerate(entries) if e.category == name]) for name in categories},
     }

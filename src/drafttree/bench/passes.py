@@ -1,4 +1,4 @@
-"""The cost of one target pass by its number of rows, beside the machine's read bandwidth."""
+"""The cost of one target pass by its number of rows, beside the machine's limits of memory and arithmetic."""
 
 import statistics
 import time
@@ -28,17 +28,26 @@ def _time_pass(model: Model, rows: int) -> float:
 def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
     model, header = llm._engine.target, report_header(llm, "kernels")
     times: dict[int, list[float]] = {rows: [] for rows in ROWS}
-    bandwidths = []
+    bandwidths, rates = [], []
     for _ in range(SWEEPS):
         if isinstance(model.ops, NativeOps):
             bandwidths.append(model.ops.read_bandwidth(min(BANDWIDTH_BYTES, max(1 << 20, model.ops.free_bytes() // 2))))
+            rates.append(model.ops.multiply_rate(model.head))
         for rows, seconds in times.items():
             seconds.append(_time_pass(model, rows))
         advance()
     medians = {rows: statistics.median(seconds) for rows, seconds in times.items()}
+    bandwidth, rate = (statistics.median(values) if values else None for values in (bandwidths, rates))
+
+    def limit(rows: int) -> float | None:
+        return max(model.pass_bytes / bandwidth, rows * model.pass_weights / rate) if bandwidth and rate else None
+
     return {
         **header,
         "weight_bytes": model.pass_bytes,
-        "read_bytes_per_second": statistics.median(bandwidths) if bandwidths else None,
-        "passes": [{"rows": rows, "seconds": seconds} for rows, seconds in medians.items()],
+        "read_bytes_per_second": bandwidth,
+        "multiply_adds_per_second": rate,
+        "passes": [
+            {"rows": rows, "seconds": seconds, "limit_seconds": limit(rows)} for rows, seconds in medians.items()
+        ],
     }

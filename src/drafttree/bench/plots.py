@@ -30,3 +30,19 @@ def plot_study(report: dict[str, Any], path: Path) -> None:
     figure.axes[0].legend()
     figure.suptitle(f"Temperature {report['params']['temperature']:g}, {report['prompts']} prompts, 95% intervals")
     figure.savefig(path, dpi=90)
+
+
+def plot_passes(reports: dict[str, dict[str, Any]], path: Path) -> None:
+    """One panel for each titled report."""
+    figure = Figure(figsize=(max(6, 3.2 * len(reports)), 3.4), layout="constrained")
+    for index, (title, report) in enumerate(reports.items(), 1):
+        axes, passes = figure.add_subplot(1, len(reports), index), report["passes"]
+        rows = [row["rows"] for row in passes]
+        axes.plot(rows, [1e3 * row["seconds"] for row in passes], marker="o", markersize=4, label="A whole pass")
+        if report["read_bytes_per_second"]:
+            axes.plot(rows, [1e3 * row["limit_seconds"] for row in passes], "--", label="The hardware's limit")
+        axes.set(title=title, xlabel="Rows", xlim=(0, None), ylim=(0, None))
+        axes.grid(alpha=0.25)
+    figure.axes[0].set_ylabel("Milliseconds")
+    figure.axes[0].legend()
+    figure.savefig(path, dpi=90)

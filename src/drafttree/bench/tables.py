@@ -8,14 +8,19 @@ from rich.console import Console
 from rich.table import Table
 
 
-def print_table(report: dict[str, Any], headers: Sequence[str], rows: Iterable[Sequence[str]], footer: str) -> None:
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.columns[0].overflow = "fold"
     for column in table.columns[1:]:
         column.justify = "right"
     for row in rows:
         table.add_row(*row)
-    print(f"{report['engine']}\n{report['processor']}")
     Console(markup=False).print(table)
+
+
+def print_table(report: dict[str, Any], headers: Sequence[str], rows: Iterable[Sequence[str]], footer: str) -> None:
+    print(f"{report['engine']}\n{report['processor']}")
+    _table(headers, rows)
     print(footer)
 
 
@@ -41,6 +46,43 @@ def print_methods(report: dict[str, Any]) -> None:
         rows,
         f"Prefill {prefill:.0f} tokens/s. Peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB.",
     )
+    if report["servers"]:
+        _print_servers(report)
+
+
+def _print_servers(report: dict[str, Any]) -> None:
+    def against(ours: dict[str, Any], theirs: dict[str, Any], key: str) -> str:
+        return f"{ours[key] / theirs[key]:.2f}x" if theirs[key] else ""
+
+    methods = report["methods"]
+    headers = ["server", "tokens/s", *(f"{label}\nagainst it" for label in methods)]
+    rows = [
+        [
+            url,
+            f"{row['tokens_per_second']:.1f}",
+            *(against(ours, row, "tokens_per_second") for ours in methods.values()),
+            f"{row['prefill_tokens_per_second']:.0f}",
+            against(methods["plain"], row, "prefill_tokens_per_second"),
+            f"{row['same_text']}/{row['prompts']}",
+        ]
+        for url, row in report["servers"].items()
+    ]
+    _table([*headers, "prefill\ntokens/s", "our prefill\nagainst it", "our\ntext"], rows)
+
+
+def print_quality(report: dict[str, Any]) -> None:
+    rows = [
+        [
+            name,
+            f"{row['weight_bytes'] / 1e9:.2f}",
+            f"{row['kl_divergence']:.5f} ({row['kl_standard_error']:.5f})",
+            f"{row['top_1_agreement']:.1%}",
+        ]
+        for name, row in report["versions"].items()
+    ]
+    positions = next(iter(report["versions"].values()))["positions"]
+    footer = f"Means over {positions} tokens of the original's answers. In brackets: standard errors."
+    print_table(report, ["weights", "GB", "KL divergence", "same top token"], rows, footer)
 
 
 def print_passes(report: dict[str, Any]) -> None:
@@ -52,13 +94,15 @@ def print_passes(report: dict[str, Any]) -> None:
             f"{row['seconds'] / one:.2f}x",
             f"{size / row['seconds'] / 1e9:.1f}",
             f"{size / row['seconds'] / bandwidth:.0%}" if bandwidth else "",
+            f"{row['limit_seconds'] / row['seconds']:.0%}" if bandwidth else "",
         ]
         for row in report["passes"]
     ]
     footer = f"A pass reads {size / 1e9:.2f} GB of weights."
     if bandwidth:
-        footer += f" This machine reads {bandwidth / 1e9:.1f} GB/s."
-    print_table(report, ["rows", "ms", "of one row", "GB/s", "of bandwidth"], rows, footer)
+        footer += f" This machine reads {bandwidth / 1e9:.1f} GB/s"
+        footer += f" and does {report['multiply_adds_per_second'] / 1e9:.0f}G multiply-adds a second."
+    print_table(report, ["rows", "ms", "of one row", "GB/s", "of bandwidth", "of the limit"], rows, footer)
 
 
 def print_study(report: dict[str, Any]) -> None:

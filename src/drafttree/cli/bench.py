@@ -1,6 +1,8 @@
 """`drafttree bench`."""
 
+import importlib.util
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +11,7 @@ from typer import Option
 from drafttree.cli.options import (
     Load,
     model_flags,
+    parse_object,
     sampling_flags,
     speculation_flags,
     template_flags,
@@ -18,6 +21,15 @@ from drafttree.cli.options import (
 from drafttree.cli.output import note, progress
 from drafttree.errors import DrafttreeError
 from drafttree.params import SamplingParams, Speculation
+
+
+def _check_plot(path: Path, kernels: bool) -> None:
+    if not kernels:
+        raise DrafttreeError("--plot draws the cost of passes; add --kernels, or leave it out.")
+    if path.suffix.lower() != ".png" or path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise DrafttreeError(f"Cannot write the plot to {path}; name a .png file in a folder that exists.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise DrafttreeError("--plot needs matplotlib; install it with `pip install '.[plot]'` in the checkout.")
 
 
 @with_groups(load=model_flags, params=sampling_flags, speculation=speculation_flags, template=template_flags)
@@ -32,6 +44,15 @@ def bench(
     ] = None,
     every: Annotated[int, Option(min=1, help="Use only every Nth prompt.")] = 1,
     max_chars: Annotated[int, Option(min=0, help="Cut the middle out of longer prompts; 0 keeps all.")] = 1200,
+    against: Annotated[
+        list[str] | None, Option(help="The URL of an OpenAI-compatible server to compare with. May be repeated.")
+    ] = None,
+    against_fields: Annotated[str | None, Option(help="JSON, added to each request to those servers.")] = None,
+    against_key: Annotated[str | None, Option(envvar="DRAFTTREE_AGAINST_KEY", help="Their API key.")] = None,
+    quality: Annotated[
+        str | None, Option(help="Measure what versions of the model lose instead: 'int8,int4,model.gguf'.")
+    ] = None,
+    plot: Annotated[Path | None, Option(help="With --kernels: a PNG file to draw the costs in.")] = None,
     kernels: Annotated[bool, Option("--kernels", help="Time one pass by its number of rows instead.")] = False,
     study: Annotated[str | None, Option(help="Rerun one of RSD's experiments: 'length' or 'budget'.")] = None,
     output: Annotated[Path, Option(help="The study's folder. A study that is there already resumes.")] = Path("study"),
@@ -43,15 +64,29 @@ def bench(
     """
     from drafttree.bench import methods as comparison
     from drafttree.bench import passes, prompts, studies, tables
+    from drafttree.bench import quality as losses
+    from drafttree.bench.remote import Server
 
-    if sum(map(bool, (methods, kernels, study))) > 1:
-        raise DrafttreeError("--methods, --kernels and --study are different benchmarks; give one of them.")
+    if sum(map(bool, (methods or against, kernels, study, quality))) > 1:
+        raise DrafttreeError(
+            "--methods (with --against), --kernels, --study and --quality are different benchmarks; give one of them."
+        )
+    if plot:
+        _check_plot(plot, kernels)
     params = with_defaults(params, temperature=1.0 if study else 0.0, seed=0, max_tokens=96)
     entries = prompts.load_prompts(input, every, max_chars)
     if kernels:
         llm, show = load(), tables.print_passes
         with progress("Timing passes", passes.SWEEPS) as advance:
             report = passes.time_passes(llm, advance)
+        if plot:
+            from drafttree.bench.plots import plot_passes
+
+            plot_passes({report["processor"]: report}, plot)
+    elif quality:
+        versions, show = list(dict.fromkeys(map(str.strip, quality.split(",")))), tables.print_quality
+        with progress("Measuring", len(entries) * (1 + len(versions))) as advance:
+            report = losses.measure(load, versions, entries, template, params, advance)
     elif study:
         settings = studies.design(study, speculation)
         llm, show = load(), tables.print_study
@@ -60,9 +95,12 @@ def bench(
         note(f"The results are in {output}.")
     else:
         contenders = comparison.parse_methods(methods or speculation.method, speculation)
+        fields = parse_object("--against-fields", against_fields, '{"cache_prompt": false}') or {}
+        fields = {"chat_template_kwargs": template, **fields} if template else fields
+        servers = [Server(url, against_key, fields).connect() for url in dict.fromkeys(against or ())]
         llm, show = load(), tables.print_methods
-        with progress("Measuring", len(entries) * len(contenders)) as advance:
-            report = comparison.compare(llm, prompts.encode(llm, entries, template), params, contenders, advance)
+        with progress("Measuring", len(entries) * (len(contenders) + len(servers))) as advance:
+            report = comparison.compare(llm, entries, template, params, contenders, servers, advance)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -65,9 +65,11 @@ _speculation = functools.partial(Option, rich_help_panel="Speculation")
 
 
 def model_flags(
-    model: Annotated[str, _model(help="A hub name or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str, _model(help="A hub name, a folder, a GGUF file, or owner/repository:file.gguf.")
+    ] = DEFAULT_MODEL,
     draft: Annotated[str, _model(help="The draft model; 'auto' for the usual partner; 'none' for none.")] = "auto",
-    weights: Annotated[str, _model(help="'auto' keeps the checkpoint's values; 'int8' quantizes them.")] = "auto",
+    weights: Annotated[str, _model(help="'auto' keeps the model's values; or 'int8', 'int4'.")] = "auto",
     backend: Annotated[str, _model(help="'auto', 'native' or 'torch'.")] = "auto",
     device: Annotated[str, _model(help="'auto', 'cpu', 'cuda' or 'mps'.")] = "auto",
     threads: Annotated[int | None, _model(help="By default, the usable physical cores.")] = None,

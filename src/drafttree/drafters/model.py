@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 from drafttree.drafters.draft import Draft
 from drafttree.drafters.trim import Shortlist
@@ -12,6 +13,8 @@ from drafttree.models.base import Feed, Model, State, chain, split_rows
 from drafttree.tree import ROOT
 
 CHUNK_TOKENS = 192
+OPENING_SHARE = 16  # This fraction of a window goes to the start of the text: attention needs its first tokens.
+SLACK = 3  # A window grows to this many times its size before it is cut again, which takes a new prefill.
 
 
 @dataclass(eq=False)
@@ -21,6 +24,20 @@ class Follower:
     state: State
     shortlist: Shortlist | None
     places: dict[int, int] = field(default_factory=dict)  # Where each scored node lies among the tentative ones.
+    skipped: int = 0  # Tokens that it left out after the text's opening.
+
+    @property
+    def position(self) -> int:
+        """In the text, of the first token that it has yet to read."""
+        return self.state.length + self.skipped
+
+
+class View(NamedTuple):
+    """What the drafter will have of a text, once it has caught up."""
+
+    length: int
+    backlog: int  # Tokens to read before the last.
+    restarts: bool = False
 
 
 class DraftModel:
@@ -33,21 +50,37 @@ class DraftModel:
     def free(self, follower: Follower) -> None:
         self.model.free(follower.state)
 
-    def catch_up(self, follower: Follower, draft: Draft) -> float:
-        """Reads the prompt, and returns how long that took. A short backlog rides along with the root."""
-        state, sampler = follower.state, draft.sampler
-        start = time.perf_counter()
-        self._read(state, sampler.tokens, sampler.prompt_length)
-        prefill_seconds = time.perf_counter() - start
-        if len(sampler.tokens) - state.length > CHUNK_TOKENS:
-            self._read(state, sampler.tokens, len(sampler.tokens) - 1)
+    def view(self, follower: Follower | None, length: int, window: int | None) -> View:
+        """With a window, it skips the middle of a text that is far ahead of it, or has grown too long."""
+        position, skipped = (follower.position, follower.skipped) if follower else (0, 0)
+        if window:
+            limit = min(SLACK * window, self.model.max_context * 7 // 8)
+            window = min(window, max(2, limit // 2))
+            if length - position > window or length - skipped > max(window, limit):
+                return View(window, window - 1, restarts=True)
+        return View(length - skipped, length - 1 - position)
+
+    def catch_up(self, follower: Follower, draft: Draft, window: int | None) -> float:
+        """Returns the seconds that it spent on the prompt. A short backlog rides along with the root."""
+        text, start = draft.sampler.tokens, time.perf_counter()
+        view = self.view(follower, len(text), window)
+        unread = follower.position < draft.sampler.prompt_length
+        if view.restarts:
+            self.free(follower)
+            follower.state, follower.skipped = self.model.open(), 0
+            self._read(follower, text, view.length // OPENING_SHARE)
+            follower.skipped = len(text) - view.length
+        self._read(follower, text, draft.sampler.prompt_length)
+        prefill_seconds = time.perf_counter() - start if unread else 0.0
+        if len(text) - follower.position > CHUNK_TOKENS:
+            self._read(follower, text, len(text) - 1)
         return prefill_seconds
 
-    def _read(self, state: State, text: Sequence[int], end: int) -> None:
-        while state.length < end:
-            tokens = self._known(text[state.length : min(end, state.length + CHUNK_TOKENS)])
-            self.model.hidden([Feed(state, tokens, chain(len(tokens)), 0)])
-            self.model.commit(state, range(len(tokens)))
+    def _read(self, follower: Follower, text: Sequence[int], end: int) -> None:
+        while follower.position < end:
+            tokens = self._known(text[follower.position : min(end, follower.position + CHUNK_TOKENS)])
+            self.model.hidden([Feed(follower.state, tokens, chain(len(tokens)), 0)])
+            self.model.commit(follower.state, range(len(tokens)))
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target's vocabulary may be padded further than ours. Any stand-in will do: it only affects guesses."""
@@ -55,7 +88,7 @@ class DraftModel:
 
     def _feed(self, follower: Follower, draft: Draft, nodes: Sequence[int]) -> Feed:
         state, tree = follower.state, draft.tree
-        backlog = draft.sampler.tokens[state.length : -1] if nodes[0] == ROOT else []
+        backlog = draft.sampler.tokens[follower.position : -1] if nodes[0] == ROOT else []
         parents = [*chain(len(backlog)), *tree.pack(nodes, follower.places, len(state.parents) + len(backlog))]
         return Feed(state, self._known(backlog + [tree.tokens[node] for node in nodes]), parents, len(nodes))
 

@@ -4,7 +4,9 @@ If a second yields `rate` tokens in the long run, a piece of work is worth doing
 than its seconds would yield otherwise. That one price decides both the drafter's passes and the nodes to verify.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from drafttree.drafters.draft import Draft
@@ -16,16 +18,24 @@ MEMORY = 0.97  # Per step, of the speed-up that sets the price.
 PERSISTENCE = 0.75
 
 
+@dataclass
+class Record:
+    """Recent tokens and time, both relative to plain steps."""
+
+    tokens: float = 1.0
+    time: float = 1.0
+
+
 class Prices:
     """The market of one step. While trees grow, each request assumes that the others want as much as it does."""
 
     def __init__(
-        self, target: PassCost, drafter: PassCost | None, requests: int, context: float, speedup: float
+        self, controller: "Controller", record: Record, requests: int, context: float, draft_context: float
     ) -> None:
-        self._target, self._drafter = target, drafter
-        self.requests, self.context = requests, context
+        self._target, self._drafter = controller.target, controller.drafter
+        self.record, self.requests, self.context, self._draft_context = record, requests, context, draft_context
         self.plain_seconds = self.verify_seconds(0)
-        self.rate = speedup * requests / self.plain_seconds
+        self.rate = max(1.0, record.tokens / record.time) * requests / self.plain_seconds
         self._node_prices: list[float] = []
 
     def verify_seconds(self, nodes: int) -> float:
@@ -42,21 +52,18 @@ class Prices:
 
     def pass_price(self, rows: int) -> float:
         assert self._drafter
-        return self.rate * self._drafter.seconds(rows * self.requests, self.requests, self.context) / self.requests
+        seconds = self._drafter.seconds(rows * self.requests, self.requests, self._draft_context)
+        return self.rate * seconds / self.requests
 
 
 class Controller:
     def __init__(self, target: PassCost, drafter: PassCost | None) -> None:
         self.target, self.drafter = target, drafter
-        # By kind of batch: recent tokens and time, both relative to plain steps.
-        self._totals: dict[Hashable, tuple[float, float]] = {}
-        self._kind: Hashable = None  # Of the step under way.
+        self._records: defaultdict[Hashable, Record] = defaultdict(Record)
 
-    def prices(self, requests: int, context: float, drafters: Hashable = None) -> Prices:
+    def prices(self, requests: int, context: float, drafters: Hashable = None, draft_context: float = 0.0) -> Prices:
         """Batches of about the same size, with the same `drafters`, are expected to gain as much as before."""
-        self._kind = requests.bit_length(), drafters
-        tokens, time = self._totals.setdefault(self._kind, (1.0, 1.0))
-        return Prices(self.target, self.drafter, requests, context, max(1.0, tokens / time))
+        return Prices(self, self._records[requests.bit_length(), drafters], requests, context, draft_context)
 
     def choose(self, prices: Prices, drafts: Sequence[Draft], draft_seconds: float) -> list[list[int]]:
         """The nodes of each draft to verify. Fixed trees go whole; the others' nodes compete by their chances."""
@@ -76,9 +83,7 @@ class Controller:
             counts[index] += 1
 
         if not fixed and any(draft.market for draft in drafts):
-            tokens, time = self._totals[self._kind]
-            self._totals[self._kind] = (
-                MEMORY * tokens + 1 + gains[taken] / prices.requests,
-                MEMORY * time + seconds[taken] / prices.plain_seconds,
-            )
+            record = prices.record
+            record.tokens = MEMORY * record.tokens + 1 + gains[taken] / prices.requests
+            record.time = MEMORY * record.time + seconds[taken] / prices.plain_seconds
         return [sorted(offer[:count]) for offer, count in zip(offers, counts, strict=True)]

@@ -18,6 +18,7 @@ from drafttree.sampling import verify
 
 VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
 WIDTH = 6  # Of best-first trees: the nodes scored per pass, and the children given to each.
+WINDOW = 1024  # Of auto's draft model. Retrieval still sees the whole text.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Method:
     sources: Sequence[Source] = ()  # Told what the target says.
     odds: Odds | None = None  # If set, the controller sizes each tree, within the budget and the depth.
     shortlist: Shortlist | None = None
+    window: int | None = None  # The tokens of a long text that the draft model reads; None for all.
     verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens.
 
 
@@ -38,7 +40,9 @@ def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
     sources = [*knowledge.retrieval(settings.min_match or 1, share), knowledge.ngrams(with_own_text=False)]
     if knowledge.draft_model and settings.draft_model is not False:
         policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=knowledge.odds)
-        return Method(policy, budget, depth, sources, knowledge.odds, knowledge.shortlist(settings.trim is None))
+        return Method(
+            policy, budget, depth, sources, knowledge.odds, knowledge.shortlist(settings.trim is None), WINDOW
+        )
     sources, odds = [*sources, knowledge.recycling(share)], knowledge.odds_without_drafter
     return Method(partial(best_first.grow_lookup, sources=sources, odds=odds), budget, depth, sources, odds)
 

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from drafttree.drafters.draft import Draft, Growth
-from drafttree.drafters.model import DraftModel
+from drafttree.drafters.model import DraftModel, View
 from drafttree.engine.controller import Controller, Prices
 from drafttree.engine.request import Request
 from drafttree.sampling.verify import Scored
 from drafttree.tree import ROOT
+
+LONG_BACKLOG = 64
 
 
 class Proposal(NamedTuple):
@@ -26,49 +28,62 @@ class Speculator:
         if not requests:
             return {}
         start = time.perf_counter()
+        views = [self._view(request) for request in requests]
         context = sum(len(request.tokens) for request in requests) / len(requests)
-        prices = self.controller.prices(len(requests), context, frozenset(r.method.odds for r in requests))
-        drafts = [self._begin(request, prices) for request in requests]
+        draft_context = sum(view.length for view in views) / len(requests)
+        kinds = frozenset(request.method.odds for request in requests)
+        prices = self.controller.prices(len(requests), context, kinds, draft_context)
+        drafts = [self._begin(request, view, prices) for request, view in zip(requests, views, strict=True)]
         growing = [
             (request, draft, request.method.policy(draft))
             for request, draft in zip(requests, drafts, strict=True)
             if request.method.policy and draft.depth > 0
         ]
-        prefill_seconds = self._grow(growing, context)
+        prefill_seconds, reading_seconds = self._grow(growing, draft_context)
 
         seconds = time.perf_counter() - start - prefill_seconds
-        chosen = self.controller.choose(prices, drafts, seconds)
+        chosen = self.controller.choose(prices, drafts, seconds - reading_seconds)
         for request, draft, nodes in zip(requests, drafts, chosen, strict=True):
             request.stats.draft_seconds += seconds if request.method.policy else 0.0
             request.stats.draft_passes += draft.passes
             request.stats.drafted_tokens += len(nodes)
         return {r: Proposal(draft, [ROOT, *nodes]) for r, draft, nodes in zip(requests, drafts, chosen, strict=True)}
 
-    def _begin(self, request: Request, prices: Prices) -> Draft:
-        method, length = request.method, len(request.tokens)
-        depth = min(method.depth, request.max_length - length - 1)  # The target adds one token of its own.
-        reach = self.drafter.model.max_context - length + 1 if self.drafter else 0
+    def _view(self, request: Request) -> View:
+        if not self.drafter:
+            return View(0, 0)
+        return self.drafter.view(request.follower, len(request.tokens), request.method.window)
+
+    def _begin(self, request: Request, view: View, prices: Prices) -> Draft:
+        method, remaining = request.method, request.max_length - len(request.tokens)
+        reach = self.drafter.model.max_context - view.length + 1 if self.drafter else 0
+        if reach and method.odds and view.backlog > LONG_BACKLOG and prices.pass_price(view.backlog) > remaining:
+            reach = 0  # The request would be over in the time that the drafter takes to read it.
+        depth = min(method.depth, remaining - 1)  # The target adds one token of its own.
         draft = Draft(request.sampler, method.budget, depth, reach, prices if method.odds else None)
-        draft.backlog = length - 1 - (request.follower.state.length if request.follower else 0)
+        draft.backlog = view.backlog
         return draft
 
-    def _grow(self, growing: list[tuple[Request, Draft, Growth]], context: float) -> float:
-        """Serves the policies until all are done. Returns the seconds that the drafter spent on prompts."""
-        prefill_seconds = 0.0
+    def _grow(self, growing: list[tuple[Request, Draft, Growth]], context: float) -> tuple[float, float]:
+        """Serves the policies until all are done. Returns the drafter's seconds on prompts, and on other old text."""
+        prefill_seconds = reading_seconds = 0.0
         rows, start = 0, 0.0
         while True:
             asking = [(job, nodes) for job in growing if (nodes := next(job[2], None))]
             if rows and self.controller.drafter:  # A pass's cost includes what its policies do with the logits.
                 self.controller.drafter.observe(rows, len(growing), context, time.perf_counter() - start)
             if not asking:
-                return prefill_seconds
+                return prefill_seconds, reading_seconds
             assert self.drafter
             growing, jobs = [job for job, _ in asking], []
             for (request, draft, _), nodes in asking:
                 follower = request.follower = request.follower or self.drafter.open(request.method.shortlist)
-                seconds = 0.0 if draft.passes else self.drafter.catch_up(follower, draft)
-                request.draft_prefill_seconds += seconds
-                prefill_seconds += seconds
+                if not draft.passes:
+                    start = time.perf_counter()
+                    seconds = self.drafter.catch_up(follower, draft, request.method.window)
+                    request.draft_prefill_seconds += seconds
+                    prefill_seconds += seconds
+                    reading_seconds += time.perf_counter() - start - seconds
                 jobs.append((follower, draft, nodes))
             start = time.perf_counter()
             rows = self.drafter.score(jobs)

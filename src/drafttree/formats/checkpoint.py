@@ -1,4 +1,4 @@
-"""A checkpoint's configs and tensors. Only JSON and safetensors are read: never pickles, never code."""
+"""A checkpoint's configs and tensors. Only JSON, safetensors and GGUF are read: never pickles, never code."""
 
 import json
 from dataclasses import dataclass
@@ -43,15 +43,34 @@ def weight_files(folder: Path) -> list[str]:
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer as a GGUF file describes it."""
+
+    model: str
+    splitter: str
+    tokens: list[str]
+    kinds: list[int]
+    scores: list[float]
+    merges: list[str]
+    named: dict[str, int]  # Such as "bos" and "eos".
+    adds_start: bool | None  # None leaves it to the kind of tokenizer.
+    adds_space: bool
+    template: str | None
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     name: str
     folder: Path
     config: dict[str, Any]
     generation_config: dict[str, Any]
     tensors: dict[str, StoredTensor]
+    vocabulary: Vocabulary | None = None  # None if the tokenizer's files are in the folder.
 
 
 def read_checkpoint(name: str, folder: Path) -> Checkpoint:
+    if not (folder / "config.json").exists() and (files := sorted(folder.glob("*.gguf"))):
+        raise DrafttreeError(f"{name} is a folder of GGUF files; name one of them, such as {files[0]}.")
     config = read_json(folder / "config.json")
     if not any(folder.glob("*.safetensors")):
         raise DrafttreeError(

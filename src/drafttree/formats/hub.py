@@ -1,5 +1,6 @@
 """Finds a model on disk, downloading it if need be."""
 
+import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -7,41 +8,58 @@ from typing import Any
 
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.checkpoint import INDEX_FILE, read_json, weight_files
+from drafttree.formats.gguf import shard_names
 
 REQUIRED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 OPTIONAL_FILES = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja", INDEX_FILE]
 
 
 def locate(name: str, revision: str | None, check_config: Callable[[dict[str, Any]], object]) -> Path:
-    """The folder of a local or hub model. `check_config` may refuse a hub model before its weights are fetched.
+    """The folder or GGUF file of a model. `check_config` may refuse a hub model before its weights are fetched.
 
     A model that is wholly in the cache is used without asking the hub, unless a revision is named.
     """
     path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
+    if os.path.isdir(path) or os.path.isfile(path):
         return path
-    if os.path.exists(path):
-        raise DrafttreeError(f"{name} is a file; give the folder that holds config.json and the weights.")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise DrafttreeError(f"There is no folder {name}; give a model's folder, or a hub name such as owner/model.")
-    if revision is None and (folder := _cached(name)):
+    repository, _, file = name.partition(":")
+    if name.startswith((".", "/", "~")) or repository.count("/") > 1 or repository.lower().endswith(".gguf"):
+        raise DrafttreeError(
+            f"There is no folder or file {name}; give a model's folder, a GGUF file, or a hub name such as owner/model."
+        )
+    if file:
+        return _locate_file(repository, file, revision)
+    folder = None if revision else _cached(name, "config.json")
+    if folder and all((folder / file).exists() for file in REQUIRED_FILES + weight_files(folder)):
         return folder
     folder = _download(name, revision, REQUIRED_FILES + OPTIONAL_FILES)
+    if "gguf" in name.lower() and not (folder / "tokenizer.json").exists():
+        raise DrafttreeError(f"{name} holds GGUF files; name one of them, as in {name}:FILE.gguf.")
     check_config(read_json(folder / "config.json"))
     return _download(name, revision, weight_files(folder))
 
 
-def _cached(name: str) -> Path | None:
+def _locate_file(repository: str, file: str, revision: str | None) -> Path:
+    if not file.lower().endswith(".gguf") or file.startswith("/") or ".." in Path(file).parts:
+        raise DrafttreeError(f"{file!r} is not the name of a GGUF file; give it in full, as in {repository}:FILE.gguf.")
+    parts = shard_names(file)
+    folder = None if revision else _cached(repository, file)
+    if not folder or not all((folder / part).exists() for part in parts):
+        folder = _download(repository, revision, [glob.escape(part) for part in parts])
+    if not (folder / file).exists():
+        raise DrafttreeError(f"{repository} has no file {file}; check its name on the model's page.")
+    return folder / file
+
+
+def _cached(name: str, file: str) -> Path | None:
+    """The folder of the cached snapshot that has this file."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, "config.json")
+        found = try_to_load_from_cache(name, file)
     except ValueError:  # Not a valid name; the download will say so.
         return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    return folder if all((folder / file).exists() for file in REQUIRED_FILES + weight_files(folder)) else None
+    return Path(found).parents[len(Path(file).parts) - 1] if isinstance(found, str) else None
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:

@@ -14,6 +14,13 @@ from drafttree.errors import DrafttreeError, first_line
 
 FLOAT_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
+# Each type that we can compute with, as (values, bytes) of its smallest block. The quantized ones are GGUF's.
+BLOCKS: dict[str, tuple[int, int]] = {
+    **{name: (1, np.dtype(kind).itemsize) for name, kind in FLOAT_TYPES.items()},
+    **{"q8_0": (32, 34), "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24)},
+    **{"q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210)},
+}
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -22,6 +29,8 @@ class StoredTensor:
     size_bytes: int
     dtype: str
     shape: tuple[int, ...]
+    # If set, the size of a head whose rotary pairs lie side by side. `raw` parts them, as transformers has them.
+    paired_rows: int = 0
 
     @property
     def count(self) -> int:
@@ -29,9 +38,16 @@ class StoredTensor:
 
     def raw(self) -> NDArray[np.uint8]:
         """Maps just this tensor, so that loading never holds more than one tensor of the file in memory."""
-        return np.memmap(self.path, np.uint8, "r", self.offset, self.size_bytes)
+        raw = np.memmap(self.path, np.uint8, "r", self.offset, self.size_bytes)
+        if self.paired_rows:
+            return raw.reshape(-1, self.paired_rows // 2, 2, self.size_bytes // self.shape[0]).swapaxes(1, 2).ravel()
+        return raw
 
     def floats(self) -> NDArray[np.float32]:
+        if self.dtype not in FLOAT_TYPES:
+            raise DrafttreeError(
+                f"{self.path} stores a vector as {self.dtype}; use a file with float norms and biases."
+            )
         return np.array(self.raw().view(FLOAT_TYPES[self.dtype]), np.float32).reshape(self.shape)
 
 

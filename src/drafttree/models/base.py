@@ -38,7 +38,8 @@ class Model(Protocol):
     head: Weight
     vocab_size: int
     max_context: int
-    pass_bytes: int  # The weights that one pass reads.
+    pass_weights: int  # The weights that one pass reads...
+    pass_bytes: int  # ...and their size.
     token_bytes: int  # The cache that one token takes.
 
     def open(self) -> State: ...

@@ -144,4 +144,8 @@ def _frequencies(raw: dict[str, Any], head_size: int) -> tuple[float, ...]:
         turns = original_context * frequencies / (2 * math.pi)
         kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
         frequencies *= kept + (1 - kept) / factor
+    if (divisors := raw.get("rope_divisors")) is not None:
+        if not isinstance(divisors, list) or len(divisors) != len(frequencies):
+            _refuse("rope_freqs", divisors, [f"{len(frequencies)} numbers"])
+        frequencies /= np.array([check_number("A RoPE divisor", divisor, 1e-3, 1e15) for divisor in divisors])
     return tuple(frequencies.tolist())

@@ -56,6 +56,7 @@ class Llama:
         self.norm = loader.norm("model.norm", config.hidden_size, config.epsilon)
         loader.finish()
         self.pass_bytes = loader.loaded_bytes - (0 if self.head is self.embedding else embedding_bytes)
+        self.pass_weights = sum(tensor.count for tensor in checkpoint.tensors.values()) - embedding.count * bool(head)
         self._layer_bytes = (self.pass_bytes - embedding_bytes) / len(self.layers)
         self._probed_layers = 0
 
@@ -73,9 +74,11 @@ class Llama:
         for feed in feeds:
             tokens += feed.tokens
             scored += range(len(tokens) - feed.scored, len(tokens))
-        return self.ops.take(self._run(self.layers, tokens, spans), scored)
+        return self._run(self.layers, tokens, spans, scored)
 
-    def _run(self, layers: Sequence[Layer], tokens: Sequence[int], spans: Sequence[Span]) -> Matrix:
+    def _run(
+        self, layers: Sequence[Layer], tokens: Sequence[int], spans: Sequence[Span], kept: Sequence[int]
+    ) -> Matrix:
         ops, store, scale = self.ops, self.cache.store, self.config.head_size**-0.5
         layout = ops.layout(spans)
         rotation = ops.rotation(layout, self.config.frequencies)
@@ -83,6 +86,8 @@ class Llama:
         for layer in layers:
             q, k, v = ops.linears(x, layer.qkv, layer.attention_norm)
             mixed = ops.attend(q, k, v, rotation, store, layout, layer.index, scale, layer.window, *layer.head_norms)
+            if layer is layers[-1] and len(kept) < len(tokens):  # The other rows have left their keys and values.
+                x, mixed = ops.take(x, kept), ops.take(mixed, kept)
             x = ops.linear(mixed, layer.output, residual=x)
             x = ops.linear(ops.gated(x, layer.gate, layer.up, layer.mlp_norm), layer.down, residual=x)
         return x
@@ -108,7 +113,7 @@ class Llama:
         page = self.cache.extend(state, [-1]).pages  # One page stands in for the whole context.
         span = Span(page * pages_for(context + rows), context, list(chain(rows)), rows)
         start = time.perf_counter()
-        self.ops.to_numpy(self._run(layers, [0] * rows, [span]))
+        self.ops.to_numpy(self._run(layers, [0] * rows, [span], range(rows)))
         seconds = time.perf_counter() - start
         self.free(state)
         return seconds * self.pass_bytes / (count * self._layer_bytes)

@@ -3,6 +3,8 @@
 import re
 from pathlib import PurePath
 
+from drafttree.formats.checkpoint import Checkpoint
+
 # A pattern for the target's name, and its partner. Mistral publishes no small model with its tokenizer.
 PARTNERS = [
     (r"smollm2-(360m|1\.7b)", "HuggingFaceTB/SmolLM2-135M{instruct}"),
@@ -15,6 +17,14 @@ PARTNERS = [
     (r"qwen3-(1\.7|4|8|14|32)b", "Qwen/Qwen3-0.6B{base}"),
 ]
 
+# GGUF files are often renamed. By model type and tokenizer: the smallest target that has a partner, and its weights.
+RELATIVES = {
+    ("llama", "smollm"): ("smollm2-360m", 3e8),
+    ("llama", "llama-bpe"): ("llama-3.2-3b", 3e9),
+    ("qwen2", "qwen2"): ("qwen2.5-1.5b", 1.4e9),
+    ("qwen3", "qwen2"): ("qwen3-1.7b", 1.6e9),
+}
+
 
 def usual_partner(model: str) -> str | None:
     """Goes by the last part of a hub name or path."""
@@ -23,3 +33,13 @@ def usual_partner(model: str) -> str | None:
         if re.search(pattern, name):
             return partner.format(instruct="-Instruct" * ("instruct" in name), base="-Base" * ("base" in name))
     return None
+
+
+def find_partner(target: Checkpoint) -> str | None:
+    partner, vocabulary = usual_partner(target.name), target.vocabulary
+    if partner or not vocabulary:
+        return partner
+    relative, weights = RELATIVES.get((target.config["model_type"], vocabulary.splitter), ("", 0))
+    if sum(tensor.count for tensor in target.tensors.values()) < weights:
+        return None
+    return usual_partner(relative + ("-instruct" if vocabulary.template else "-base"))

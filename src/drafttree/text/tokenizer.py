@@ -9,8 +9,9 @@ from typing import Any
 import tokenizers
 
 from drafttree.errors import DrafttreeError, first_line
-from drafttree.formats.checkpoint import read_json, read_text
+from drafttree.formats.checkpoint import Checkpoint, read_json, read_text
 from drafttree.text.template import ChatTemplate
+from drafttree.text.vocabulary import build_core
 
 
 class Tokenizer:
@@ -57,6 +58,15 @@ class Tokenizer:
             return None
         first = min(differing)
         return f"token {first} is {ours.get(first)!r} in one and {theirs.get(first)!r} in the other"
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    vocabulary = checkpoint.vocabulary
+    if vocabulary is None:
+        return read_tokenizer(checkpoint.folder)
+    roles = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+    special_tokens = {roles[key]: vocabulary.tokens[id] for key, id in vocabulary.named.items() if key in roles}
+    return Tokenizer(build_core(checkpoint, vocabulary), special_tokens, vocabulary.template)
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from drafttree.backends.machine import free_memory_bytes
+from drafttree.backends.native import decode
 from drafttree.backends.ops import Ids, Row, Rule, Span
 from drafttree.backends.torch import sampling
 from drafttree.backends.torch.attention import TorchCache, TorchLayout, rotate
@@ -30,7 +31,7 @@ def _normed(x: Tensor, norm: Norm) -> Tensor:
 
 
 class TorchOps:
-    """Computes in fp32 on the CPU, and in the checkpoint's own type on a GPU."""
+    """Computes in fp32 on the CPU, and in the checkpoint's own type on a GPU. Quantized weights become floats."""
 
     formats: tuple[str, ...] = ()
 
@@ -47,9 +48,11 @@ class TorchOps:
         self.name = f"torch ({self.device})"
 
     def _dtype(self, stored: str) -> torch.dtype:
-        return torch.float32 if self.device.type == "cpu" else DTYPES[stored]
+        return torch.float32 if self.device.type == "cpu" else DTYPES.get(stored, torch.float16)
 
     def _load(self, tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
+        if len(tensor.shape) == 1 or tensor.dtype not in DTYPES:
+            return torch.tensor(tensor.floats() if len(tensor.shape) == 1 else decode(tensor)).to(self.device, dtype)
         values = torch.from_numpy(np.array(tensor.raw())).view(DTYPES[tensor.dtype]).reshape(tensor.shape)
         return values.to(self.device, dtype)
 

@@ -1,0 +1,46 @@
+// Quantizes a block of weights, one column to a lane. No operation is fused, so every instruction set agrees.
+#pragma once
+
+// Tries a few levels for the value of largest magnitude, fits a scale to each outcome, and keeps the closest.
+template <Format F>
+void quantize(const float* values, std::byte* block) {
+  using T = Traits<F>;
+  constexpr float middle = T::kMiddle;
+  constexpr float reaches[] = {middle, middle - 0.5f, middle + 0.5f, middle - 1.0f};
+  for (int c = 0; c < kPanelVectors; ++c) {
+    const auto value = [&](int i) { return load<Floats>(values + i * kPanel + c * kLanes); };
+    const auto level = [&](int i, Floats inverse) {
+      return round_to_ints(smaller(splat(middle - 1), larger(splat(-middle), value(i) * inverse)));
+    };
+    Floats low{}, high{};
+    for (int i = 0; i < kGroup; ++i) low = smaller(low, value(i)), high = larger(high, value(i));
+    const Floats peak = high > -low ? high : low, unit = magnitude(peak) > 1e-30f ? -1.0f / peak : Floats{};
+
+    Floats scale{}, best{};
+    for (float reach : reaches) {
+      Floats products{}, squares{};
+      for (int i = 0; i < kGroup; ++i) {
+        const Floats rounded = to_floats(level(i, unit * reach));
+        products += rounded * value(i);
+        squares += rounded * rounded;
+      }
+      const Floats fitted = products / larger(squares, splat(1.0f)), explained = fitted * products;
+      scale = explained > best ? fitted : scale;
+      best = larger(explained, best);
+    }
+
+    auto* stored = reinterpret_cast<uint16_t*>(block + 4 * T::kUnits * kPanel) + c * kLanes;
+    store_half(stored, smaller(splat(kHalfMax), larger(splat(-kHalfMax), scale)));
+    scale = load_half(stored);
+    const Floats inverse = scale != 0.0f ? 1.0f / scale : Floats{};
+    for (int index = 0; index < T::kUnits; ++index) {
+      Words bits{};
+      UNROLL for (int byte = 0; byte < 4; ++byte) {
+        bits |= (Words)(level(4 * index + byte, inverse) + T::kMiddle) << 8 * byte;
+        if constexpr (T::kBits == 4)
+          bits |= (Words)(level(16 + 4 * index + byte, inverse) + T::kMiddle) << (8 * byte + 4);
+      }
+      store(block + (index * kPanelVectors + c) * kVectorBytes, bits);
+    }
+  }
+}

@@ -1,0 +1,147 @@
+"""The GGUF container: metadata, and where each tensor lies. No size in the file is trusted."""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from drafttree.errors import DrafttreeError, first_line
+from drafttree.formats.tensors import BLOCKS, StoredTensor
+
+# By number. A dash is a number that is no longer in use.
+TENSOR_TYPES = (  # noqa: SIM905
+    "f32 f16 q4_0 q4_1 - - q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq2_xxs iq2_xs iq3_xxs iq1_s iq4_nl iq3_s "
+    "iq2_s iq4_xs i8 i16 i32 i64 f64 iq1_m bf16 q4_0_4_4 q4_0_4_8 q4_0_8_8 tq1_0 tq2_0 - - - mxfp4 nvfp4 q1_0"
+).split()
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+
+# Several times what the largest vocabularies need. They bound the time and memory that a damaged count can cost.
+MOST_HEADER_BYTES, MOST_VALUES, MOST_ENTRIES = 64 << 20, 3_000_000, 1 << 16
+
+SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+
+@dataclass(frozen=True)
+class Gguf:
+    metadata: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+
+def refuse_damaged(path: object, reason: str) -> NoReturn:
+    raise DrafttreeError(f"The GGUF file {path} is truncated or damaged ({reason}); download it again.")
+
+
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data = path, data
+        self._end = min(len(data), MOST_HEADER_BYTES)
+        self._values_left = MOST_VALUES
+        self.position = 0
+
+    def take(self, size: int) -> bytes:
+        start = self.position
+        self.position += size
+        if self.position > self._end:
+            refuse_damaged(self._path, f"its header has no room for the {size} bytes at offset {start}")
+        return self._data[start : self.position]
+
+    def integer(self, size: int = 8) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def count(self, what: str, most: int, size: int = 8) -> int:
+        count = self.integer(size)
+        if count > most:
+            refuse_damaged(self._path, f"it claims {count} {what}")
+        return count
+
+    def string(self) -> str:
+        return self.take(self.integer()).decode(errors="replace")
+
+    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        self._values_left -= count
+        if kind in SCALARS:
+            form = f"<{count}{SCALARS[kind]}"
+            return list(struct.unpack(form, self.take(struct.calcsize(form))))
+        if kind == STRING:
+            return [self.string() for _ in range(count)]
+        if kind != ARRAY or depth > 4:
+            refuse_damaged(self._path, f"a value before offset {self.position} has the type {kind}")
+        return [
+            self.values(self.integer(4), self.count("items in a list", self._values_left), depth + 1)
+            for _ in range(count)
+        ]
+
+
+def _read_header(path: Path, data: mmap.mmap) -> Gguf:
+    header = _Header(path, data)
+    if header.take(4) != b"GGUF":
+        raise DrafttreeError(
+            f"{path} is not a GGUF file; give a .gguf file, or the folder that holds config.json and the weights."
+        )
+    if (version := header.integer(4)) not in (2, 3):
+        raise DrafttreeError(f"{path} has GGUF version {version}; use a little-endian file of version 2 or 3.")
+    tensor_count, key_count = header.count("tensors", MOST_ENTRIES), header.count("keys", MOST_ENTRIES)
+    metadata = {header.string(): header.values(header.integer(4), 1)[0] for _ in range(key_count)}
+    entries = []
+    for _ in range(tensor_count):
+        name = header.take(header.count("bytes in a tensor's name", 1024)).decode(errors="replace")
+        shape = tuple(reversed([header.integer() for _ in range(header.count("dimensions", 4, 4))]))
+        entries.append((name, shape, header.integer(4), header.integer()))
+
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        refuse_damaged(path, f"its alignment is {alignment!r:.80}")
+    start = end = -(-header.position // alignment) * alignment
+    tensors = {}
+    for name, shape, number, offset in sorted(entries, key=lambda entry: entry[3]):
+        dtype = _check_type(path, name, number)
+        values, size = BLOCKS[dtype]
+        if not shape or 0 in shape or shape[-1] % values or name in tensors:
+            refuse_damaged(path, f"the tensor {name!r} has the shape {list(shape)}, or appears twice")
+        if offset % alignment or not end <= start + offset:
+            refuse_damaged(path, f"the tensor {name!r} lies at {offset}, out of line or inside another")
+        tensor = tensors[name] = StoredTensor(path, start + offset, math.prod(shape) // values * size, dtype, shape)
+        end = tensor.offset + tensor.size_bytes
+    if tensors and end > len(data):
+        refuse_damaged(path, f"its tensors need {end} bytes, and it has {len(data)}")
+    return Gguf(metadata, tensors)
+
+
+def _check_type(path: Path, name: str, number: int) -> str:
+    dtype = TENSOR_TYPES[number] if number < len(TENSOR_TYPES) else "-"
+    if dtype not in BLOCKS:
+        raise DrafttreeError(
+            f"{path} stores {name!r} as {dtype.upper().replace('-', f'type {number}')}, which is not supported; "
+            f"use a file with only {', '.join(BLOCKS).upper()}, such as its Q4_K_M or Q8_0 version."
+        )
+    return dtype
+
+
+def _read_file(path: Path) -> Gguf:
+    try:
+        if not path.stat().st_size:
+            refuse_damaged(path, "it is empty")
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _read_header(path, data)
+    except OSError as error:
+        raise DrafttreeError(f"Cannot read {path} ({first_line(error)}); restore it or download it again.") from error
+
+
+def shard_names(name: str) -> list[str]:
+    """All parts of a model that is split over files, from the name of any one."""
+    if not (match := SHARD.fullmatch(name)) or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    return [f"{match[1]}-{part:05}-of-{match[3]}.gguf" for part in range(1, int(match[3]) + 1)]
+
+
+def read_gguf(path: Path) -> Gguf:
+    parts = [_read_file(path.with_name(name)) for name in shard_names(path.name)]
+    if (count := parts[0].metadata.get("split.count") or len(parts)) != len(parts):
+        raise DrafttreeError(
+            f"{path} is one of {count!r:.20} parts; keep them in one folder, named as in model-00001-of-00002.gguf."
+        )
+    return Gguf(parts[0].metadata, {name: tensor for part in parts for name, tensor in part.tensors.items()})

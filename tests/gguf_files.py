@@ -1,0 +1,83 @@
+"""GGUF files for tests, written by the gguf package."""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+from tiny import TEMPLATE, reference_model
+
+Type = gguf.GGMLQuantizationType
+QUANTIZED = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05}  # For whole blocks.
+
+
+def random_blocks(dtype, outputs, inputs, seed=0):
+    """Random bytes, but for the fp16 scales, which are set so that the values are around 0.05."""
+    values, size = gguf.GGML_QUANT_SIZES[Type[dtype.upper()]]
+    random = np.random.default_rng(seed)
+    blocks = random.integers(0, 256, (outputs * inputs // values, size), np.uint8)
+    levels = 2 ** int(dtype[1])
+    scale = 0.15 / levels / {"q4_k": 32, "q5_k": 32, "q6_k": 64}.get(dtype, 1)
+    fields = {0: scale} if dtype.endswith("0") else {-1: scale} if dtype == "q6_k" else {0: scale, 1: scale * levels / 2}
+    for index, size in fields.items():
+        sign = -1 if index == 1 and dtype.endswith("1") else 1
+        blocks.view(np.float16)[:, index] = sign * size * random.uniform(0.5, 1.5, len(blocks))
+    return blocks.reshape(outputs, -1)
+
+
+def _encode(values, dtype, seed):
+    if dtype.endswith("k"):  # The package cannot make these.
+        return random_blocks(dtype, *values.shape, seed)
+    return gguf.quants.quantize(values, Type[dtype.upper()])
+
+
+def write_gguf(folder, path, types=("bf16",), change=None, extra=None, **writer_options):
+    """Converts a tiny checkpoint, whose matrices take `types` by turns. Returns it in transformers, with those values.
+
+    `change` replaces metadata, or with None removes it. `extra` adds tensors.
+    """
+    model = reference_model(folder)
+    config, family = model.config, model.config.model_type
+    writer = gguf.GGUFWriter(path, family, **writer_options)
+    tokens = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    metadata = {
+        f"{family}.block_count": config.num_hidden_layers,
+        f"{family}.context_length": config.max_position_embeddings,
+        f"{family}.embedding_length": config.hidden_size,
+        f"{family}.feed_forward_length": config.intermediate_size,
+        f"{family}.attention.head_count": config.num_attention_heads,
+        f"{family}.attention.head_count_kv": config.num_key_value_heads,
+        f"{family}.attention.key_length": config.head_dim,
+        f"{family}.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        f"{family}.rope.freq_base": float(config.rope_parameters["rope_theta"]),
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": sorted(tokens, key=tokens.get),
+        "tokenizer.ggml.token_type": [3, 3] + [1] * (len(tokens) - 2),
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.chat_template": TEMPLATE,
+    }
+    for key, value in (metadata | (change or {})).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
+    matrices = 0
+    for key, parameter in model.named_parameters():
+        order = np.arange(len(parameter))
+        if family == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
+            order = order.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
+        dtype = types[matrices % len(types)] if parameter.ndim == 2 else "f32"
+        matrices += parameter.ndim == 2
+        data, kind = _encode(parameter.detach().numpy()[order], dtype, matrices), Type[dtype.upper()]
+        parameter.data[order] = torch.tensor(gguf.quants.dequantize(data, kind))
+        writer.add_tensor(names.get_name(key, try_suffixes=(".weight", ".bias")), data, raw_dtype=kind)
+    for name, (data, kind) in (extra or {}).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return model

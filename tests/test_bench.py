@@ -1,0 +1,116 @@
+"""`bench` against a stand-in server, and its measure of quality."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+from gguf_files import write_gguf
+from scipy.special import rel_entr, softmax
+
+from drafttree import LLM, DrafttreeError, SamplingParams
+from drafttree.bench import quality, remote
+from drafttree.bench.remote import Server
+from drafttree.formats.prompts import Entry
+
+USAGE = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 5}}
+ANSWER = [
+    {"choices": [{"delta": {"role": "assistant", "content": None}}]},
+    {"choices": [{"delta": {"content": "one"}}]},
+    {"choices": [{"delta": {"content": " two"}}]},
+    {"choices": [{"delta": {}, "finish_reason": "length"}]},
+    USAGE,
+]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def reply(self, text):
+        self.send_response(200 if self.headers["Authorization"] == "Bearer secret" else 401)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        self.reply(json.dumps({"data": [{"id": "theirs"}]}) if self.path == "/v1/models" else "<html>")
+
+    def do_POST(self):
+        self.server.requests.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+        self.reply(": hello\n\n" + "".join(f"data: {json.dumps(e)}\n\n" for e in self.server.events) + "data: [DONE]\n")
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.events, server.url = [], ANSWER, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_server_gets_the_same_prompts_and_settings(run, server):
+    flags = ["--against", server.url, "--against-key", "secret", "--against-fields", '{"cache_prompt": false}']
+    out, err = run("bench", *flags, "--max-tokens", "5", "--every", "3", "--json")
+    row = json.loads(out)["servers"][server.url]
+    assert (row["prompts"], row["decode_tokens"], row["prompt_tokens"], row["same_text"]) == (2, 8, 18, 0)
+    assert "read 18 prompt tokens" in err
+    route, body = server.requests[-1]
+    assert route == "/v1/chat/completions"
+    assert body["messages"][0]["content"].startswith("A train")
+    assert (body["model"], body["temperature"], body["max_tokens"], body["cache_prompt"]) == ("theirs", 0, 5, False)
+    assert "top_k" not in body
+    assert "our prefill" in run("bench", *flags, "--max-tokens", "2", "--every", "9")[0]
+
+
+def test_prefill_ends_with_the_first_text(server, monkeypatch):
+    clock = iter([100, 110, 111, 112])
+    monkeypatch.setattr(remote, "time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
+    result = Server(server.url, "secret").generate([{"role": "user", "content": "x"}], SamplingParams())
+    assert (result.text, result.stats.prefill_seconds, result.stats.tokens_per_second) == ("one two", 10, 2)
+
+
+@pytest.mark.parametrize(
+    ("events", "message"),
+    [(ANSWER[:-1], "include_usage"), ([*ANSWER[:2], USAGE], "whole answer"), ([{"error": "no room"}], "no room")],
+)
+def test_a_broken_answer_is_an_error(server, events, message):
+    server.events = events
+    with pytest.raises(DrafttreeError, match=message):
+        Server(server.url, "secret").generate("x", SamplingParams())
+
+
+def test_a_wrong_address_or_key_is_an_error(server):
+    for url, key, message in [
+        (server.url, None, "--against-key"),
+        (f"{server.url}/other", "secret", "lists no model"),
+        ("model.gguf", None, "give a URL"),
+    ]:
+        with pytest.raises(DrafttreeError, match=message):
+            Server(url, key).connect()
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(DrafttreeError, match="is running"):
+        Server(server.url).connect()
+
+
+def test_divergence_is_kullback_leiblers():
+    p, q = np.random.default_rng(0).standard_normal((2, 5, 30), np.float32) * 4
+    np.testing.assert_allclose(quality.divergence(p, q), rel_entr(softmax(p, 1), softmax(q, 1)).sum(1), rtol=1e-4)
+
+
+def test_quality_falls_with_the_bits(checkpoint, tmp_path):
+    path = str(tmp_path / "same.gguf")
+    write_gguf(checkpoint(), path)
+    params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
+
+    def load(model=None, **options):
+        return LLM(model or checkpoint(), **options)
+
+    entries = [Entry(1, "short"), Entry(2, "long " * 30)]  # The second answer straddles two passes.
+    rows = quality.measure(load, [path, "int8", "int4"], entries, None, params, lambda: None)["versions"]
+    assert {row["positions"] for row in rows.values()} == {120}
+    assert (rows[path]["kl_divergence"], rows[path]["top_1_agreement"]) == (0, 1)
+    assert 0 < 10 * rows["int8"]["kl_divergence"] < rows["int4"]["kl_divergence"]
+    assert rows["int4"]["top_1_agreement"] < 1

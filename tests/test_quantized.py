@@ -1,0 +1,87 @@
+"""Each quantized type on each set of kernels, against the gguf package."""
+
+import gguf
+import numpy as np
+import pytest
+from gguf_files import QUANTIZED, Type, random_blocks
+
+from drafttree.backends.native import NativeOps, decode
+from drafttree.formats.tensors import StoredTensor
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def store(data, dtype):
+        path = tmp_path / str(len(list(tmp_path.iterdir())))
+        path.write_bytes(data.tobytes())
+        values = gguf.quants.dequantize(data, Type[dtype.upper()])
+        return StoredTensor(path, 0, data.nbytes, dtype, values.shape), values
+
+    return store
+
+
+def values_of(ops, weight, outputs):
+    return ops.to_numpy(ops.embed(weight, range(outputs)))
+
+
+def product(ops, x, weight):
+    return ops.to_numpy(ops.linear(ops.from_numpy(np.ascontiguousarray(x, np.float32)), weight))
+
+
+@pytest.mark.parametrize("dtype", QUANTIZED)
+def test_values_are_unchanged_and_memory_is_near_the_files(ops, stored, dtype):
+    tensor, values = stored(random_blocks(dtype, 91, 768), dtype)
+    weight, ids = ops.weight(tensor, None), np.array([90, 0, 17, 17, 45], np.int32)
+    assert np.array_equal(decode(tensor), values)
+    assert np.array_equal(values_of(ops, weight, 91), values)
+    assert np.array_equal(values_of(ops, ops.subset(weight, ids), 5), values[ids])
+    large, _ = stored(random_blocks(dtype, 512, 512), dtype)
+    assert ops.weight(large, None).bytes < 1.05 * large.size_bytes
+
+
+@pytest.mark.parametrize("dtype", QUANTIZED)
+def test_every_weight_is_multiplied_as_it_is_decoded(ops, stored, dtype):
+    """One-hot rows are encoded without loss, so each product is one weight."""
+    tensor, values = stored(random_blocks(dtype, 37, 512), dtype)
+    np.testing.assert_allclose(product(ops, np.eye(512), ops.weight(tensor, None)), values.T, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", QUANTIZED)
+def test_products_are_close_and_ignore_other_rows(ops, stored, dtype):
+    tensor, values = stored(random_blocks(dtype, 70, 512), dtype)
+    weight, x = ops.weight(tensor, None), np.random.default_rng(0).standard_normal((19, 512))
+    found, expected = product(ops, x, weight), x @ values.T
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
+    assert all(np.array_equal(product(ops, x[-rows:], weight), found[-rows:]) for rows in range(1, 9))
+
+
+@pytest.mark.parametrize("dtype", QUANTIZED)
+def test_extreme_levels_do_not_overflow(ops, stored, dtype):
+    data = random_blocks(dtype, 4, 256)
+    blocks = data.reshape(4, -1, gguf.GGML_QUANT_SIZES[Type[dtype.upper()]][1])
+    levels = slice(0, 192) if dtype == "q6_k" else slice({"0": 2, "1": 4, "k": 16}[dtype[-1]], None)
+    blocks[:, :, levels] = np.array([0x00, 0xFF, 0x7F, 0x80])[:, None, None]
+    tensor, values = stored(data, dtype)
+    patterns = [[1], [-1], [1, -1], [1, 0], [1, 1, 0, 0], [1] + [0] * 7, [0.51, 0.51, 0, 0, 1, 0, 0, 0], [0]]
+    x = np.array([np.resize(pattern, 256) for pattern in patterns])
+    error = np.abs(product(ops, x, ops.weight(tensor, None)) - x @ values.T)
+    assert (error <= 0.02 * np.abs(x) @ np.abs(values).T).all()
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("int8", "q8_0"), ("int4", "q4_0")])
+def test_our_rounding_loses_less_than_ggufs(ops, stored, format, dtype):
+    values = np.random.default_rng(0).standard_t(6, (64, 512)).astype(np.float32) / 20
+    values[0], values[1, :32], values[2] = 0, 1e-38, 3.0
+    ours = values_of(ops, ops.weight(stored(values, "f32")[0], format), 64)
+    with np.errstate(all="ignore"):
+        theirs = stored(gguf.quants.quantize(values, Type[dtype.upper()]), dtype)[1]
+    assert np.square(ours - values).sum() < 0.95 * np.square(theirs - values).sum()
+
+
+def test_a_tensor_is_requantized_only_to_shrink_it(stored):
+    ops = NativeOps(1)
+    for dtype, format, kept in [("q4_k", "int4", True), ("q6_k", "int8", True), ("q6_k", "int4", False)]:
+        tensor, values = stored(random_blocks(dtype, 32, 256), dtype)
+        found = values_of(ops, ops.weight(tensor, format), 32)
+        assert np.array_equal(found, values) == kept
+        assert np.linalg.norm(found - values) < 0.12 * np.linalg.norm(values)
