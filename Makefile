@@ -14,7 +14,7 @@ run: .venv/built
 	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
 
 test: .venv/built .venv/tools
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .
@@ -34,12 +34,12 @@ check-neon:
 	cmake --build build/neon -j2 -- -s
 	qemu-aarch64 -cpu max build/neon/check_kernels
 
-# Runs the kernel and model tests on emulated AVX-512. Needs libsimde-dev and a processor with AVX2.
+# Runs the kernel and model tests on emulated AVX-512 and VNNI. Needs libsimde-dev and a processor with AVX2.
 # -S keeps the editable install out of the way.
 check-avx512: .venv/built .venv/tools
 	$(BIN)/pip install -q --no-deps --upgrade --target build/emulated -Ccmake.define.DRAFTTREE_EMULATE=ON .
 	PYTHONPATH=build/emulated:$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
-		$(BIN)/python -S -m pytest -q -k avx512 tests/test_kernels.py tests/test_models.py
+		$(BIN)/python -S -m pytest -q -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -62,12 +62,15 @@ template <Format Stored>
 void pack_panel(const Kernels& kernels, const Source& source, size_t row_bytes, const Weight& weight, int panel) {
   const int columns = weight.panel_columns, used = std::min(columns, source.outputs - panel * columns);
   const std::byte* rows = source.bytes.data() + size_t(std::min(panel * columns, source.outputs)) * row_bytes;
-  alignas(64) float values[kGroup * kGroup] = {};  // No panel is wider than a group.
+  alignas(64) float values[kGroup * kGroup] = {};   // No panel is wider than a group.
+  const std::byte* next = rows + used * row_bytes;  // The next panel's rows are fetched in the order of the file.
+  const size_t share_bytes = row_bytes / weight.groups();
   Share share;
   for (int group = 0; group < weight.groups(); ++group) {
     if (weight.format == Stored) {
       const Place<Stored> place(weight, panel, group);
       for (int column = 0; column < used; ++column) {
+        __builtin_prefetch(next + (size_t(group) * columns + column) * share_bytes);
         read_share<Stored>(rows + column * row_bytes, row_bytes, group, share);
         place.put(column, share);
       }

@@ -19,7 +19,9 @@ def random_blocks(dtype, outputs, inputs, seed=0):
     blocks = random.integers(0, 256, (outputs * inputs // values, size), np.uint8)
     levels = 2 ** int(dtype[1])
     scale = 0.15 / levels / {"q4_k": 32, "q5_k": 32, "q6_k": 64}.get(dtype, 1)
-    fields = {0: scale} if dtype.endswith("0") else {-1: scale} if dtype == "q6_k" else {0: scale, 1: scale * levels / 2}
+    fields = (
+        {0: scale} if dtype.endswith("0") else {-1: scale} if dtype == "q6_k" else {0: scale, 1: scale * levels / 2}
+    )
     for index, size in fields.items():
         sign = -1 if index == 1 and dtype.endswith("1") else 1
         blocks.view(np.float16)[:, index] = sign * size * random.uniform(0.5, 1.5, len(blocks))

@@ -1,8 +1,10 @@
 """`bench` against a stand-in server, and its measure of quality."""
 
+import itertools
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from gguf_files import write_gguf
 from scipy.special import rel_entr, softmax
 
 from drafttree import LLM, DrafttreeError, SamplingParams
-from drafttree.bench import quality, remote
+from drafttree.bench import profile, quality, remote
 from drafttree.bench.remote import Server
 from drafttree.formats.prompts import Entry
 
@@ -66,7 +68,7 @@ def test_a_server_gets_the_same_prompts_and_settings(run, server):
 
 def test_prefill_ends_with_the_first_text(server, monkeypatch):
     clock = iter([100, 110, 111, 112])
-    monkeypatch.setattr(remote, "time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
+    monkeypatch.setattr(remote, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
     result = Server(server.url, "secret").generate([{"role": "user", "content": "x"}], SamplingParams())
     assert (result.text, result.stats.prefill_seconds, result.stats.tokens_per_second) == ("one two", 10, 2)
 
@@ -114,3 +116,22 @@ def test_quality_falls_with_the_bits(checkpoint, tmp_path):
     assert (rows[path]["kl_divergence"], rows[path]["top_1_agreement"]) == (0, 1)
     assert 0 < 10 * rows["int8"]["kl_divergence"] < rows["int4"]["kl_divergence"]
     assert rows["int4"]["top_1_agreement"] < 1
+
+
+def test_a_profile_accounts_for_both_models(run):
+    out, _ = run("bench", "--profile", "--method", "tree", "--every", "3", "--max-tokens", "20", "--json")
+    report = json.loads(out)
+    assert all(seconds > 0 for kinds in report["seconds_per_step"].values() for seconds in kinds.values())
+    assert report["draft_passes_per_step"] > 1
+
+
+def test_a_clock_charges_the_innermost_op(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(profile, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    clock = profile.Clock()
+    op = clock.around(lambda: None, kind="matmuls")
+    op()  # Prefill
+    clock.switch(part="target")
+    clock.around(lambda: (op(), clock.around(op, part="")()), part="drafting")()
+    charged = {key: seconds for key, seconds in clock.seconds.items() if key[0]}
+    assert charged == {("target", profile.REST): 1, ("drafting", "matmuls"): 1, ("drafting", profile.REST): 3}

@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tiny import random_tokens
+from tiny import outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, SamplingParams, Speculation
 from drafttree.drafters.draft import Draft
+from drafttree.engine import methods
 from drafttree.engine.controller import Controller
 from drafttree.engine.costs import PassCost
 
@@ -23,8 +24,7 @@ class FixedCost(PassCost):
 
 
 def with_costs(llm, free_rows, draft_seconds=0.04):
-    controller = llm._engine.controller
-    controller.target, controller.drafter = FixedCost(1.0, free_rows), FixedCost(draft_seconds, free_rows)
+    llm._engine.speculator.controller = Controller(FixedCost(1.0, free_rows), FixedCost(draft_seconds, free_rows))
     return llm
 
 
@@ -103,3 +103,39 @@ def test_recycling_drafts_where_retrieval_finds_nothing_new(checkpoint):
         for own in (Speculation(), Speculation("lookup", 15, min_match=1))
     )
     assert with_recycling.tokens_per_pass > 1.05 * without.tokens_per_pass
+
+
+def test_the_drafter_keeps_to_its_window(checkpoint, monkeypatch):
+    monkeypatch.setattr(methods, "WINDOW", 32)
+    llm, prompt = with_costs(LLM(checkpoint(), checkpoint()), 8, draft_seconds=0.001), random_tokens(200)
+    model, held, read = llm._engine.models[1], [], []
+    hidden = model.hidden
+
+    def spy(feeds):
+        held.append(feeds[0].state.length)
+        read.extend(feeds[0].tokens)
+        return hidden(feeds)
+
+    monkeypatch.setattr(model, "hidden", spy)
+    params = SamplingParams(temperature=1, seed=0, max_tokens=250, ignore_eos=True, logprobs=0)
+    drafted = llm.generate(prompt, params)
+    assert outcome(drafted) == outcome(llm.generate(prompt, params, Speculation("plain")))
+    assert read[:31] == prompt[:2] + prompt[-29:]
+    assert 64 < max(held) <= 96
+    assert held.count(0) >= 3
+    assert pages_in_use(llm) == 0
+
+
+def test_nothing_but_the_targets_prefill_precedes_the_first_token(checkpoint, monkeypatch):
+    llm = LLM(checkpoint(), checkpoint())
+    for model, name in zip(llm._engine.models, ("probe", "hidden"), strict=True):
+        monkeypatch.setattr(model, name, None)
+    assert len(next(llm.stream(random_tokens(300), SamplingParams(seed=0))).token_ids) == 1
+
+
+@pytest.mark.parametrize(("max_tokens", "drafts"), [(5, False), (200, True)])
+def test_the_drafter_skips_a_long_prompt_with_a_short_answer(checkpoint, max_tokens, drafts):
+    llm = with_costs(LLM(checkpoint(), checkpoint()), 4)
+    llm._engine.speculator.controller.drafter = FixedCost(0.05, 1)
+    stats = llm.generate(random_tokens(200), SamplingParams(seed=0, max_tokens=max_tokens, ignore_eos=True)).stats
+    assert (stats.draft_passes > 0) == drafts

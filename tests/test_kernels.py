@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,7 +14,7 @@ from drafttree import DrafttreeError
 from drafttree.backends import _native, native
 from drafttree.backends.native import NativeOps
 from drafttree.backends.ops import PAGE_TOKENS, Row, Rule, Span
-from drafttree.backends.torch.ops import TorchOps
+from drafttree.backends.torch.ops import DTYPES, TorchOps
 from drafttree.formats.tensors import FLOAT_TYPES, StoredTensor
 
 FORMATS = [*FLOAT_TYPES, *NativeOps.formats]
@@ -27,7 +28,7 @@ def normal(*shape, seed=0):
 def stored(tmp_path):
     def store(values, dtype="f32"):
         path = tmp_path / str(len(list(tmp_path.iterdir())))
-        path.write_bytes(values.astype(FLOAT_TYPES[dtype]).tobytes())
+        path.write_bytes(torch.tensor(values).to(DTYPES[dtype]).flatten().clone().view(torch.uint8).numpy().tobytes())
         return StoredTensor(path, 0, path.stat().st_size, dtype, values.shape)
 
     return store
@@ -73,7 +74,7 @@ def test_integer_sums_do_not_saturate(ops, stored, format):
     weight, _ = load(ops, stored, np.array([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32]), format)
     x = np.array([[1.0] * 64, [-1.0] * 64, [1.0, -1.0] * 32, [0.0] * 64], np.float32)
     expected = x @ ops.to_numpy(ops.embed(weight, range(3))).T
-    np.testing.assert_allclose(ops.to_numpy(ops.linear(ops.from_numpy(x), weight)), expected, atol=0.6)
+    np.testing.assert_allclose(ops.to_numpy(ops.linear(ops.from_numpy(x), weight)), expected, rtol=0.015, atol=1e-3)
 
 
 def test_every_finite_half_survives(ops, stored):
@@ -200,7 +201,10 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: ops.rank(Row(x, 1), Rule(8), 0, 1),
         lambda: ops.rank(Row(x, 0), Rule(8, repeated=[8]), 0, 1),
         lambda: ops.logprobs(Row(x, 0), 8, 0),
-        lambda: ops._device.pack(np.zeros(7, np.uint8), "f32", 1, 2, "f32", []),
+        lambda: ops._device.pack((np.zeros(7, np.uint8), "f32", 1, 2), "f32", []),
+        lambda: ops._device.pack((np.zeros(144, np.uint8), "q4_k", 1, 288), "q4_k", []),
+        lambda: ops._device.pack((np.zeros(1024, np.uint8), "f32", 1, 256), "q4_k", []),
+        lambda: _native.decode((np.zeros(17, np.uint8), "q4_0", 1, 32)),
     ):
         with pytest.raises(ValueError):
             call()

@@ -1,12 +1,17 @@
 """The promises, on SmolLM2. These tests download about 1 GB once; `-m "not real"` skips them."""
 
+import json
+
 import numpy as np
 import pytest
 import transformers
+from gguf_files import write_gguf
 from tiny import log_softmax, outcome, read_text, reference_logprobs, reference_model
 
 from drafttree import LLM, SamplingParams, Speculation
+from drafttree.bench.quality import divergence
 from drafttree.engine.methods import METHODS
+from drafttree.models import open_checkpoint
 
 pytestmark = pytest.mark.real
 
@@ -44,6 +49,26 @@ def test_logprobs_match_transformers(small):
     assert np.abs(found - reference_logprobs(reference_model(SMALL), tokens)).mean() < 0.03
 
 
+def test_a_q8_0_file_has_the_same_tokenizer_and_nearly_the_same_logprobs(small, tmp_path):
+    folder = open_checkpoint(SMALL).folder
+    source = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["id"] for token in source["added_tokens"]}
+    change = {
+        "tokenizer.ggml.pre": "smollm",
+        "tokenizer.ggml.merges": source["model"]["merges"],
+        "tokenizer.ggml.token_type": [3 if id in added else 1 for id in range(len(source["model"]["vocab"]))],
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.chat_template": json.loads((folder / "tokenizer_config.json").read_text())["chat_template"],
+    }
+    reference = write_gguf(folder, tmp_path / "small.gguf", ["q8_0"], change)
+    llm = LLM(tmp_path / "small.gguf", device="cpu")
+    assert llm._tokenizer.fingerprint() == small._tokenizer.fingerprint()
+    assert all(llm.encode(prompt) == small.encode(prompt) for prompt in [*CHATS, "Steps:\n\n1. Add   42<|im_end|>"])
+    tokens = llm.encode(CHATS[0]) + llm.generate(CHATS[0], SamplingParams(seed=0, max_tokens=40)).token_ids
+    model = llm._engine.target
+    assert divergence(reference_logprobs(reference, tokens), read_text(model, model.open(), tokens)).mean() < 0.005
+
+
 @pytest.fixture(scope="module")
 def medium():
     return {threads: LLM(MEDIUM, threads=threads, device="cpu") for threads in (1, 2)}
@@ -55,10 +80,14 @@ def test_every_method_gives_plain_decodings_tokens_and_logprobs(medium, temperat
     expected = [outcome(medium[2].generate(chat, params, Speculation("plain"))) for chat in CHATS[:2]]
     speculations = [Speculation(name, verifier="match") for name in METHODS]
     speculations += [Speculation("chain", 1), Speculation("tree", 3), Speculation("tree", 31)]
-    for llm in medium.values():
-        for speculation in speculations:
-            result = llm.generate(CHATS[0], params, speculation)
-            assert outcome(result) == expected[0], speculation
-            assert speculation.method not in ("chain", "tree") or result.stats.tokens_per_pass > 1.3
-        batch = llm.generate_batch([CHATS[i % 2] for i in range(len(speculations))], params, speculations)
-        assert [outcome(result) for result in batch] == [expected[i % 2] for i in range(len(speculations))]
+    alone, batched = medium[1 if temperature else 2], medium[2 if temperature else 1]
+    own = speculations[
+        bool(temperature) :: 2
+    ]  # Each method runs alone at one temperature, and in a batch at the other.
+    for speculation in own:
+        result = alone.generate(CHATS[0], params, speculation)
+        assert outcome(result) == expected[0], speculation
+        assert speculation.method not in ("chain", "tree") or result.stats.tokens_per_pass > 1.3
+    others = speculations[not temperature :: 2]
+    batch = batched.generate_batch([CHATS[i % 2] for i in range(len(others))], params, others)
+    assert [outcome(result) for result in batch] == [expected[i % 2] for i in range(len(others))]

@@ -68,7 +68,7 @@ struct ByteKernel {
               pin(dots[r][c]);
             }
           }
-          forget_loads();
+          if constexpr (Rows > 2) forget_loads();
         }
         UNROLL for (int c = 0; c < kPanelVectors; ++c) {
           auto [scale, offset] = read_scales(block, outer, span, c);

@@ -44,7 +44,7 @@ struct Widening {
         UNROLL for (int c = 0; c < kPanelVectors; ++c)
           sums[r][c] = fma(weights[c], input, sums[r][c]);
       }
-      forget_loads();
+      if constexpr (Rows + 1 >= kRows) forget_loads();
     }
   }
 };
@@ -68,8 +68,6 @@ struct BFloatPairs {
     }
   }
 };
-#else
-using BFloatPairs = Widening<ReadBF16>;
 #endif
 
 template <class Pairs>

@@ -9,6 +9,7 @@
 #include <simde/x86/avx512.h>
 #undef _mm512_madd_epi16  // SIMDe 0.7 gives this alias the wrong arguments.
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #elif defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -36,13 +37,18 @@ namespace {
 }  // namespace
 
 namespace tables {
+#ifdef DRAFTTREE_BF16  // All else is as with VNNI alone.
+extern const Matmul DRAFTTREE_ISA;
+constinit const Matmul DRAFTTREE_ISA = matmul_of<FloatKernel<BFloatPairs>>();
+#else
 extern const Kernels DRAFTTREE_ISA;
 constinit const Kernels DRAFTTREE_ISA = {
     .name = QUOTE(DRAFTTREE_ISA),
     .lanes = kLanes,
     .panel_columns = kPanel,
     .matmul = {matmul_of<FloatKernel<Widening<ReadF32>>>(), matmul_of<FloatKernel<Widening<ReadF16>>>(),
-               matmul_of<FloatKernel<BFloatPairs>>(), matmul_of<ByteKernel<Format::Q8_0>>(quantize<Format::Q8_0>),
+               matmul_of<FloatKernel<Widening<ReadBF16>>>(),
+               matmul_of<ByteKernel<Format::Q8_0>>(quantize<Format::Q8_0>),
                matmul_of<ByteKernel<Format::Q4_0>>(quantize<Format::Q4_0>), matmul_of<ByteKernel<Format::Q4_1>>(),
                matmul_of<ByteKernel<Format::Q5_0>>(), matmul_of<ByteKernel<Format::Q5_1>>(),
                matmul_of<ByteKernel<Format::Q4_K>>(), matmul_of<ByteKernel<Format::Q5_K>>(),
@@ -58,6 +64,7 @@ constinit const Kernels DRAFTTREE_ISA = {
     .find_above = find_above,
     .read = read_all,
 };
+#endif
 }  // namespace tables
 
 }  // namespace drafttree

@@ -60,7 +60,8 @@ template <class Kernel>
 double exercise(int rounds) {
   constexpr int chains = 12;
   Words sums[chains], factor = splat(uint32_t(rounds) | 0x30003000u);
-  UNROLL for (int i = 0; i < chains; ++i) sums[i] = splat(uint32_t(i) << 26);
+  UNROLL for (int i = 0; i < chains; ++i)
+    sums[i] = splat(uint32_t(i) << 26);
   for (int round = 0; round < rounds; ++round) {
     UNROLL for (int i = 0; i < chains; ++i) {
       pin(factor);
@@ -68,7 +69,8 @@ double exercise(int rounds) {
       pin(sums[i]);
     }
   }
-  UNROLL for (int i = 0; i < chains; ++i) factor ^= sums[i];
+  UNROLL for (int i = 0; i < chains; ++i)
+    factor ^= sums[i];
   [[maybe_unused]] volatile uint32_t used = sum_lanes(factor);
   return double(rounds) * chains * kLanes * Kernel::kProducts;
 }

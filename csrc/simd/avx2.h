@@ -1,4 +1,4 @@
-// Primitives for AVX2 with FMA and F16C: 16 registers of 8 lanes.
+// Primitives for AVX2 with FMA and F16C, optionally with AVX-VNNI: 16 registers of 8 lanes.
 #pragma once
 
 constexpr int kLanes = 8, kPanelVectors = 2, kFloatRows = 6, kByteRows = 6;
@@ -14,6 +14,15 @@ INLINE Words load_shorts(const void* source) { return (Words)_mm256_cvtepu16_epi
 INLINE Floats load_half(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 INLINE void store_half(uint16_t* target, Floats values) { store(target, _mm256_cvtps_ph(values, 0)); }
 
+#ifdef DRAFTTREE_VNNI
+struct Dot {
+  static constexpr bool kNarrow = false, kSigned = false;
+  static INLINE Words add(Words sums, Words weights, Words inputs) {
+    return (Words)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
+  }
+  static INLINE Words widen(Words sums) { return sums; }
+};
+#else
 // Products arrive as two 16-bit sums per lane, which must be widened before they overflow.
 struct Dot {
   static constexpr bool kNarrow = true, kSigned = false;
@@ -22,3 +31,4 @@ struct Dot {
   }
   static INLINE Words widen(Words sums) { return (Words)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 };
+#endif

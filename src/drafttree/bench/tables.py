@@ -85,6 +85,17 @@ def print_quality(report: dict[str, Any]) -> None:
     print_table(report, ["weights", "GB", "KL divergence", "same top token"], rows, footer)
 
 
+def print_profile(report: dict[str, Any]) -> None:
+    parts = report["seconds_per_step"]
+    whole = sum(sum(kinds.values()) for kinds in parts.values())
+    rows = [[kind, *(f"{1e3 * kinds[kind]:.1f}" for kinds in parts.values())] for kind in parts["target"]]
+    footer = (
+        f"A step takes {1e3 * whole:.1f} ms. It makes {report['draft_passes_per_step']:.2f} draft passes, "
+        f"verifies {report['nodes_per_pass']:.1f} nodes and yields {report['tokens_per_pass']:.2f} tokens."
+    )
+    print_table(report, ["ms per step", *parts], rows, footer)
+
+
 def print_passes(report: dict[str, Any]) -> None:
     size, bandwidth, one = report["weight_bytes"], report["read_bytes_per_second"], report["passes"][0]["seconds"]
     rows = [

@@ -52,6 +52,7 @@ def bench(
     quality: Annotated[
         str | None, Option(help="Measure what versions of the model lose instead: 'int8,int4,model.gguf'.")
     ] = None,
+    profile: Annotated[bool, Option("--profile", help="Show where a step's time goes instead.")] = False,
     plot: Annotated[Path | None, Option(help="With --kernels: a PNG file to draw the costs in.")] = None,
     kernels: Annotated[bool, Option("--kernels", help="Time one pass by its number of rows instead.")] = False,
     study: Annotated[str | None, Option(help="Rerun one of RSD's experiments: 'length' or 'budget'.")] = None,
@@ -65,11 +66,13 @@ def bench(
     from drafttree.bench import methods as comparison
     from drafttree.bench import passes, prompts, studies, tables
     from drafttree.bench import quality as losses
+    from drafttree.bench.profile import profile as account
     from drafttree.bench.remote import Server
 
-    if sum(map(bool, (methods or against, kernels, study, quality))) > 1:
+    if sum(map(bool, (methods or against, kernels, profile, study, quality))) > 1:
         raise DrafttreeError(
-            "--methods (with --against), --kernels, --study and --quality are different benchmarks; give one of them."
+            "--methods (with --against), --kernels, --profile, --study and --quality are different benchmarks; "
+            "give one of them."
         )
     if plot:
         _check_plot(plot, kernels)
@@ -83,6 +86,10 @@ def bench(
             from drafttree.bench.plots import plot_passes
 
             plot_passes({report["processor"]: report}, plot)
+    elif profile:
+        llm, show = load(), tables.print_profile
+        with progress("Measuring", len(entries)) as advance:
+            report = account(llm, prompts.encode(llm, entries, template), params, speculation, advance)
     elif quality:
         versions, show = list(dict.fromkeys(map(str.strip, quality.split(",")))), tables.print_quality
         with progress("Measuring", len(entries) * (1 + len(versions))) as advance:

@@ -14,7 +14,7 @@ MOST_ADDED = 4096
 
 
 def default_size(vocabulary: int) -> int:
-    return min(vocabulary, max(8192, vocabulary // 4))
+    return min(vocabulary, max(6144, vocabulary // 8))
 
 
 def kept_tokens(size: int, vocabulary: int, preferred: Sequence[int]) -> Ids:

@@ -7,8 +7,6 @@ from collections.abc import Generator, Sequence
 from drafttree.backends.ops import Row
 from drafttree.drafters.draft import Draft
 from drafttree.drafters.model import DraftModel
-from drafttree.engine.controller import Controller
-from drafttree.engine.costs import PassCost
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Scheduler, Work
 from drafttree.engine.speculator import Proposal, Speculator
@@ -24,8 +22,7 @@ class Engine:
     def __init__(self, target: Model, draft_model: Model | None, pages: int) -> None:
         self.target = target
         self.models = [target, draft_model] if draft_model else [target]
-        self.controller = Controller(PassCost.measure(target), PassCost.measure(draft_model) if draft_model else None)
-        self.speculator = Speculator(DraftModel(draft_model) if draft_model else None, self.controller)
+        self.speculator = Speculator(target, DraftModel(draft_model) if draft_model else None)
         self.scheduler = Scheduler(pages, self._release)
         self._lock = threading.Lock()
 
@@ -45,9 +42,10 @@ class Engine:
         for request in drafted:
             request.stats.decode_passes += 1
             request.stats.verify_seconds += seconds
-        if drafted and len(drafted) == len(plan):
+        if self.speculator.controller and drafted and len(drafted) == len(plan):
             context = sum(work.end for work in plan) / len(plan)
-            self.controller.target.observe(sum(len(feed.tokens) for feed in feeds), len(plan), context, seconds)
+            rows_run = sum(len(feed.tokens) for feed in feeds)
+            self.speculator.controller.target.observe(rows_run, len(plan), context, seconds)
         for work in plan:
             work.request.publish()
         self.scheduler.retire()

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from drafttree.drafters.draft import Draft, Growth
 from drafttree.drafters.model import DraftModel, View
 from drafttree.engine.controller import Controller, Prices
+from drafttree.engine.costs import PassCost
 from drafttree.engine.request import Request
+from drafttree.models.base import Model
 from drafttree.sampling.verify import Scored
 from drafttree.tree import ROOT
 
@@ -20,29 +22,41 @@ class Proposal(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, drafter: DraftModel | None, controller: Controller) -> None:
+    def __init__(self, target: Model, drafter: DraftModel | None) -> None:
         self.drafter = drafter
-        self.controller = controller
+        self.controller: Controller | None = None
+        self._target = target
+
+    def _calibrated(self, requests: Sequence[Request]) -> Controller:
+        """Costs are measured once, after the first token, which they would otherwise delay. That counts as prefill."""
+        if not self.controller:
+            start = time.perf_counter()
+            drafter = PassCost.measure(self.drafter.model) if self.drafter else None
+            self.controller = Controller(PassCost.measure(self._target), drafter)
+            for request in requests:
+                request.draft_prefill_seconds += time.perf_counter() - start
+        return self.controller
 
     def propose(self, requests: Sequence[Request]) -> dict[Request, Proposal]:
-        if not requests:
-            return {}
+        if not any(request.method.policy for request in requests):
+            return {request: Proposal(Draft(request.sampler), [ROOT]) for request in requests}
+        controller = self._calibrated(requests)
         start = time.perf_counter()
         views = [self._view(request) for request in requests]
         context = sum(len(request.tokens) for request in requests) / len(requests)
         draft_context = sum(view.length for view in views) / len(requests)
         kinds = frozenset(request.method.odds for request in requests)
-        prices = self.controller.prices(len(requests), context, kinds, draft_context)
+        prices = controller.prices(len(requests), context, kinds, draft_context)
         drafts = [self._begin(request, view, prices) for request, view in zip(requests, views, strict=True)]
         growing = [
             (request, draft, request.method.policy(draft))
             for request, draft in zip(requests, drafts, strict=True)
             if request.method.policy and draft.depth > 0
         ]
-        prefill_seconds, reading_seconds = self._grow(growing, draft_context)
+        prefill_seconds, reading_seconds = self._grow(growing, controller.drafter, draft_context)
 
         seconds = time.perf_counter() - start - prefill_seconds
-        chosen = self.controller.choose(prices, drafts, seconds - reading_seconds)
+        chosen = controller.choose(prices, drafts, seconds - reading_seconds)
         for request, draft, nodes in zip(requests, drafts, chosen, strict=True):
             request.stats.draft_seconds += seconds if request.method.policy else 0.0
             request.stats.draft_passes += draft.passes
@@ -64,14 +78,16 @@ class Speculator:
         draft.backlog = view.backlog
         return draft
 
-    def _grow(self, growing: list[tuple[Request, Draft, Growth]], context: float) -> tuple[float, float]:
+    def _grow(
+        self, growing: list[tuple[Request, Draft, Growth]], cost: PassCost | None, context: float
+    ) -> tuple[float, float]:
         """Serves the policies until all are done. Returns the drafter's seconds on prompts, and on other old text."""
         prefill_seconds = reading_seconds = 0.0
         rows, start = 0, 0.0
         while True:
             asking = [(job, nodes) for job in growing if (nodes := next(job[2], None))]
-            if rows and self.controller.drafter:  # A pass's cost includes what its policies do with the logits.
-                self.controller.drafter.observe(rows, len(growing), context, time.perf_counter() - start)
+            if rows and cost:  # A pass's cost includes what its policies do with the logits.
+                cost.observe(rows, len(growing), context, time.perf_counter() - start)
             if not asking:
                 return prefill_seconds, reading_seconds
             assert self.drafter

@@ -58,8 +58,17 @@ class _Header:
             refuse_damaged(self._path, f"it claims {count} {what}")
         return count
 
-    def string(self) -> str:
-        return self.take(self.integer()).decode(errors="replace")
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has some 100,000, so this loop calls no method of ours."""
+        data, at, strings = self._data, self.position, []
+        for _ in range(count):
+            start = at + 8
+            at = start + int.from_bytes(data[at:start], "little")
+            if at > self._end:
+                refuse_damaged(self._path, f"its header has no room for the {at - start} bytes at offset {start}")
+            strings.append(data[start:at].decode("utf-8", "replace"))
+        self.position = at
+        return strings
 
     def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         self._values_left -= count
@@ -67,7 +76,7 @@ class _Header:
             form = f"<{count}{SCALARS[kind]}"
             return list(struct.unpack(form, self.take(struct.calcsize(form))))
         if kind == STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         if kind != ARRAY or depth > 4:
             refuse_damaged(self._path, f"a value before offset {self.position} has the type {kind}")
         return [
@@ -85,7 +94,7 @@ def _read_header(path: Path, data: mmap.mmap) -> Gguf:
     if (version := header.integer(4)) not in (2, 3):
         raise DrafttreeError(f"{path} has GGUF version {version}; use a little-endian file of version 2 or 3.")
     tensor_count, key_count = header.count("tensors", MOST_ENTRIES), header.count("keys", MOST_ENTRIES)
-    metadata = {header.string(): header.values(header.integer(4), 1)[0] for _ in range(key_count)}
+    metadata = {header.strings(1)[0]: header.values(header.integer(4), 1)[0] for _ in range(key_count)}
     entries = []
     for _ in range(tensor_count):
         name = header.take(header.count("bytes in a tensor's name", 1024)).decode(errors="replace")

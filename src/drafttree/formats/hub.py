@@ -53,13 +53,14 @@ def _locate_file(repository: str, file: str, revision: str | None) -> Path:
 
 def _cached(name: str, file: str) -> Path | None:
     """The folder of the cached snapshot that has this file."""
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.constants import HF_HUB_CACHE  # The client's own lookup imports its whole HTTP stack.
 
+    root = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
     try:
-        found = try_to_load_from_cache(name, file)
-    except ValueError:  # Not a valid name; the download will say so.
+        folder = root / "snapshots" / (root / "refs/main").read_text().strip()
+        return folder if (folder / file).is_file() else None
+    except (OSError, ValueError):
         return None
-    return Path(found).parents[len(Path(file).parts) - 1] if isinstance(found, str) else None
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:

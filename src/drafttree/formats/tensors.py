@@ -5,18 +5,17 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from drafttree.errors import DrafttreeError, first_line
 
-FLOAT_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+FLOAT_TYPES = ("f32", "f16", "bf16")
 
 # Each type that we can compute with, as (values, bytes) of its smallest block. The quantized ones are GGUF's.
 BLOCKS: dict[str, tuple[int, int]] = {
-    **{name: (1, np.dtype(kind).itemsize) for name, kind in FLOAT_TYPES.items()},
+    **{"f32": (1, 4), "f16": (1, 2), "bf16": (1, 2)},
     **{"q8_0": (32, 34), "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24)},
     **{"q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210)},
 }
@@ -48,7 +47,10 @@ class StoredTensor:
             raise DrafttreeError(
                 f"{self.path} stores a vector as {self.dtype}; use a file with float norms and biases."
             )
-        return np.array(self.raw().view(FLOAT_TYPES[self.dtype]), np.float32).reshape(self.shape)
+        values = self.raw().view({"f32": np.float32, "f16": np.float16, "bf16": np.uint16}[self.dtype])
+        if self.dtype == "bf16":  # The upper half of a float.
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return np.array(values, np.float32).reshape(self.shape)
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:

@@ -49,9 +49,10 @@ class Tokenizer:
 
     def difference(self, other: "Tokenizer") -> str | None:
         """Names an id that means different things. Added tokens may differ, as they do within a family."""
-        ours, theirs = (
-            {id: token for token, id in side._core.get_vocab(with_added_tokens=False).items()} for side in (self, other)
-        )
+        vocabularies = [side._core.get_vocab(with_added_tokens=False) for side in (self, other)]
+        if vocabularies[0] == vocabularies[1]:
+            return None
+        ours, theirs = ({id: token for token, id in vocabulary.items()} for vocabulary in vocabularies)
         added = {*self.added_tokens(), *other.added_tokens()}
         differing = {id for id, _ in ours.items() ^ theirs.items()} - added
         if not differing:
