@@ -4,8 +4,8 @@
 namespace drafttree {
 
 // The quantized ones are GGUF's. Their values are kept exactly, and their bytes rearranged: see `share.h`.
-enum class Format { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K };
-constexpr int kFormats = 11;
+enum class Format { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q6_0, Q4_K, Q5_K, Q6_K };
+constexpr int kFormats = 12;
 
 // How a group's unsigned levels become values. `middle` is half of the levels' range.
 enum class Scaling {
@@ -30,8 +30,8 @@ constexpr FormatInfo kFormatInfo[kFormats] = {
     {"bf16", 16, Scaling::None, 1, 2},       {"q8_0", 8, Scaling::Symmetric, 32, 34},
     {"q4_0", 4, Scaling::Symmetric, 32, 18}, {"q4_1", 4, Scaling::Affine, 32, 20},
     {"q5_0", 5, Scaling::Symmetric, 32, 22}, {"q5_1", 5, Scaling::Affine, 32, 24},
-    {"q4_k", 4, Scaling::Nested, 256, 144},  {"q5_k", 5, Scaling::Nested, 256, 176},
-    {"q6_k", 6, Scaling::Split, 256, 210},
+    {"q6_0", 6, Scaling::Symmetric, 32, 26}, {"q4_k", 4, Scaling::Nested, 256, 144},
+    {"q5_k", 5, Scaling::Nested, 256, 176},  {"q6_k", 6, Scaling::Split, 256, 210},
 };
 
 // One column's share of a group is `kUnits` 32-bit units, and then `kHalves` 16-bit fields.

@@ -55,20 +55,23 @@ void set_quads(Share& share, Low low, High high) {
   }
 }
 
-// A block is [scale][offset, if any][fifth bits, in order, if any][levels].
+// A block is [scale][offset, if any][high bits, if any][levels].
 template <class T>
 void read_plain_block(const std::byte* block, Share& share) {
   std::memcpy(share.halves, block, 2 * T::kHalves);
-  const std::byte* levels = block + 2 * T::kHalves + (T::kBits == 5 ? 4 : 0);
+  const std::byte* levels = block + 2 * T::kHalves + 4 * (T::kBits % 4);
+  const auto low = [&](int quad) { return read_at<uint32_t>(levels, quad % 4) >> quad / 4 * 4; };
   if constexpr (T::kBits == 8) {
     for (int quad = 0; quad < 8; ++quad) share.units[quad] = read_at<uint32_t>(levels, quad) ^ 128 * kEachByte;
   } else if constexpr (T::kBits == 4) {
     std::memcpy(share.units, levels, 16);
-  } else {
+  } else if constexpr (T::kBits == 5) {
     const auto fifths = read_at<uint32_t>(levels - 4);
-    set_quads<5>(
-        share, [&](int quad) { return read_at<uint32_t>(levels, quad % 4) >> quad / 4 * 4; },
-        [&](int quad) { return (fifths >> 4 * quad & 15) * 0x00204081u; });  // Sends bit i to byte i.
+    set_quads<5>(share, low, [&](int quad) { return (fifths >> 4 * quad & 15) * 0x00204081u; });  // Bit i to byte i.
+  } else {
+    set_quads<6>(share, low, [&](int quad) {
+      return read_at<uint32_t>(levels - 8, quad % 2) >> (quad % 4 / 2 * 4 + quad / 4 * 2);
+    });
   }
 }
 

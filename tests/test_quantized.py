@@ -68,6 +68,21 @@ def test_extreme_levels_do_not_overflow(ops, stored, dtype):
     assert (error <= 0.02 * np.abs(x) @ np.abs(values).T).all()
 
 
+def test_the_forks_q6_0(ops, tmp_path):
+    """The gguf package lacks this type. A block is a scale, 8 bytes of high bits and 16 of low ones."""
+    random = np.random.default_rng(0)
+    levels = random.integers(0, 64, (40, 3, 32), np.uint8)
+    scales = random.uniform(-0.01, 0.01, (40, 3, 1)).astype(np.float16)
+    levels[0], levels[1] = 0, 63
+    high = sum(levels[..., start : start + 8] >> 4 << shift for start, shift in {0: 0, 16: 2, 8: 4, 24: 6}.items())
+    data = np.concatenate([scales.view(np.uint8), high, levels[..., :16] & 15 | levels[..., 16:] << 4], -1)
+    (tmp_path / "blocks").write_bytes(data.tobytes())
+    weight = ops.weight(StoredTensor(tmp_path / "blocks", 0, data.nbytes, "q6_0", (40, 96)), None)
+    values, x = (scales * (levels.astype(np.float32) - 32)).reshape(40, 96), np.vstack([np.eye(96), np.ones(96)])
+    assert np.array_equal(values_of(ops, weight, 40), values)
+    np.testing.assert_allclose(product(ops, x, weight), x @ values.T, atol=1e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize(("format", "dtype"), [("int8", "q8_0"), ("int4", "q4_0")])
 def test_our_rounding_loses_less_than_ggufs(ops, stored, format, dtype):
     values = np.random.default_rng(0).standard_t(6, (64, 512)).astype(np.float32) / 20

@@ -7,7 +7,7 @@ struct ByteKernel {
   static constexpr int kRows = kByteRows, kBits = T::kBits, kProducts = 4;
   static constexpr size_t kBlockBytes = T::kShareBytes * kPanel;
   static constexpr bool kOffset = T::kScaling == Scaling::Affine || T::kScaling == Scaling::Nested;
-  static constexpr int kSpans = T::kScaling == Scaling::Split || (Dot::kNarrow && kBits == 8) ? 2 : 1;
+  static constexpr int kSpans = T::kScaling == Scaling::Split || (Dot::kNarrow && kBits > 5) ? 2 : 1;
   // Four-bit sums fit without centring, so their middle is taken off later, for free.
   static constexpr int kCentre = kBits == 4 || (Dot::kSigned && kBits == 8) ? 0 : T::kMiddle;
   static constexpr bool kLateCentre = kBits == 4 && !kOffset;

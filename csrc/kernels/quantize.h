@@ -6,7 +6,7 @@ template <Format F>
 void quantize(const float* values, std::byte* block) {
   using T = Traits<F>;
   constexpr float middle = T::kMiddle;
-  constexpr float reaches[] = {middle, middle - 0.5f, middle + 0.5f, middle - 1.0f};
+  constexpr float longest = T::kBits == 8 ? middle : middle + 0.5f, spacing = T::kBits == 8 ? 1.0f : 0.5f;
   for (int c = 0; c < kPanelVectors; ++c) {
     const auto value = [&](int i) { return load<Floats>(values + i * kPanel + c * kLanes); };
     const auto level = [&](int i, Floats inverse) {
@@ -17,7 +17,8 @@ void quantize(const float* values, std::byte* block) {
     const Floats peak = high > -low ? high : low, unit = magnitude(peak) > 1e-30f ? -1.0f / peak : Floats{};
 
     Floats scale{}, best{};
-    for (float reach : reaches) {
+    for (int attempt = 0; attempt < (T::kBits == 8 ? 6 : 4); ++attempt) {
+      const float reach = longest - spacing * float(attempt);
       Floats products{}, squares{};
       for (int i = 0; i < kGroup; ++i) {
         const Floats rounded = to_floats(level(i, unit * reach));

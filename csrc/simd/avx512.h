@@ -1,7 +1,7 @@
 // Primitives for AVX-512 (F, BW, DQ and VL), optionally with VNNI and BF16: 32 registers of 16 lanes.
 #pragma once
 
-constexpr int kLanes = 16, kPanelVectors = 2, kFloatRows = 12, kByteRows = 6;
+constexpr int kLanes = 16, kPanelVectors = 2, kFloatRows = 12, kByteRows = 12;
 #include "vector.h"
 
 #ifndef DRAFTTREE_EMULATE

@@ -12,7 +12,11 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
+#ifdef DRAFTTREE_EMULATE
+#define UNROLL  // Unrolled emulation takes minutes to compile.
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 template <class T>
 INLINE T load(const void* source) {

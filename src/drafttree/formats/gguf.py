@@ -16,6 +16,7 @@ TENSOR_TYPES = (  # noqa: SIM905
     "f32 f16 q4_0 q4_1 - - q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq2_xxs iq2_xs iq3_xxs iq1_s iq4_nl iq3_s "
     "iq2_s iq4_xs i8 i16 i32 i64 f64 iq1_m bf16 q4_0_4_4 q4_0_4_8 q4_0_8_8 tq1_0 tq2_0 - - - mxfp4 nvfp4 q1_0"
 ).split()
+FORK_TYPES = {133: "q6_0"}  # ik_llama.cpp puts it in the Q5_K_M files of narrow models.
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 
@@ -121,7 +122,7 @@ def _read_header(path: Path, data: mmap.mmap) -> Gguf:
 
 
 def _check_type(path: Path, name: str, number: int) -> str:
-    dtype = TENSOR_TYPES[number] if number < len(TENSOR_TYPES) else "-"
+    dtype = TENSOR_TYPES[number] if number < len(TENSOR_TYPES) else FORK_TYPES.get(number, "-")
     if dtype not in BLOCKS:
         raise DrafttreeError(
             f"{path} stores {name!r} as {dtype.upper().replace('-', f'type {number}')}, which is not supported; "
