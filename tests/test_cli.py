@@ -73,8 +73,9 @@ def test_bench_compares_methods(run):
     assert "1/1" in run("bench", "--every", "6", "--max-tokens", "4")[0]
 
 
-def test_bench_kernels(run):
-    assert "This machine reads" in run("bench", "--kernels")[0]
+def test_bench_kernels(run, tmp_path):
+    assert "multiply-adds" in run("bench", "--kernels", "--plot", tmp_path / "passes.png")[0]
+    assert (tmp_path / "passes.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 template <Format F>
 struct ByteKernel {
   using T = Traits<F>;
+  using Sum = Words;
   static constexpr int kRows = kByteRows, kBits = T::kBits, kProducts = 4;
   static constexpr size_t kBlockBytes = T::kShareBytes * kPanel;
   static constexpr bool kOffset = T::kScaling == Scaling::Affine || T::kScaling == Scaling::Nested;

@@ -31,7 +31,7 @@ struct Widening {
   static constexpr size_t kPairBytes = Reader::kPairBytes, kInputBytes = 4;
   static constexpr int kProducts = 1;
 
-  static INLINE Words multiply_add(Words sums, Words x) { return (Words)fma((Floats)x, (Floats)x, (Floats)sums); }
+  static INLINE Floats multiply_add(Floats sums, Words x) { return fma((Floats)x, (Floats)x, sums); }
 
   template <int Rows>
   static INLINE void add_pair(Floats (&sums)[Rows][kPanelVectors], const std::byte* pair, const std::byte* inputs) {
@@ -56,7 +56,7 @@ struct BFloatPairs {
   static constexpr size_t kPairBytes = ReadBF16::kPairBytes, kInputBytes = 2;
   static constexpr int kProducts = 2;
 
-  static INLINE Words multiply_add(Words sums, Words x) { return (Words)dot_bfloats((Floats)sums, x, x); }
+  static INLINE Floats multiply_add(Floats sums, Words x) { return dot_bfloats(sums, x, x); }
 
   template <int Rows>
   static INLINE void add_pair(Floats (&sums)[Rows][kPanelVectors], const std::byte* pair, const std::byte* inputs) {
@@ -72,6 +72,8 @@ struct BFloatPairs {
 
 template <class Pairs>
 struct FloatKernel : Pairs {
+  using Sum = Floats;
+
   template <int Rows>
   static void run(const Tile& tile) {
     Floats sums[Rows][kPanelVectors];

@@ -2,6 +2,7 @@
 #pragma once
 
 // Tries a few levels for the value of largest magnitude, fits a scale to each outcome, and keeps the closest.
+// At four bits, errors in large values count for more: the model suffers most when those are clipped.
 template <Format F>
 void quantize(const float* values, std::byte* block) {
   using T = Traits<F>;
@@ -12,8 +13,13 @@ void quantize(const float* values, std::byte* block) {
     const auto level = [&](int i, Floats inverse) {
       return round_to_ints(smaller(splat(middle - 1), larger(splat(-middle), value(i) * inverse)));
     };
-    Floats low{}, high{};
-    for (int i = 0; i < kGroup; ++i) low = smaller(low, value(i)), high = larger(high, value(i));
+    Floats low{}, high{}, energy{};
+    for (int i = 0; i < kGroup; ++i) {
+      low = smaller(low, value(i));
+      high = larger(high, value(i));
+      energy += value(i) * value(i);
+    }
+    const Floats per_energy = energy > 1e-30f ? float(kGroup) / energy : Floats{};
     const Floats peak = high > -low ? high : low, unit = magnitude(peak) > 1e-30f ? -1.0f / peak : Floats{};
 
     Floats scale{}, best{};
@@ -22,8 +28,9 @@ void quantize(const float* values, std::byte* block) {
       Floats products{}, squares{};
       for (int i = 0; i < kGroup; ++i) {
         const Floats rounded = to_floats(level(i, unit * reach));
-        products += rounded * value(i);
-        squares += rounded * rounded;
+        const Floats weighted = T::kBits == 4 ? rounded * (0.5f + value(i) * value(i) * per_energy) : rounded;
+        products += weighted * value(i);
+        squares += weighted * rounded;
       }
       const Floats fitted = products / larger(squares, splat(1.0f)), explained = fitted * products;
       scale = explained > best ? fitted : scale;

@@ -56,23 +56,22 @@ void run_tile(const Tile& tile) {
   Kernel::template run<Rows>(tile);
 }
 
+// The sums are arguments, which stay in registers where an array's elements do not.
+template <class Kernel, class... Sums>
+INLINE double exercise_on(int rounds, Sums... sums) {
+  if constexpr (sizeof...(sums) < 10) {
+    return exercise_on<Kernel>(rounds, sums..., (typename Kernel::Sum)splat(uint32_t(sizeof...(sums)) << 26));
+  } else {
+    Words factor = splat(uint32_t(rounds) | 0x30003000u);
+    for (int round = 0; round < rounds; ++round) ((pin(factor), sums = Kernel::multiply_add(sums, factor)), ...);
+    [[maybe_unused]] volatile uint32_t used = sum_lanes((Words)(sums + ...));
+    return double(rounds) * sizeof...(sums) * kLanes * Kernel::kProducts;
+  }
+}
+
 template <class Kernel>
 double exercise(int rounds) {
-  constexpr int chains = 12;
-  Words sums[chains], factor = splat(uint32_t(rounds) | 0x30003000u);
-  UNROLL for (int i = 0; i < chains; ++i)
-    sums[i] = splat(uint32_t(i) << 26);
-  for (int round = 0; round < rounds; ++round) {
-    UNROLL for (int i = 0; i < chains; ++i) {
-      pin(factor);
-      sums[i] = Kernel::multiply_add(sums[i], factor);
-      pin(sums[i]);
-    }
-  }
-  UNROLL for (int i = 0; i < chains; ++i)
-    factor ^= sums[i];
-  [[maybe_unused]] volatile uint32_t used = sum_lanes(factor);
-  return double(rounds) * chains * kLanes * Kernel::kProducts;
+  return exercise_on<Kernel>(rounds);
 }
 
 template <class Kernel>

@@ -78,9 +78,10 @@ def compare(
 ) -> dict[str, Any]:
     encoded, filled = encode(llm, entries, template), llm._defaults.fill(params)
     remote = {server.url: server for server in servers}
+    as_sent = as_chat if llm.has_chat_template else lambda prompt: prompt
     warm_up(llm, contenders.values())
     for server in servers:
-        server.generate(WARM_UP, dataclasses.replace(filled, max_tokens=8, min_tokens=0))
+        server.generate(as_sent(WARM_UP), dataclasses.replace(filled, max_tokens=8, min_tokens=0))
     labels = [*contenders, *remote]
     results: dict[str, list[Result]] = {label: [] for label in labels}
     for index, (entry, own) in enumerate(zip(entries, encoded, strict=True)):
@@ -88,9 +89,7 @@ def compare(
         for label in labels[first:] + labels[:first]:
             llm.reset()
             if label in remote:
-                result = remote[label].generate(
-                    as_chat(entry.prompt) if llm.has_chat_template else entry.prompt, filled
-                )
+                result = remote[label].generate(as_sent(entry.prompt), filled)
             else:
                 result = llm.generate(own.prompt, params, contenders[label])
             results[label].append(result)

@@ -78,7 +78,7 @@ class Server:
             try:
                 event = json.loads(line[5:])
                 usage = event.get("usage") or usage
-                for choice in event["choices"]:
+                for choice in event.get("choices", ()) if event.get("usage") else event["choices"]:
                     delta = choice.get("delta") or {}
                     piece = choice.get("text") or "".join(delta.get(k) or "" for k in ("reasoning_content", "content"))
                     if piece or delta.get("reasoning") or (choice.get("finish_reason") and not reason):

@@ -23,7 +23,7 @@ def locate(name: str, revision: str | None, check_config: Callable[[dict[str, An
     if os.path.isdir(path) or os.path.isfile(path):
         return path
     repository, _, file = name.partition(":")
-    if name.startswith((".", "/", "~")) or repository.count("/") > 1 or repository.lower().endswith(".gguf"):
+    if name.startswith((".", "/", "~")) or repository.count("/") > 1 or (not file and name.lower().endswith(".gguf")):
         raise DrafttreeError(
             f"There is no folder or file {name}; give a model's folder, a GGUF file, or a hub name such as owner/model."
         )
