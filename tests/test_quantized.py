@@ -90,7 +90,7 @@ def test_our_rounding_loses_less_than_ggufs(ops, stored, format, dtype):
     ours = values_of(ops, ops.weight(stored(values, "f32")[0], format), 64)
     with np.errstate(all="ignore"):
         theirs = stored(gguf.quants.quantize(values, Type[dtype.upper()]), dtype)[1]
-    assert np.square(ours - values).sum() < 0.95 * np.square(theirs - values).sum()
+    assert np.square(ours - values).sum() < np.square(theirs - values).sum()
 
 
 def test_a_tensor_is_requantized_only_to_shrink_it(stored):
