@@ -13,7 +13,7 @@ from drafttree.models.base import Model
 from drafttree.sampling.verify import Scored
 from drafttree.tree import ROOT
 
-LONG_BACKLOG = 64
+LONG_BACKLOG = 64  # A shorter one is not worth pricing in every step.
 
 
 class Proposal(NamedTuple):

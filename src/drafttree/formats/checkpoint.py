@@ -11,6 +11,8 @@ from drafttree.formats.tensors import StoredTensor, read_safetensors
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
+UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 2, 3, 4, 5  # The kinds of token in a `Vocabulary` that merges never make.
+
 
 def read_text(path: Path) -> str:
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from drafttree.errors import DrafttreeError
-from drafttree.formats.checkpoint import Checkpoint, Vocabulary
+from drafttree.formats.checkpoint import CONTROL, Checkpoint, Vocabulary
 from drafttree.formats.gguf import read_gguf, refuse_damaged
 from drafttree.formats.tensors import StoredTensor
 
@@ -41,7 +41,6 @@ SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-CONTROL = 3  # A token's kind.
 # A file names one end token where the model may have several. llama.cpp ends at these too.
 END_TOKENS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
 

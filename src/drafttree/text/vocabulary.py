@@ -7,10 +7,9 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers,
 from tokenizers.models import BPE
 
 from drafttree.errors import DrafttreeError, first_line
-from drafttree.formats.checkpoint import Checkpoint, Vocabulary
+from drafttree.formats.checkpoint import UNKNOWN, UNUSED, USER_DEFINED, Checkpoint, Vocabulary
 from drafttree.formats.gguf import refuse_damaged
 
-UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 2, 3, 4, 5  # The kinds of token that merges never make.
 SPACE = "\u2581"
 LONGEST_PIECE = 256
 
@@ -81,9 +80,12 @@ def _model(ids: dict[str, int], merges: list[tuple[str, str]], **options: object
 
 
 def build_core(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-    known = {"model": (vocabulary.model, ["gpt2", "llama"]), "pre": (vocabulary.splitter, list(SPLITTERS))}
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece}
+    known = {"model": (vocabulary.model, list(builders))}
+    if vocabulary.model == "gpt2":
+        known["pre"] = vocabulary.splitter, list(SPLITTERS)
     for key, (value, choices) in known.items():
-        if value not in choices and (key == "model" or vocabulary.model == "gpt2"):
+        if value not in choices:
             raise DrafttreeError(
                 f"{checkpoint.name} has tokenizer.ggml.{key}={value!r:.80}, which is not supported; "
                 f"use a file with one of: {', '.join(choices)}; or the model's safetensors."
@@ -96,7 +98,7 @@ def build_core(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tokenizers.Tok
         size -= number == size - 1
     ids = {tokens[number]: number for number in reversed(range(size))}
     try:
-        core = (_byte_level if vocabulary.model == "gpt2" else _sentencepiece)(vocabulary, dict(reversed(ids.items())))
+        core = builders[vocabulary.model](vocabulary, dict(reversed(ids.items())))
     except ValueError as error:
         refuse_damaged(checkpoint.name, first_line(error))
     core.add_tokens([AddedToken(tokens[n], special=kinds[n] != USER_DEFINED, normalized=False) for n in added])

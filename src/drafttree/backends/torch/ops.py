@@ -51,9 +51,12 @@ class TorchOps:
         return torch.float32 if self.device.type == "cpu" else DTYPES.get(stored, torch.float16)
 
     def _load(self, tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
-        if len(tensor.shape) == 1 or tensor.dtype not in DTYPES:
-            return torch.tensor(tensor.floats() if len(tensor.shape) == 1 else decode(tensor)).to(self.device, dtype)
-        values = torch.from_numpy(np.array(tensor.raw())).view(DTYPES[tensor.dtype]).reshape(tensor.shape)
+        if len(tensor.shape) == 1:
+            values = torch.from_numpy(tensor.floats())
+        elif tensor.dtype in DTYPES:
+            values = torch.from_numpy(np.array(tensor.raw())).view(DTYPES[tensor.dtype]).reshape(tensor.shape)
+        else:
+            values = torch.tensor(decode(tensor))
         return values.to(self.device, dtype)
 
     def free_bytes(self) -> int:
