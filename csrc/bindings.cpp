@@ -80,7 +80,15 @@ void bind_records(nb::module_& module) {
         new (self) Layout(std::move(spans));
       });
 
-  nb::class_<Rule>(module, "Rule").def(nb::init<int, Ids, float, Ids, Values, float, int, float, float>());
+  nb::class_<Rule>(module, "Rule")
+      .def("__init__", [](Rule* self, int vocabulary, Ids repeated, float penalty, Ids biased, Values biases,
+                          float temperature, int top_k, float top_p, float min_p, const nb::bytes& allowed) {
+        std::vector<uint32_t> words((allowed.size() + 3) / 4);
+        std::copy_n(allowed.c_str(), allowed.size(), reinterpret_cast<char*>(words.data()));
+        new (self) Rule{
+            vocabulary, std::move(repeated), penalty, std::move(biased), std::move(biases), temperature, top_k, top_p,
+            min_p,      std::move(words)};
+      });
 }
 
 void bind_device(nb::module_& module) {

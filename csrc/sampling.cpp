@@ -32,6 +32,7 @@ class Scores {
       values[id] = values[id] > 0 ? values[id] / rule.repetition_penalty : values[id] * rule.repetition_penalty;
     }
     for (size_t i = 0; i < rule.biased.size(); ++i) values[rule.biased[i]] += rule.biases[i];
+    if (!rule.allowed.empty()) mask(rule.allowed);
     if (rule.temperature > 0) filter(rule);
   }
 
@@ -69,6 +70,16 @@ class Scores {
     for (size_t i = 0; i < ids.size(); ++i) weights[i] = values[ids[i]];
     std::fill_n(values, size, -INFINITY);
     for (size_t i = 0; i < ids.size(); ++i) values[ids[i]] = weights[i];
+  }
+
+  void mask(const std::vector<uint32_t>& allowed) {
+    for (int first = 0; first < size; first += 32) {
+      const uint32_t bits = size_t(first / 32) < allowed.size() ? allowed[first / 32] : 0;
+      if (bits == ~0u) continue;
+      for (int id = first; id < std::min(size, first + 32); ++id) {
+        if (!(bits >> (id - first) & 1)) values[id] = -INFINITY;
+      }
+    }
   }
 
   std::vector<int> nucleus(float temperature, float top_p) {

@@ -19,6 +19,7 @@ struct Rule {
   float temperature;  // 0 is greedy, and skips the filters below.
   int top_k;
   float top_p, min_p;
+  std::vector<uint32_t> allowed = {};  // Unless empty: one bit per token. It applies before the temperature.
 };
 
 using Ranking = std::pair<std::vector<int>, std::vector<float>>;

@@ -58,7 +58,9 @@ def test_an_end_token_at_every_offset_of_an_accepted_run(llm, monkeypatch):
     params = vary(presence_penalty=100.0)  # No token comes twice.
     answer = llm.generate(PROMPT, params, PLAIN).token_ids
     for offset in range(16):
-        monkeypatch.setattr(llm, "_defaults", dataclasses.replace(llm._defaults, end_tokens={answer[offset]}))
+        monkeypatch.setattr(
+            llm._intake, "defaults", dataclasses.replace(llm._intake.defaults, end_tokens={answer[offset]})
+        )
         plain = check_against_plain(llm, params, answer)
         assert (plain.token_ids, plain.finish_reason) == (answer[: offset + 1], "stop")
         assert plain.text == llm._tokenizer.decode(answer[:offset])

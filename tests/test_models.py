@@ -90,9 +90,9 @@ def test_logits_have_the_same_bits_at_any_number_of_rows(checkpoint, kernels, fo
 
 def test_the_cache_grows_with_use_and_reuses_its_pages(checkpoint):
     model = load(checkpoint())
-    assert model.cache._made == 0
+    assert len(model.cache._pages) == 0
     for _ in range(3):
         state = model.open()
         read_text(model, state, random_tokens(70))
         model.free(state)
-    assert (model.cache._made, model.cache.pages_in_use) == (3, 0)
+    assert (len(model.cache._pages), model.cache.pages_in_use) == (3, 0)

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from drafttree.errors import DrafttreeError
-from drafttree.params import Chunk, Result, SamplingParams, Speculation, Stats
+from drafttree.params import Chunk, Result, SamplingParams, Speculation, Stats, ToolCall
 
 if TYPE_CHECKING:
     from drafttree.llm import LLM
 
-__all__ = ["LLM", "Chunk", "DrafttreeError", "Result", "SamplingParams", "Speculation", "Stats"]
+__all__ = ["LLM", "Chunk", "DrafttreeError", "Result", "SamplingParams", "Speculation", "Stats", "ToolCall"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,6 @@
 """The public `LLM`."""
 
 import os
-import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -12,7 +11,7 @@ from drafttree.backends import open_backend
 from drafttree.backends.ops import PAGE_TOKENS
 from drafttree.drafters.knowledge import Knowledge
 from drafttree.engine.engine import Engine
-from drafttree.engine.methods import build_method
+from drafttree.engine.intake import Intake
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
 from drafttree.formats.calibration import read_calibration
@@ -23,14 +22,13 @@ from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
 from drafttree.models.partners import find_partner
 from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation, check_choice, check_integer
-from drafttree.sampling.sampler import Sampler
-from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import load_tokenizer
 from drafttree.trace import write_trace
 
 Location = str | os.PathLike[str]
 
 CACHE_SHARE = 0.5  # Of the memory that is free once the weights are loaded.
+KEPT_TOKENS = 16384  # Of finished requests, unless the user has set memory aside with cache_bytes.
 
 
 class LLM:
@@ -48,6 +46,7 @@ class LLM:
         cache_bytes: The limit of the KV caches, which grow with use. None is half of the free memory.
         calibration: A file from `drafttree calibrate`.
         corpus: Text or JSONL files that retrieval may draft from, for every request.
+        prefix_cache: Whether a prompt may start from what earlier requests have read.
     """
 
     def __init__(
@@ -64,32 +63,37 @@ class LLM:
         cache_bytes: int | None = None,
         calibration: Location | None = None,
         corpus: Location | Sequence[Location] = (),
+        prefix_cache: bool = True,
     ) -> None:
+        check_choice("prefix_cache", prefix_cache, (True, False))
         self._ops = ops = open_backend(backend, device, threads)
         check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
         checkpoint = open_checkpoint(model, revision)
         self._tokenizer = load_tokenizer(checkpoint)
-        self._defaults = read_defaults(checkpoint, self._tokenizer.end_token)
+        defaults = read_defaults(checkpoint, self._tokenizer.end_token)
         target = load_model(checkpoint, ops, None if weights == "auto" else weights)
         self._draft_name, draft_model = self._load_draft(checkpoint, draft)
         self._name = checkpoint.name
 
         page_bytes = PAGE_TOKENS * (target.token_bytes + (draft_model.token_bytes if draft_model else 0))
+        kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
         if cache_bytes is None:
             cache_bytes = max(page_bytes, int(CACHE_SHARE * ops.free_bytes()))
         pages = check_integer("cache_bytes", cache_bytes, page_bytes) // page_bytes
         limit = target.max_context
         if max_context is not None:
             limit = check_integer("max_context", max_context, 2, limit)
-        self._max_context = min(limit, pages * PAGE_TOKENS)
-        self._limited_by = "max_context" if self._max_context == limit else "cache_bytes"
-        self._knowledge = self._load_knowledge(target, draft_model, calibration, corpus)
-        self._engine = Engine(target, draft_model, pages)
+        limited_by = "max_context" if limit <= pages * PAGE_TOKENS else "cache_bytes"
+        limit = min(limit, pages * PAGE_TOKENS)
+        self._knowledge = self._load_knowledge(target, draft_model, defaults.end_tokens, calibration, corpus)
+        self._intake = Intake(target, self._tokenizer, defaults, self._knowledge, limit, limited_by)
+        self._engine = Engine(target, draft_model, pages, (kept_pages or pages) if prefix_cache else 0)
 
     def _load_knowledge(
         self,
         target: Model,
         draft_model: Model | None,
+        end_tokens: frozenset[int],
         calibration: Location | None,
         corpus: Location | Sequence[Location],
     ) -> Knowledge:
@@ -99,7 +103,7 @@ class LLM:
             calibrated = read_calibration(_path("calibration", calibration), tokenizer.fingerprint(), size)
         files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
         texts = [text for file in files for text in read_corpus(_path("corpus", file))]
-        return Knowledge(size, draft_model, tokenizer, self._defaults.end_tokens, calibrated, texts)
+        return Knowledge(size, draft_model, tokenizer, end_tokens, calibrated, texts)
 
     def _load_draft(self, target: Checkpoint, draft: Location | None) -> tuple[str | None, Model | None]:
         name = find_partner(target) if draft == "auto" else draft
@@ -128,34 +132,21 @@ class LLM:
     @property
     def max_context(self) -> int:
         """The most tokens that a request can hold, prompt included."""
-        return self._max_context
+        return self._intake.max_context
 
     @property
     def has_chat_template(self) -> bool:
         return self._tokenizer.template is not None
 
-    def encode(self, prompt: Prompt, *, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> list[int]:
         """The token ids of a prompt. Refuses any prompt that `generate` would."""
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise DrafttreeError(f"chat_template_kwargs is {chat_template_kwargs!r:.80}; give a dict.")
-        if hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
-        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
-            raise DrafttreeError(f"The prompt is {prompt!r:.80}; give a string, chat messages or token ids.")
-        tokens: Sequence[Any] = prompt
-        if prompt and isinstance(prompt, str):
-            tokens = self._tokenizer.encode(prompt)
-        elif prompt and all(isinstance(item, Mapping) for item in prompt):
-            tokens = self._tokenizer.encode_chat(tokens, chat_template_kwargs or {})
-        if not tokens:
-            raise DrafttreeError("The prompt is empty; give at least one token.")
-        if len(tokens) >= self._max_context:
-            raise DrafttreeError(
-                f"The prompt has {len(tokens)} tokens, and {self._limited_by} allows {self._max_context} "
-                "with the answer; shorten the prompt."
-            )
-        last = self._engine.target.vocab_size - 1
-        return [check_integer("A token id in the prompt", token, 0, last) for token in tokens]
+        return self._intake.encode(prompt, chat_template_kwargs, SamplingParams(tools=tools)._structure().tools)
 
     def generate(
         self,
@@ -183,7 +174,7 @@ class LLM:
         trace: Location | None = None,
     ) -> Iterator[Chunk]:
         """Like `generate`, one step at a time. The last chunk carries the result. Leaving early cancels."""
-        request = self._request(prompt, params, speculation, chat_template_kwargs)
+        request = self._intake.request(prompt, params, speculation, chat_template_kwargs)
         chunks = (chunk for _, chunk in self._run([request]))
         if trace is None:
             return chunks
@@ -221,7 +212,7 @@ class LLM:
         requests = []
         for index, (prompt, own_params, own_speculation) in enumerate(settings):
             try:
-                requests.append(self._request(prompt, own_params, own_speculation, chat_template_kwargs))
+                requests.append(self._intake.request(prompt, own_params, own_speculation, chat_template_kwargs))
             except DrafttreeError as error:
                 raise DrafttreeError(f"Prompt {index}: {error}") from error
         results = {}
@@ -234,26 +225,9 @@ class LLM:
         return [results[index] for index in range(len(requests))]
 
     def reset(self) -> None:
-        """Forgets the text that requests shared. Measured costs and acceptance rates, which hold no text, stay."""
+        """Forgets cached prefixes and shared text. Measured costs and acceptance rates, which hold no text, stay."""
+        self._engine.forget()
         self._knowledge.forget()
-
-    def _request(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | None,
-        speculation: Speculation | None,
-        template_options: Mapping[str, Any] | None,
-    ) -> Request:
-        started = time.perf_counter()
-        for name, value, kind in (("params", params, SamplingParams), ("speculation", speculation, Speculation)):
-            if value is not None and not isinstance(value, kind):
-                raise DrafttreeError(f"{name} is {value!r:.80}; give a {kind.__name__}.")
-        tokens = self.encode(prompt, chat_template_kwargs=template_options)
-        params = self._defaults.fill(params or SamplingParams())
-        method = build_method(speculation or Speculation(), self._knowledge, params.temperature == 0)
-        sampler = Sampler(self._ops, params, tokens, self._engine.target.vocab_size, self._defaults.end_tokens)
-        text = TextStream(self._tokenizer, params.stop or (), () if isinstance(prompt[0], Mapping) else tokens)
-        return Request(sampler, method, text, self._max_context, started)
 
     def _run(self, requests: Sequence[Request]) -> Generator[tuple[int, Chunk], None, None]:
         with closing(self._engine.run(requests)) as items:

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from drafttree.errors import DrafttreeError
+from drafttree.structure import Structure, read_structure
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -62,6 +63,11 @@ class SamplingParams:
     min_tokens: int = 0
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    response_format: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
 
     def __post_init__(self) -> None:
         limits = {
@@ -76,6 +82,7 @@ class SamplingParams:
             "frequency_penalty": (-100.0, 100.0),
             "min_tokens": (0, self.max_tokens or math.inf),
             "logprobs": (0, 2**31 - 1),
+            "prompt_logprobs": (0, 2**31 - 1),
         }
         _check_fields(self, limits)
         check_choice("ignore_eos", self.ignore_eos, (True, False))
@@ -94,6 +101,15 @@ class SamplingParams:
                 for token, bias in self.logit_bias.items()
             }
             object.__setattr__(self, "logit_bias", biases)
+        check_choice("parallel_tool_calls", self.parallel_tool_calls, (True, False, None))
+        if self._structure().constrains and (self.ignore_eos or self.min_tokens):
+            raise DrafttreeError(
+                "With response_format or tools, the grammar decides where the answer ends; "
+                "leave out ignore_eos and min_tokens."
+            )
+
+    def _structure(self) -> Structure:
+        return read_structure(self.response_format, self.tools, self.tool_choice, self.parallel_tool_calls)
 
 
 @dataclass(frozen=True)
@@ -168,6 +184,7 @@ class Stats:
     """Where a request's time went. The first token belongs to prefill, and so does the drafter's own prefill."""
 
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     decode_tokens: int = 0
     decode_passes: int = 0
     draft_passes: int = 0
@@ -188,8 +205,21 @@ class Stats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # A JSON object that fits the tool's parameters.
+
+    def _as_openai(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
-    """A finished request. `token_ids` includes an end token; `text` leaves it and any stop string out."""
+    """A finished request. `token_ids` includes an end token; `text` leaves it and any stop string out.
+
+    `reasoning`, `content` and `tool_calls` are the parts of `text`.
+    """
 
     text: str
     token_ids: list[int]
@@ -198,6 +228,18 @@ class Result:
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     stats: Stats
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[float] | None = None  # From the prompt's second token on.
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, in OpenAI's form, to add to the chat."""
+        calls = [call._as_openai() for call in self.tool_calls]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: part for key, part in optional.items() if part}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,4 +248,8 @@ class Chunk:
 
     text: str
     token_ids: list[int] = field(default_factory=list)
+    reasoning: str = ""
+    content: str = ""
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
     result: Result | None = None

@@ -52,6 +52,7 @@ class Rule(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    allowed: bytes = b""  # Unless empty: one bit per token, lowest first. It applies before the temperature.
 
 
 class Ops(Protocol):

@@ -76,7 +76,7 @@ def compare(
     servers: Sequence[Server],
     advance: Callable[[], None],
 ) -> dict[str, Any]:
-    encoded, filled = encode(llm, entries, template), llm._defaults.fill(params)
+    encoded, filled = encode(llm, entries, template), llm._intake.defaults.fill(params)
     remote = {server.url: server for server in servers}
     as_sent = as_chat if llm.has_chat_template else lambda prompt: prompt
     warm_up(llm, contenders.values())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from drafttree.drafters.draft import Draft, Growth, Source
 from drafttree.drafters.fusion import Fusion
-from drafttree.drafters.odds import Odds
+from drafttree.drafters.odds import OwnOdds
 from drafttree.tree import ROOT
 
 SOFTNESS = 0.6  # A draft's noisy scores at this temperature estimate its chances of acceptance.
@@ -18,6 +18,16 @@ CONFIRMED = 0.9  # The rate of a source's guess, when the drafter turns out to a
 
 def _open_nodes(draft: Draft) -> list[int]:
     return [ROOT, *draft.best()[: draft.budget - 1]]
+
+
+def _to_score(draft: Draft, width: int) -> list[int]:
+    """The likeliest open nodes with a choice after them, and the forced ones that the drafter reads on its way."""
+    if draft.sampler.constraint:
+        for node in _open_nodes(draft):
+            draft.force(node)
+    nodes = [node for node in _open_nodes(draft) if draft.can_score(node)]
+    choices = [index for index, node in enumerate(nodes) if not draft.forced.get(node)][:width]
+    return nodes[: choices[-1] + 1] if choices else []
 
 
 def _expand(draft: Draft, fusion: Fusion, node: int, width: int) -> None:
@@ -33,7 +43,7 @@ def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusi
     fusion = fusion or Fusion(draft, (), None)
     waiting: set[int] = set()
     while draft.passes < min(draft.depth, draft.reach):
-        nodes = [node for node in _open_nodes(draft) if draft.can_score(node)][:width]
+        nodes = _to_score(draft, width)
         if not nodes:
             return
         if second_stage:
@@ -60,7 +70,7 @@ def _prefetch(draft: Draft, source: Source, node: int, top_chance: float) -> lis
     return nodes
 
 
-def grow_lookup(draft: Draft, sources: Sequence[Source], odds: Odds | None = None) -> Growth:
+def grow_lookup(draft: Draft, sources: Sequence[Source], odds: OwnOdds | None = None) -> Growth:
     Fusion(draft, sources, odds).sprout()
     yield from ()
 
@@ -81,7 +91,7 @@ def grow_rasd(draft: Draft, width: int, depth: int, sources: Sequence[Source], p
     fusion.sprout(fusion.hinted(ROOT))
 
 
-def grow_auto(draft: Draft, width: int, sources: Sequence[Source], odds: Odds) -> Growth:
+def grow_auto(draft: Draft, width: int, sources: Sequence[Source], odds: OwnOdds) -> Growth:
     """Starts from the sources' guesses, and makes only the drafter's passes that should pay.
 
     A pass scores guessed nodes along with their parents, so the sources are the drafter's second stage as well.
@@ -95,9 +105,9 @@ def grow_auto(draft: Draft, width: int, sources: Sequence[Source], odds: Odds) -
         fusion.sprout()
 
 
-def _worth_scoring(draft: Draft, odds: Odds, width: int) -> list[int]:
+def _worth_scoring(draft: Draft, odds: OwnOdds, width: int) -> list[int]:
     assert draft.market
-    nodes = [node for node in _open_nodes(draft) if draft.can_score(node)][:width]
+    nodes = _to_score(draft, width)
     tree, hurdle = draft.tree, draft.hurdle()
     hopes: dict[int, float] = {}  # A node's chance if this pass confirms the guesses that lead to it.
     gain, profits = 0.0, [0.0]
@@ -108,6 +118,11 @@ def _worth_scoring(draft: Draft, odds: Odds, width: int) -> list[int]:
         gain += chance / hope * odds.gain(hope, hurdle) * (1 - guessed)
         profits.append(gain - draft.market.pass_price(rows))
     count = profits.index(max(profits))
-    if nodes and not count and not draft.passes and odds.affords_probe(draft.market.pass_price(1 + draft.backlog)):
+    if (
+        nodes
+        and not count
+        and not draft.passes
+        and odds.shared.affords_probe(draft.market.pass_price(1 + draft.backlog))
+    ):
         count = 1
     return nodes[:count]

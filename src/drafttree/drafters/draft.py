@@ -11,6 +11,7 @@ from drafttree.sampling.verify import Scored
 from drafttree.tree import Tree
 
 DRAFTER = "draft model"
+GRAMMAR = "grammar"
 TAIL = 32  # The most tokens of context that a source looks at.
 
 
@@ -61,6 +62,7 @@ class Draft:
         self.rows: dict[int, Row] = {}  # The drafter's logits, for the nodes that it has scored.
         self.evidence: defaultdict[int, list[Guess]] = defaultdict(list)  # All guesses at what follows a node.
         self.reserved: list[int] = []  # Nodes that are verified whatever their chances, parents first.
+        self.forced: dict[int, bool] = {}  # Whether the grammar leaves a node only one child, once that was asked.
         self.draws: Draws | None = None  # Set if the tree was sampled.
 
     def add(self, parent: int, token: int, rate: float = 1.0, origin: str = DRAFTER) -> int:
@@ -77,6 +79,15 @@ class Draft:
             self.chances[below] = self.chances[self.tree.parents[below]] * self.rates[below]
             stale += self.tree.children[below].values()
         return node
+
+    def force(self, node: int) -> None:
+        """Adds the tokens that the grammar forces after a node. They need no guess."""
+        constraint = self.sampler.constraint
+        if constraint and node not in self.forced:
+            for token in constraint.forced(self.tree.paths[node])[: self.depth - self.tree.depth(node)]:
+                self.forced[node] = True
+                node = self.add(node, token, 1.0, GRAMMAR)
+            self.forced[node] = False
 
     def tail(self, node: int) -> tuple[int, ...]:
         return (*self.sampler.tokens[-TAIL:], *self.tree.paths[node])[-TAIL:]

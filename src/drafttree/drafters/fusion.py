@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Container, Sequence
 
-from drafttree.drafters.draft import DRAFTER, Draft, Guess, Source
-from drafttree.drafters.odds import SURE, Odds, bucket
+from drafttree.drafters.draft import DRAFTER, GRAMMAR, Draft, Guess, Source
+from drafttree.drafters.odds import SURE, OwnOdds, bucket
 from drafttree.tree import ROOT
 
 AGREEMENT = 2.0  # How much more a source's guess counts when the drafter makes it too.
@@ -16,7 +16,7 @@ LIKELY = 0.5  # Guesses this likely are followed whatever the next row costs: ro
 class Fusion:
     """Evidence for a token is kept as odds, which add up over sources. They are then normalised among siblings."""
 
-    def __init__(self, draft: Draft, sources: Sequence[Source], odds: Odds | None) -> None:
+    def __init__(self, draft: Draft, sources: Sequence[Source], odds: OwnOdds | None) -> None:
         self._draft = draft
         self._sources = sources
         self._odds = odds
@@ -27,6 +27,8 @@ class Fusion:
         return self._odds.rate(guess) if self._odds else min(SURE, guess.claimed)
 
     def add_drafted(self, node: int, tokens: Sequence[int], shares: Sequence[float]) -> None:
+        if self._draft.forced.get(node):
+            return
         guesses = [Guess(token, share, bucket(share)) for token, share in zip(tokens, shares, strict=True)]
         self._draft.evidence[node] += guesses
         self._drafted[node] = {guess.token: self._rate(guess) for guess in guesses}
@@ -36,10 +38,15 @@ class Fusion:
         """Asks the sources what follows a node."""
         draft = self._draft
         hints = self._hints[node] = {}
-        tail, depth = draft.tail(node), draft.tree.depth(node)
+        draft.force(node)
+        if draft.forced.get(node):
+            hints.update(dict.fromkeys(draft.tree.children[node], (0.0, GRAMMAR)))
+            return
+        tail, path, constraint = draft.tail(node), draft.tree.paths[node], draft.sampler.constraint
         for source in self._sources:
-            for guess in source.guess(tail, depth):
-                if allowed is None or guess.token in allowed:
+            for guess in source.guess(tail, len(path)):
+                plausible = allowed is None or guess.token in allowed
+                if plausible and (not constraint or constraint.allows(path, guess.token)):
                     draft.evidence[node].append(guess)
                     rate = self._rate(guess)
                     odds = rate / (1 - rate)

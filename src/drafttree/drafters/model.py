@@ -1,7 +1,7 @@
 """A small language model as the drafter."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -15,6 +15,7 @@ from drafttree.tree import ROOT
 CHUNK_TOKENS = 192
 OPENING_SHARE = 16  # This fraction of a window goes to the start of the text: attention needs its first tokens.
 SLACK = 3  # A window grows to this many times its size before it is cut again, which takes a new prefill.
+SKIPS_KEPT = 32
 
 
 @dataclass(eq=False)
@@ -43,16 +44,28 @@ class View(NamedTuple):
 class DraftModel:
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._skips: deque[tuple[int, int]] = deque(maxlen=SKIPS_KEPT)  # Where recent windows were cut, and how much.
 
-    def open(self, shortlist: Shortlist | None) -> Follower:
-        return Follower(self.model.open(), shortlist)
+    def open(self, shortlist: Shortlist | None, text: Sequence[int], window: int | None) -> Follower:
+        """Starts from whichever cached reading gets furthest into the text. That of a long chat has a gap."""
+
+        def reading(opening: int, skipped: int) -> list[int]:
+            return self._known([*text[:opening], *text[opening + skipped :]])
+
+        reaches = {(0, 0): self.model.cache.cached(reading(0, 0))}
+        for opening, skipped in set(self._skips) if window and len(text) > window else ():
+            length = self.model.cache.cached(reading(opening, skipped))
+            if length > 2 * opening:
+                reaches[opening, skipped] = length + skipped
+        opening, skipped = max(reaches, key=reaches.__getitem__)
+        return Follower(self.model.open(reading(opening, skipped)), shortlist, skipped=skipped)
 
     def free(self, follower: Follower) -> None:
         self.model.free(follower.state)
 
-    def view(self, follower: Follower | None, length: int, window: int | None) -> View:
+    def view(self, follower: Follower, length: int, window: int | None) -> View:
         """With a window, it skips the middle of a text that is far ahead of it, or has grown too long."""
-        position, skipped = (follower.position, follower.skipped) if follower else (0, 0)
+        position, skipped = follower.position, follower.skipped
         if window:
             limit = min(SLACK * window, self.model.max_context * 7 // 8)
             window = min(window, max(2, limit // 2))
@@ -70,6 +83,7 @@ class DraftModel:
             follower.state, follower.skipped = self.model.open(), 0
             self._read(follower, text, view.length // OPENING_SHARE)
             follower.skipped = len(text) - view.length
+            self._skips.append((follower.state.length, follower.skipped))
         self._read(follower, text, draft.sampler.prompt_length)
         prefill_seconds = time.perf_counter() - start if unread else 0.0
         if len(text) - follower.position > CHUNK_TOKENS:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from drafttree.drafters.draft import Draft, Guess
+from drafttree.drafters.draft import DRAFTER, Draft, Guess
 
 DECAY = 0.995  # A memory of about 200 observations of each kind.
 TRUST = 1.5  # A guess's own claim counts for this many acceptances.
+OWN_DECAY, OWN_TRUST = 0.98, 8.0  # Likewise, per token of one request, and for the shared odds.
 SURE = 0.99
 EDGES = (0.03, 0.08, 0.16, 0.3, 0.5, 0.7, 0.85, 0.95)
 
@@ -81,3 +82,35 @@ class Odds:
                 tally.offered += 1
                 tally.claimed += guess.claimed
                 tally.accepted += guess.token == token
+
+
+class OwnOdds:
+    """One request's odds: those of all requests, scaled by how each maker has done on this text."""
+
+    def __init__(self, shared: Odds) -> None:
+        self.shared = shared
+        self._tallies: defaultdict[Hashable, Tally] = defaultdict(Tally)  # Here, a claim is the shared rate.
+
+    def _factor(self, maker: Hashable) -> float:
+        tally = self._tallies[maker]
+        return (tally.accepted + OWN_TRUST) / (tally.claimed + OWN_TRUST)
+
+    def rate(self, guess: Guess) -> float:
+        return min(SURE, self.shared.rate(guess) * self._factor(_maker(guess)))
+
+    def gain(self, chance: float, hurdle: float) -> float:
+        return self.shared.gain(chance * self._factor(DRAFTER), hurdle)
+
+    def observe(self, draft: Draft, tokens: Sequence[int]) -> None:
+        for tally in self._tallies.values():  # A maker that was left idle drifts back to the shared odds.
+            tally.fade(OWN_DECAY ** len(tokens))
+        for node, token in zip(draft.tree.follow(tokens), tokens, strict=False):
+            for guess in draft.evidence.get(node, ()):
+                tally = self._tallies[_maker(guess)]
+                tally.claimed += self.shared.rate(guess)
+                tally.accepted += guess.token == token
+        self.shared.observe(draft, tokens)
+
+
+def _maker(guess: Guess) -> Hashable:
+    return guess.kind[0] if isinstance(guess.kind, tuple) else DRAFTER

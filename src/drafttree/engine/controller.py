@@ -17,6 +17,11 @@ MEMORY = 0.97  # Per step, of the speed-up that sets the price.
 # moves this far from the long-run rate towards its own. From 0.5 to 1 did equally well, at Zen 3's costs.
 PERSISTENCE = 0.75
 
+# Even guesses that are not verified take time. Where that makes a loss, guessing rests for long enough between a few
+# tries that the loss comes down to this share.
+TOLERATED_LOSS = 0.01
+TRIES, LONGEST_REST = 6, 120
+
 
 @dataclass
 class Record:
@@ -24,22 +29,41 @@ class Record:
 
     tokens: float = 1.0
     time: float = 1.0
+    tries: int = 0  # Steps since the last rest.
+    rest: int = 0  # Steps to come without any guessing.
+
+    def add(self, tokens: float, time: float) -> None:
+        self.tokens, self.time = MEMORY * self.tokens + tokens, MEMORY * self.time + time
+        self.tries += 1
+        loss = self.time / self.tokens - 1
+        if self.tries >= TRIES and loss > TOLERATED_LOSS:
+            self.rest, self.tries = min(LONGEST_REST, int(TRIES * loss / TOLERATED_LOSS)), 0
+            self.tokens, self.time = self.tokens / 2, self.time / 2
+
+    def rests(self) -> bool:
+        """Call it once in each step."""
+        resting, self.rest = self.rest > 0, max(0, self.rest - 1)
+        return resting
 
 
 class Prices:
     """The market of one step. While trees grow, each request assumes that the others want as much as it does."""
 
     def __init__(
-        self, controller: "Controller", record: Record, requests: int, context: float, draft_context: float
+        self, controller: "Controller", record: Record, requests: int, context: float, draft_context: float, busy: int
     ) -> None:
+        """`busy` rows of the pass go to prompts. They take the rows that would have been free."""
         self._target, self._drafter = controller.target, controller.drafter
         self.record, self.requests, self.context, self._draft_context = record, requests, context, draft_context
-        self.plain_seconds = self.verify_seconds(0)
+        self.busy = busy
+        self.plain_seconds = self._target.seconds(requests, requests, context)
+        self._prefill_seconds = self._target.seconds(busy + requests, requests, context) - self.plain_seconds
         self.rate = max(1.0, record.tokens / record.time) * requests / self.plain_seconds
         self._node_prices: list[float] = []
 
     def verify_seconds(self, nodes: int) -> float:
-        return self._target.seconds(self.requests + nodes, self.requests, self.context)
+        rows = self.busy + self.requests + nodes
+        return self._target.seconds(rows, self.requests, self.context) - self._prefill_seconds
 
     def hurdle(self, chances: Sequence[float]) -> float:
         for nodes in range(len(self._node_prices), len(chances) + 2):
@@ -61,9 +85,12 @@ class Controller:
         self.target, self.drafter = target, drafter
         self._records: defaultdict[Hashable, Record] = defaultdict(Record)
 
-    def prices(self, requests: int, context: float, drafters: Hashable = None, draft_context: float = 0.0) -> Prices:
+    def prices(
+        self, requests: int, context: float, drafters: Hashable = None, draft_context: float = 0.0, busy: int = 0
+    ) -> Prices:
         """Batches of about the same size, with the same `drafters`, are expected to gain as much as before."""
-        return Prices(self, self._records[requests.bit_length(), drafters], requests, context, draft_context)
+        record = self._records[requests.bit_length(), bool(busy), drafters]
+        return Prices(self, record, requests, context, draft_context, busy)
 
     def choose(self, prices: Prices, drafts: Sequence[Draft], draft_seconds: float) -> list[list[int]]:
         """The nodes of each draft to verify. Fixed trees go whole; the others' nodes compete by their chances."""
@@ -83,7 +110,5 @@ class Controller:
             counts[index] += 1
 
         if not fixed and any(draft.market for draft in drafts):
-            record = prices.record
-            record.tokens = MEMORY * record.tokens + 1 + gains[taken] / prices.requests
-            record.time = MEMORY * record.time + seconds[taken] / prices.plain_seconds
+            prices.record.add(1 + gains[taken] / prices.requests, seconds[taken] / prices.plain_seconds)
         return [sorted(offer[:count]) for offer, count in zip(offers, counts, strict=True)]

@@ -19,23 +19,28 @@ from drafttree.tree import ROOT
 
 
 class Engine:
-    def __init__(self, target: Model, draft_model: Model | None, pages: int) -> None:
+    def __init__(self, target: Model, draft_model: Model | None, pages: int, idle_pages: int) -> None:
         self.target = target
         self.models = [target, draft_model] if draft_model else [target]
         self.speculator = Speculator(target, DraftModel(draft_model) if draft_model else None)
-        self.scheduler = Scheduler(pages, self._release)
+        for model in self.models:
+            model.cache.limit(pages, idle_pages)
+        self.scheduler = Scheduler(pages, self._open, self._release)
         self._lock = threading.Lock()
 
     def step(self) -> None:
         plan = self.scheduler.plan()
-        drafted = self.speculator.propose([work.request for work in plan if work.decodes])
+        prefill_rows = sum(work.end - work.start for work in plan if not work.decodes)
+        drafted = self.speculator.propose([work.request for work in plan if work.decodes], prefill_rows)
         start = time.perf_counter()
         proposals = [drafted.get(work.request) or Proposal(Draft(work.request.sampler), [ROOT]) for work in plan]
         feeds = [self._feed(work, proposal) for work, proposal in zip(plan, proposals, strict=True)]
         scores = self.target.forward(feeds) if feeds else []
         for work, proposal, feed, rows in zip(plan, proposals, feeds, scores, strict=True):
             known = work.end - work.start
-            accepted = self._verify(work.request, proposal, rows) if rows else []
+            root = len(rows) - len(proposal.nodes) * work.samples
+            work.request.score_prompt(work.start, rows[:root])
+            accepted = self._verify(work.request, proposal, rows[root:]) if work.samples else []
             self.target.commit(feed.state, [*range(known), *(known - 1 + place for place in accepted)])
 
         seconds = time.perf_counter() - start
@@ -53,10 +58,11 @@ class Engine:
     def _feed(self, work: Work, proposal: Proposal) -> Feed:
         """The text that the target has not read, with the tree hanging from its last token."""
         request, tree, known = work.request, proposal.draft.tree, work.end - work.start
-        request.state = request.state or self.target.open()
+        assert request.state
         tokens = request.tokens[work.start : work.end] + [tree.tokens[node] for node in proposal.nodes[1:]]
         parents = [*chain(known - 1), *tree.pack(proposal.nodes, {}, known - 1)]
-        return Feed(request.state, tokens, parents, len(proposal.nodes) if work.samples else 0)
+        scored = len(tokens) if request.scores_prompt else len(proposal.nodes) * work.samples
+        return Feed(request.state, tokens, parents, scored)
 
     def _verify(self, request: Request, proposal: Proposal, rows: list[Row]) -> list[int]:
         """Emits the accepted tokens and one of the target's own. Returns the accepted nodes' places in the proposal."""
@@ -79,11 +85,31 @@ class Engine:
             request.trace.append(record_step(draft, nodes, tokens))
         return [nodes.index(node) for node in path[1:]]
 
+    def _open(self, request: Request) -> None:
+        request.state = self.target.open(request.reusable)
+        if not request.sampler.generated:
+            request.stats.cached_tokens = request.state.length
+
     def _release(self, request: Request) -> None:
         if request.state:
             self.target.free(request.state)
         request.state = None
         self.speculator.release(request)
+
+    def forget(self) -> None:
+        with self._lock:
+            for model in self.models:
+                model.cache.forget()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Never waits. The requests join the next step that has room, whoever takes it."""
+        self.scheduler.waiting.extend(requests)
+
+    def advance(self) -> bool:
+        """Takes a step for whoever has submitted. Returns whether there is more to do."""
+        with self._lock:
+            self._guarded_step()
+        return bool(self.scheduler.running or self.scheduler.waiting)
 
     def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Chunk | DrafttreeError], None, None]:
         """Steps until these requests are done, and yields what each produces with its index.
@@ -92,8 +118,7 @@ class Engine:
         """
         unfinished = dict(enumerate(requests))
         try:
-            with self._lock:
-                self.scheduler.waiting.extend(requests)
+            self.submit(requests)
             while unfinished:
                 with self._lock:
                     if not any(request.outbox for request in unfinished.values()):
@@ -123,7 +148,7 @@ class Engine:
                 request.fail(DrafttreeError(f"The request was cut short by {type(error).__name__}; send it again."))
             self.scheduler.running = []
             for model in self.models:
-                model.clear()
+                model.cache.clear()
             if isinstance(error, MemoryError):
                 raise DrafttreeError("Memory ran out while generating; lower cache_bytes or max_context.") from error
             raise

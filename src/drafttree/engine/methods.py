@@ -9,7 +9,7 @@ from typing import NamedTuple
 from drafttree.drafters import best_first, sampled
 from drafttree.drafters.draft import Growth, Policy, Source
 from drafttree.drafters.knowledge import Knowledge
-from drafttree.drafters.odds import Odds
+from drafttree.drafters.odds import OwnOdds
 from drafttree.drafters.trim import Shortlist
 from drafttree.engine import shapes
 from drafttree.errors import DrafttreeError
@@ -29,7 +29,7 @@ class Method:
     budget: int = 0
     depth: int = 0
     sources: Sequence[Source] = ()  # Told what the target says.
-    odds: Odds | None = None  # If set, the controller sizes each tree, within the budget and the depth.
+    odds: OwnOdds | None = None  # If set, the controller sizes each tree, within the budget and the depth.
     shortlist: Shortlist | None = None
     window: int | None = None  # The tokens of a long text that the draft model reads; None for all.
     verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens.
@@ -39,11 +39,10 @@ def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
     budget, depth, share = settings.budget or 63, settings.depth or 32, bool(settings.share)
     sources = [*knowledge.retrieval(settings.min_match or 1, share), knowledge.ngrams(with_own_text=False)]
     if knowledge.draft_model and settings.draft_model is not False:
-        policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=knowledge.odds)
-        return Method(
-            policy, budget, depth, sources, knowledge.odds, knowledge.shortlist(settings.trim is None), WINDOW
-        )
-    sources, odds = [*sources, knowledge.recycling(share)], knowledge.odds_without_drafter
+        odds = OwnOdds(knowledge.odds)
+        policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=odds)
+        return Method(policy, budget, depth, sources, odds, knowledge.shortlist(settings.trim is None), WINDOW)
+    sources, odds = [*sources, knowledge.recycling(share)], OwnOdds(knowledge.odds_without_drafter)
     return Method(partial(best_first.grow_lookup, sources=sources, odds=odds), budget, depth, sources, odds)
 
 

@@ -3,21 +3,40 @@
 import dataclasses
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Literal
 
-from drafttree.backends.ops import Row
+from drafttree.backends.ops import Ops, Row
 from drafttree.drafters.model import Follower
 from drafttree.engine.methods import Method
 from drafttree.errors import DrafttreeError
 from drafttree.models.base import State
 from drafttree.params import Chunk, Result, Stats
 from drafttree.sampling.sampler import Sampler
+from drafttree.text.reply import Reply
 from drafttree.text.stream import TextStream
 from drafttree.trace import Step
 
 
+class Scores:
+    """The model's own log-probabilities of a run of tokens, if anyone asked for them."""
+
+    def __init__(self, ops: Ops, alternatives: int | None) -> None:
+        self._ops, self._alternatives = ops, alternatives or 0
+        self.logprobs: list[float] | None = None if alternatives is None else []
+        self.top_logprobs: list[dict[int, float]] | None = None if alternatives is None else []
+
+    def add(self, row: Row, token: int) -> None:
+        if self.logprobs is not None and self.top_logprobs is not None:
+            tokens, logprobs = self._ops.logprobs(row, token, self._alternatives)
+            self.logprobs.append(logprobs[0])
+            self.top_logprobs.append(dict(zip(tokens[1:], logprobs[1:], strict=True)))
+
+
 class Request:
-    def __init__(self, sampler: Sampler, method: Method, text: TextStream, max_context: int, started: float) -> None:
+    def __init__(
+        self, sampler: Sampler, method: Method, text: TextStream, reply: Reply, max_context: int, started: float
+    ) -> None:
         self.sampler = sampler
         self.method = method
         self.tokens = sampler.tokens
@@ -26,27 +45,43 @@ class Request:
         self.outbox: deque[Chunk | DrafttreeError] = deque()
         self.trace: list[Step] | None = None  # Every step, if someone wants to see them.
         self.closed = False  # Finished, failed or cancelled.
+        self.reuses = True  # Whether it may start from a cached prefix.
 
         # Both are None while the request waits for its turn.
         self.state: State | None = None
         self.follower: Follower | None = None
         self.draft_prefill_seconds = 0.0
 
-        self._text = text
+        self._text, self._reply = text, reply
         self._started = self._first_token_at = started
         self._published = sampler.prompt_length
         self._finish_reason: Literal["stop", "length"] | None = None
-        self._logprobs: list[float] = []
-        self._top_logprobs: list[dict[int, float]] = []
+        self._scores = Scores(sampler.ops, sampler.params.logprobs)
+        self.prompt_scores = Scores(sampler.ops, sampler.params.prompt_logprobs)
+
+    @property
+    def scores_prompt(self) -> bool:
+        scored = self.prompt_scores.logprobs
+        return scored is not None and len(scored) < self.sampler.prompt_length - 1
+
+    @property
+    def reusable(self) -> list[int]:
+        """The start of the text whose logits are not needed, so that it may come from the cache."""
+        if not self.reuses:
+            return []
+        return self.tokens[: len(self.prompt_scores.logprobs or ()) if self.scores_prompt else -1]
+
+    def score_prompt(self, start: int, rows: Sequence[Row]) -> None:
+        """`rows` are the logits of the prompt from `start` on."""
+        for position, row in enumerate(rows, start):
+            if position == len(self.prompt_scores.logprobs or ()):
+                self.prompt_scores.add(row, self.tokens[position + 1])
 
     def emit(self, token: int, row: Row) -> bool:
         """Adds a token that was chosen from the logits `row`. Returns whether the text goes on."""
         sampler, params = self.sampler, self.sampler.params
         sampler.append(token)
-        if params.logprobs is not None:
-            tokens, logprobs = sampler.ops.logprobs(row, token, params.logprobs)
-            self._logprobs.append(logprobs[0])
-            self._top_logprobs.append(dict(zip(tokens[1:], logprobs[1:], strict=True)))
+        self._scores.add(row, token)
         if sampler.generated == 1:
             self._first_token_at = time.perf_counter()
 
@@ -63,9 +98,21 @@ class Request:
         if self._published == len(self.tokens):
             return
         text = self._text.release(final=self._finish_reason is not None)
+        reasoning, content = self._reply.add(text, final=self._finish_reason is not None)
         tokens, self._published = self.tokens[self._published :], len(self.tokens)
         result = self._result(self._finish_reason) if self._finish_reason else None
-        self.outbox.append(Chunk(text=text, token_ids=tokens, result=result))
+        logprobs, top_logprobs = self._scores.logprobs, self._scores.top_logprobs
+        self.outbox.append(
+            Chunk(
+                text=text,
+                token_ids=tokens,
+                reasoning=reasoning,
+                content=content,
+                logprobs=logprobs and logprobs[-len(tokens) :],
+                top_logprobs=top_logprobs and top_logprobs[-len(tokens) :],
+                result=result,
+            )
+        )
         self.closed |= result is not None
 
     def fail(self, error: DrafttreeError) -> None:
@@ -74,14 +121,18 @@ class Request:
 
     def _result(self, finish_reason: Literal["stop", "length"]) -> Result:
         prefill_seconds = self._first_token_at - self._started + self.draft_prefill_seconds
-        wants_logprobs = self.sampler.params.logprobs is not None
         return Result(
             text=self._text.text,
             token_ids=self.tokens[self.sampler.prompt_length :],
             finish_reason=finish_reason,
             seed=self.sampler.seed,
-            logprobs=self._logprobs if wants_logprobs else None,
-            top_logprobs=self._top_logprobs if wants_logprobs else None,
+            logprobs=self._scores.logprobs,
+            top_logprobs=self._scores.top_logprobs,
+            reasoning=self._reply.reasoning,
+            content=self._reply.content,
+            tool_calls=self._reply.calls,
+            prompt_logprobs=self.prompt_scores.logprobs,
+            prompt_top_logprobs=self.prompt_scores.top_logprobs,
             stats=dataclasses.replace(
                 self.stats,
                 decode_tokens=self.sampler.generated - 1,

@@ -6,9 +6,13 @@ from typing import NamedTuple
 
 from drafttree.engine.request import Request
 from drafttree.models.paged import pages_for
+from drafttree.models.prefixes import common_length
 
-PREFILL_ROWS = 192  # Per pass. A multiple of every register tile, and enough to reach the limit of arithmetic.
+# Rows of prompts per pass. Both are multiples of every register tile, and the first reaches the limit of arithmetic.
+PREFILL_ROWS = 192
+MIXED_PREFILL_ROWS = 48  # While others decode: their streams then stall less, and ride along more often.
 MAX_RUNNING = 32
+WORTH_WAITING = 8  # Tokens that another request is about to leave in the cache.
 
 
 class Work(NamedTuple):
@@ -34,42 +38,52 @@ def pages_needed(request: Request) -> int:
 class Scheduler:
     """First come, first served. When the cache is full, the youngest request gives up its pages and waits.
 
-    It reads its text again later, which the invariant kernels turn into the same tokens.
+    It reads again whatever the cache has lost by then, which the invariant kernels turn into the same tokens.
     """
 
-    def __init__(self, pages: int, release: Callable[[Request], None]) -> None:
-        self._pages = pages
+    def __init__(self, pages: int, open: Callable[[Request], None], release: Callable[[Request], None]) -> None:
+        self.pages = pages
+        self._open = open
         self._release = release
-        self.waiting: deque[Request] = deque()
+        self.waiting: deque[Request] = deque()  # Any thread may append.
         self.running: list[Request] = []
+        self.preemptions = 0
 
     def retire(self) -> None:
         closed = [request for request in self.running if request.closed]
         self.running = [request for request in self.running if request not in closed]
         for request in closed:
             self._release(request)
+        for request in self.waiting.copy():
+            if request.closed:
+                self.waiting.remove(request)
 
-    def plan(self) -> list[Work]:
-        self.retire()
+    def _admit(self) -> None:
         pages = sum(map(pages_needed, self.running))
-        while pages > self._pages and len(self.running) > 1:
+        while pages > self.pages and len(self.running) > 1:
             youngest = self.running.pop()
             pages -= pages_needed(youngest)
             self._release(youngest)
             self.waiting.appendleft(youngest)
+            self.preemptions += 1
         while self.waiting and len(self.running) < MAX_RUNNING:
-            if self.waiting[0].closed:
-                self.waiting.popleft()
-                continue
             pages += pages_needed(self.waiting[0])
-            if self.running and pages + len(self.running) > self._pages:  # Each running request needs room to grow.
+            if self.running and pages + len(self.running) > self.pages:  # Each running request needs room to grow.
                 break
             self.running.append(self.waiting.popleft())
 
-        plan, rows = [], PREFILL_ROWS
+    def plan(self) -> list[Work]:
+        self.retire()
+        self._admit()
+        decoding = any(request.sampler.generated for request in self.running)
+        plan: list[Work] = []
+        rows = MIXED_PREFILL_ROWS if decoding else PREFILL_ROWS
         for request in self.running:
-            start = request.state.length if request.state else 0
-            end = len(request.tokens)
+            if not request.state and rows and not any(_reads_for(work, request) for work in plan):
+                self._open(request)
+            if not request.state:
+                continue
+            start, end = request.state.length, len(request.tokens)
             if request.sampler.generated and start < end - 1:
                 end -= 1  # Back from waiting. It resumes with the very step that it would have taken.
             work = Work(request, start, min(end, start + max(rows, 1)))
@@ -79,3 +93,10 @@ class Scheduler:
                 plan.append(work)
                 rows -= work.end - start
         return plan
+
+
+def _reads_for(work: Work, request: Request) -> bool:
+    """Whether this work is a part of the request's own text, which the next pass will then find in the cache."""
+    if work.end - work.start < WORTH_WAITING:
+        return False
+    return common_length(work.request.tokens, request.reusable) >= work.start + WORTH_WAITING

@@ -26,6 +26,8 @@ class Speculator:
         self.drafter = drafter
         self.controller: Controller | None = None
         self._target = target
+        self._resting = False
+        self._learning_seconds = 0.0  # Since the last proposal.
 
     def _calibrated(self, requests: Sequence[Request]) -> Controller:
         """Costs are measured once, after the first token, which they would otherwise delay. That counts as prefill."""
@@ -37,7 +39,8 @@ class Speculator:
                 request.draft_prefill_seconds += time.perf_counter() - start
         return self.controller
 
-    def propose(self, requests: Sequence[Request]) -> dict[Request, Proposal]:
+    def propose(self, requests: Sequence[Request], prefill_rows: int) -> dict[Request, Proposal]:
+        self._resting = False
         if not any(request.method.policy for request in requests):
             return {request: Proposal(Draft(request.sampler), [ROOT]) for request in requests}
         controller = self._calibrated(requests)
@@ -45,8 +48,9 @@ class Speculator:
         views = [self._view(request) for request in requests]
         context = sum(len(request.tokens) for request in requests) / len(requests)
         draft_context = sum(view.length for view in views) / len(requests)
-        kinds = frozenset(request.method.odds for request in requests)
-        prices = controller.prices(len(requests), context, kinds, draft_context)
+        kinds = frozenset(request.method.odds and request.method.odds.shared for request in requests)
+        prices = controller.prices(len(requests), context, kinds, draft_context, prefill_rows)
+        self._resting = prices.record.rests()
         drafts = [self._begin(request, view, prices) for request, view in zip(requests, views, strict=True)]
         growing = [
             (request, draft, request.method.policy(draft))
@@ -56,7 +60,8 @@ class Speculator:
         prefill_seconds, reading_seconds = self._grow(growing, controller.drafter, draft_context)
 
         seconds = time.perf_counter() - start - prefill_seconds
-        chosen = controller.choose(prices, drafts, seconds - reading_seconds)
+        chosen = controller.choose(prices, drafts, seconds - reading_seconds + self._learning_seconds)
+        self._learning_seconds = 0.0
         for request, draft, nodes in zip(requests, drafts, chosen, strict=True):
             request.stats.draft_seconds += seconds if request.method.policy else 0.0
             request.stats.draft_passes += draft.passes
@@ -64,12 +69,16 @@ class Speculator:
         return {r: Proposal(draft, [ROOT, *nodes]) for r, draft, nodes in zip(requests, drafts, chosen, strict=True)}
 
     def _view(self, request: Request) -> View:
-        if not self.drafter:
+        method = request.method
+        if not self.drafter or not method.policy:
             return View(0, 0)
-        return self.drafter.view(request.follower, len(request.tokens), request.method.window)
+        request.follower = request.follower or self.drafter.open(method.shortlist, request.reusable, method.window)
+        return self.drafter.view(request.follower, len(request.tokens), method.window)
 
     def _begin(self, request: Request, view: View, prices: Prices) -> Draft:
         method, remaining = request.method, request.max_length - len(request.tokens)
+        if self._resting and method.odds:
+            return Draft(request.sampler)
         reach = self.drafter.model.max_context - view.length + 1 if self.drafter else 0
         if reach and method.odds and view.backlog > LONG_BACKLOG and prices.pass_price(view.backlog) > remaining:
             reach = 0  # The request would be over in the time that the drafter takes to read it.
@@ -93,7 +102,8 @@ class Speculator:
             assert self.drafter
             growing, jobs = [job for job, _ in asking], []
             for (request, draft, _), nodes in asking:
-                follower = request.follower = request.follower or self.drafter.open(request.method.shortlist)
+                follower = request.follower
+                assert follower
                 if not draft.passes:
                     start = time.perf_counter()
                     seconds = self.drafter.catch_up(follower, draft, request.method.window)
@@ -108,11 +118,16 @@ class Speculator:
         """Tells the drafters what the target said."""
         if self.drafter and request.follower:
             self.drafter.keep(request.follower, draft.tree.follow(tokens[:-1]))
+        if self._resting and request.method.odds:
+            return
+        start = time.perf_counter()
         for learner in (*request.method.sources, request.method.shortlist):
             if learner:
                 learner.observe(scored, tokens)
         if request.method.odds:
             request.method.odds.observe(draft, tokens)
+        if draft.market:
+            self._learning_seconds += time.perf_counter() - start
 
     def release(self, request: Request) -> None:
         if self.drafter and request.follower:

@@ -32,6 +32,28 @@ def split_rows(logits: Matrix, counts: Sequence[int]) -> list[list[Row]]:
     return [[Row(logits, next(numbers)) for _ in range(count)] for count in counts]
 
 
+class Memory(Protocol):
+    """All states of one model, and the prefixes that earlier ones left."""
+
+    @property
+    def pages_in_use(self) -> int: ...
+
+    @property
+    def idle_pages(self) -> int: ...
+
+    def limit(self, pages: float, idle_pages: int) -> None:
+        """Prefixes give way before it grows past `pages`, or with `idle_pages` of them. With none, it keeps none."""
+
+    def cached(self, text: Sequence[int]) -> int:
+        """The length of the state that `open` would return."""
+
+    def forget(self) -> None:
+        """Drops every prefix."""
+
+    def clear(self) -> None:
+        """Frees every state too."""
+
+
 class Model(Protocol):
     ops: Ops
     norm: Norm  # Logits are head(norm(hidden state)).
@@ -42,7 +64,11 @@ class Model(Protocol):
     pass_bytes: int  # ...and their size.
     token_bytes: int  # The cache that one token takes.
 
-    def open(self) -> State: ...
+    @property
+    def cache(self) -> Memory: ...
+
+    def open(self, text: Sequence[int] = ()) -> State:
+        """A state that has already read as much of `text` as is cached."""
 
     def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
         """Runs all feeds in one pass, and returns the logits that each asked for."""
@@ -54,9 +80,6 @@ class Model(Protocol):
         """Keeps the tentative nodes of one path, and forgets the others."""
 
     def free(self, state: State) -> None: ...
-
-    def clear(self) -> None:
-        """Frees every state."""
 
     def probe(self, rows: int, context: int) -> float:
         """Estimates the seconds that a pass takes, by timing a small part of one."""

@@ -68,7 +68,7 @@ class Llama:
         return split_rows(self.ops.linear(self.hidden(feeds), self.head, self.norm), [feed.scored for feed in feeds])
 
     def hidden(self, feeds: Sequence[Feed]) -> Matrix:
-        spans = [self.cache.extend(cast(PagedState, feed.state), feed.parents) for feed in feeds]
+        spans = [self.cache.extend(cast(PagedState, feed.state), feed.tokens, feed.parents) for feed in feeds]
         tokens: list[int] = []
         scored: list[int] = []
         for feed in feeds:
@@ -92,25 +92,22 @@ class Llama:
             x = ops.linear(ops.gated(x, layer.gate, layer.up, layer.mlp_norm), layer.down, residual=x)
         return x
 
-    def open(self) -> State:
-        return PagedState()
+    def open(self, text: Sequence[int] = ()) -> State:
+        return self.cache.open(text)
 
     def commit(self, state: State, path: Sequence[int]) -> None:
         self.cache.commit(cast(PagedState, state), path)
 
     def free(self, state: State) -> None:
-        self.cache.truncate(cast(PagedState, state), 0)
-
-    def clear(self) -> None:
-        self.cache.clear()
+        self.cache.free(cast(PagedState, state))
 
     def probe(self, rows: int, context: int) -> float:
         """Each call times the next few layers, so that their weights come from memory as in a real pass."""
         count = min(len(self.layers), int(PROBE_BYTES // self._layer_bytes) + 1)
         layers = [self.layers[(self._probed_layers + i) % len(self.layers)] for i in range(count)]
         self._probed_layers += count
-        state = PagedState()
-        page = self.cache.extend(state, [-1]).pages  # One page stands in for the whole context.
+        state = self.cache.open()
+        page = self.cache.extend(state, [0], [-1]).pages  # One page stands in for the whole context.
         span = Span(page * pages_for(context + rows), context, list(chain(rows)), rows)
         start = time.perf_counter()
         self.ops.to_numpy(self._run(layers, [0] * rows, [span], range(rows)))

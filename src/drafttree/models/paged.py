@@ -1,10 +1,13 @@
-"""Keys and values behind a page table."""
+"""Keys and values behind a page table, kept after use for the next text that starts in the same way."""
 
 import heapq
+import math
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from drafttree.backends.ops import PAGE_TOKENS, Cache, Ops, Span
+from drafttree.models.prefixes import Page
 
 
 def pages_for(tokens: int) -> int:
@@ -13,7 +16,9 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(eq=False)
 class PagedState:
+    root: Page | None  # Of the tree that its pages join, if they are to be found again.
     length: int = 0
+    tokens: list[int] = field(default_factory=list)  # The committed ones, then the tentative ones.
     parents: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
 
@@ -22,41 +27,130 @@ class PagedState:
 
 
 class PagedCache:
-    """Makes pages as they are needed, and reuses those that are given back."""
+    """Makes pages as they are needed. Texts share full pages, and copy the matching start of any other.
+
+    A page that nobody uses stays idle until its room is needed, oldest first. A text is let go from its end, so that a
+    page always outlasts those that continue it.
+    """
 
     def __init__(self, ops: Ops, store: Cache) -> None:
         self._ops = ops
         self.store = store
-        self._made = 0
-        self._free: list[int] = []
+        self._pages: list[Page] = []
+        self.limit(math.inf, 0)
+
+    def limit(self, pages: float, idle_pages: int) -> None:
+        self._most, self._most_idle = pages, idle_pages
+        self.clear()
+
+    def clear(self) -> None:
+        self._pages = [Page(number) for number in range(len(self._pages))]
+        self._free = list(range(len(self._pages)))
+        self._idle: OrderedDict[Page, None] = OrderedDict()
+        self.forget()
+
+    def forget(self) -> None:
+        """States that are open stay in the old tree, where nothing finds them."""
+        self._root = Page() if self._most_idle else None
+        while self._idle:
+            self._evict()
+
+    @property
+    def idle_pages(self) -> int:
+        return len(self._idle)
 
     @property
     def pages_in_use(self) -> int:
-        return self._made - len(self._free)
+        return len(self._pages) - len(self._free) - len(self._idle)
 
-    def extend(self, state: PagedState, parents: Sequence[int]) -> Span:
+    def _evict(self) -> None:
+        page, _ = self._idle.popitem(last=False)
+        page.detach()
+        heapq.heappush(self._free, page.number)
+
+    def _take(self) -> int:
+        if not self._free and self._idle and (len(self._idle) >= self._most_idle or len(self._pages) >= self._most):
+            self._evict()
+        if not self._free:
+            self._ops.grow(self.store, len(self._pages) + 1)
+            self._free.append(len(self._pages))
+            self._pages.append(Page(len(self._pages)))
+        return self._hold(self._pages[heapq.heappop(self._free)])
+
+    def _hold(self, page: Page) -> int:
+        self._idle.pop(page, None)
+        page.users += 1
+        return page.number
+
+    def _release(self, page: Page) -> None:
+        page.users -= 1
+        if not page.users and page.parent:
+            self._idle[page] = None
+        elif not page.users:
+            heapq.heappush(self._free, page.number)
+
+    def _find(self, text: Sequence[int]) -> tuple[list[Page], int]:
+        pages, length, page = [], 0, self._root
+        while page and length % PAGE_TOKENS == 0:
+            page, count = page.nearest(tuple(text[length : length + PAGE_TOKENS]))
+            if not count:
+                break
+            pages.append(page)
+            length += count
+        return pages, length
+
+    def cached(self, text: Sequence[int]) -> int:
+        return self._find(text)[1]
+
+    def open(self, text: Sequence[int] = ()) -> PagedState:
+        pages, length = self._find(text)
+        state = PagedState(self._root, length, list(text[:length]), pages=[self._hold(page) for page in pages])
+        if started := length % PAGE_TOKENS:
+            sources = [state.slot(index) for index in range(length - started, length)]
+            state.pages[-1] = self._take()
+            self._ops.copy_slots(self.store, sources, [state.slot(index) for index in range(length - started, length)])
+            self._release(pages[-1])
+        return state
+
+    def extend(self, state: PagedState, tokens: Sequence[int], parents: Sequence[int]) -> Span:
         """Makes room for more tentative nodes."""
+        state.tokens.extend(tokens)
         state.parents.extend(parents)
-        while len(state.pages) < pages_for(state.length + len(state.parents)):
-            if not self._free:
-                self._ops.grow(self.store, self._made + 1)
-                self._free.append(self._made)
-                self._made += 1
-            state.pages.append(heapq.heappop(self._free))
+        while len(state.pages) < pages_for(len(state.tokens)):
+            state.pages.append(self._take())
         return Span(state.pages, state.length, state.parents, len(parents))
 
     def commit(self, state: PagedState, path: Sequence[int]) -> None:
         assert [state.parents[node] for node in path] == [-1, *path][:-1], "only a path can be committed"
-        moves = [(state.length + node, state.length + depth) for depth, node in enumerate(path) if node != depth]
+        start = state.length
+        moves = [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]
         if moves:
             sources, targets = ([state.slot(index) for index in side] for side in zip(*moves, strict=True))
             self._ops.copy_slots(self.store, sources, targets)
-        self.truncate(state, state.length + len(path))
+        state.tokens[start:] = [state.tokens[start + node] for node in path]
+        self._truncate(state, start + len(path))
+        for index in range(start // PAGE_TOKENS, len(state.pages)):
+            self._publish(state, index)
 
-    def truncate(self, state: PagedState, length: int) -> None:
+    def _publish(self, state: PagedState, index: int) -> None:
+        """Lets other texts find a page. If one of them has filled the same page already, that one serves both."""
+        if not state.root:
+            return
+        page, parent = self._pages[state.pages[index]], self._pages[state.pages[index - 1]] if index else state.root
+        tokens = tuple(state.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
+        page.detach()
+        twin, count = parent.nearest(tokens)
+        if count == PAGE_TOKENS:
+            state.pages[index] = self._hold(twin)
+            self._release(page)
+        else:
+            page.attach(parent, tokens)
+
+    def free(self, state: PagedState) -> None:
+        self._truncate(state, 0)
+
+    def _truncate(self, state: PagedState, length: int) -> None:
         state.length, state.parents = length, []
+        del state.tokens[length:]
         while len(state.pages) > pages_for(length):
-            heapq.heappush(self._free, state.pages.pop())
-
-    def clear(self) -> None:
-        self._free = list(range(self._made))
+            self._release(self._pages[state.pages.pop()])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from drafttree.backends.ops import Ops, Row, Rule
 from drafttree.errors import DrafttreeError
 from drafttree.params import SamplingParams, check_integer
+from drafttree.sampling.constraint import Constraint
 
 MASK = 2**64 - 1
 COUPLED = 0  # The noise stream that the target samples with, and that drafters use to guess its samples.
@@ -47,6 +48,7 @@ class Sampler:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.end_tokens = frozenset() if params.ignore_eos else frozenset(t for t in end_tokens if t < vocabulary)
+        self.constraint: Constraint | None = None
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
         fields = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p")
@@ -60,6 +62,8 @@ class Sampler:
         self.tokens.append(token)
         self._seen.add(token)
         self._generated[token] += 1
+        if self.constraint and token not in self.end_tokens:
+            self.constraint.append(token)
 
     def rule(self, path: Path) -> Rule:
         params, rule = self.params, self._rule
@@ -73,7 +77,7 @@ class Sampler:
             rule = rule._replace(biased=list(biases), biases=list(biases.values()))
         if rule.repetition_penalty != 1:
             rule = rule._replace(repeated=list(self._seen.union(path)))
-        return rule
+        return rule._replace(allowed=self.constraint.mask(path)) if self.constraint else rule
 
     def rank(self, row: Row, path: Path, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
         """The likeliest samples after `path`, under the noise that the target will use there."""
@@ -86,6 +90,10 @@ class Sampler:
 
     def sample(self, row: Row, path: Path) -> int:
         tokens, _ = self.rank(row, path, 1)
+        if not tokens and self.constraint and self.constraint.error:
+            raise DrafttreeError(
+                f"The schema is too complex to enforce ({self.constraint.error.splitlines()[0]:.200}); simplify it."
+            )
         if not tokens:
             raise DrafttreeError(
                 f"No token is possible at position {len(self.tokens) + len(path)}: logit_bias rules them all out, "

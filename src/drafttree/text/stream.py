@@ -10,8 +10,14 @@ UNFINISHED = "\ufffd"  # What a decoder prints for a character whose last bytes 
 class TextStream:
     """Holds back unfinished characters, and text that may be the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), context: Sequence[int] = ()) -> None:
-        """`context` is the text being continued. SentencePiece drops a first token's leading space without it."""
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), context: Sequence[int] = (), markers: Sequence[str] = ()
+    ) -> None:
+        """`context` is the text being continued. SentencePiece drops a first token's leading space without it.
+
+        `markers` are shown even if they are special tokens.
+        """
+        self._markers = {tokenizer.token_id(marker): marker for marker in markers}
         self._tokenizer = tokenizer
         self._stops = stops
         self.text = ""
@@ -24,7 +30,7 @@ class TextStream:
         self._known_tokens = len(self._window)
         self._known_characters = len(tokenizer.decode(self._window))
 
-    def add(self, token: int, may_stop: bool = True) -> None:
+    def _decode(self, token: int) -> str:
         self._window.append(token)
         decoded = self._tokenizer.decode(self._window)
         fresh = decoded.rstrip(UNFINISHED)[self._known_characters :]
@@ -33,9 +39,13 @@ class TextStream:
             self._window = self._window[self._known_tokens :]
             self._known_tokens = len(self._window)
             self._known_characters = len(self._tokenizer.decode(self._window))
+        return fresh
 
+    def add(self, token: int, may_stop: bool = True) -> None:
         before = len(self.text)
-        self.text += fresh
+        self.text += self._decode(token)
+        if token in self._markers and not self._tokenizer.decode([token]):
+            self.text += self._markers[token]
         found = [self.text.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops if may_stop]
         if starts := [start for start in found if start >= 0]:
             self.text = self.text[: min(starts)]

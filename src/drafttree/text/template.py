@@ -12,6 +12,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from drafttree.errors import DrafttreeError, first_line
+from drafttree.text.calls import find_form
+from drafttree.text.messages import Message, normalized, with_tools_as_text
 
 
 class _GenerationTag(Extension):
@@ -37,6 +39,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
+        self.form = find_form(source)
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -47,11 +50,21 @@ class ChatTemplate:
         sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         return sandbox.from_string(self._source)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
-        for index, message in enumerate(messages):
-            has_content = isinstance(message.get("content"), str | list) or message.get("tool_calls")
-            if not isinstance(message.get("role"), str) or not has_content:
-                raise DrafttreeError(f"Message {index} is {message!r:.80}; give it a 'role' and a 'content' string.")
+    def mentions(self, text: str) -> bool:
+        return text in self._source
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[Message] = ()
+    ) -> str:
+        plain = normalized(messages)
+        if self.form or (self.mentions("tool_calls") and not tools):
+            return self._render(plain, {**options, "tools": list(tools)} if tools else options)
+        try:
+            return self._render(with_tools_as_text(plain, tools, "system"), options)
+        except DrafttreeError:  # Some templates know no system message either.
+            return self._render(with_tools_as_text(plain, tools, "user"), options)
+
+    def _render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._template.render({**self._special_tokens, **defaults, **options, "messages": messages})

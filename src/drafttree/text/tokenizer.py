@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,13 @@ from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.checkpoint import Checkpoint, read_json, read_text
 from drafttree.text.template import ChatTemplate
 from drafttree.text.vocabulary import build_core
+
+LONG_TEXT = 20_000
+
+# Byte-level BPE spells a printable byte as itself, and numbers the others from 256.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE}
+BYTE_LEVEL |= {chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
 class Tokenizer:
@@ -29,15 +38,45 @@ class Tokenizer:
             raise DrafttreeError(
                 f"The prompt has the invalid character {text[error.start]!r} at {error.start}; give valid UTF-8 text."
             ) from error
+        if len(text) > LONG_TEXT:  # This call gives up the GIL, so that steps go on meanwhile.
+            return list(self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         return list(self._core.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[dict[str, Any]] = ()
+    ) -> list[int]:
         if self.template is None:
             raise DrafttreeError("This model has no chat template; give the prompt as a string, or use a chat model.")
-        return self.encode(self.template.render(messages, options), add_special_tokens=False)
+        return self.encode(self.template.render(messages, options, tools), add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(list(tokens), skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for in the middle of a text. It may be a part of a character."""
+        before = self.decode([self._anchor])
+        text = self.decode([self._anchor, token], skip_special_tokens=False)[len(before) :]
+        piece = self._core.id_to_token(token) or ""
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return text.encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(BYTE_LEVEL.get(character, ord("?")) for character in piece)
+
+    @cached_property
+    def _anchor(self) -> int:
+        return self.encode("a", add_special_tokens=False)[-1]
+
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._core.token_to_id(piece)
+        return token
+
+    @property
+    def size(self) -> int:
+        return int(max(self._core.get_vocab().values())) + 1
+
+    def to_json(self) -> str:
+        return str(self._core.to_str())
 
     def added_tokens(self) -> list[int]:
         return sorted(self._core.get_added_tokens_decoder())

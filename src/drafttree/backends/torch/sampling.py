@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from drafttree.backends.ops import Row, Rule
@@ -50,6 +51,9 @@ def apply_rule(row: Row, rule: Rule) -> torch.Tensor:
         )
     if rule.biased:
         scores[list(rule.biased)] += torch.tensor(rule.biases, device=scores.device)
+    if rule.allowed:
+        bits = np.unpackbits(np.frombuffer(rule.allowed, np.uint8), count=rule.vocabulary, bitorder="little")
+        scores = scores.masked_fill(torch.as_tensor(bits == 0, device=scores.device), -math.inf)
     if rule.temperature == 0:
         return scores
     if rule.top_k:

@@ -1,0 +1,49 @@
+"""A grammar's state at any node of a tree."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+NOTHING = b"\0\0\0\0"  # Tokens beyond a mask's end are ruled out too.
+
+
+class Constraint:
+    """Each path gets a copy of its parent's matcher. A wrong token would spoil one for good, so it is checked first."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._text = matcher
+        self._matchers: dict[tuple[int, ...], LLMatcher | None] = {(): matcher}
+
+    @property
+    def error(self) -> str:
+        """Set if the grammar outgrew llguidance's limits."""
+        return next((m.get_error() for m in self._matchers.values() if m and m.is_error()), "")
+
+    def append(self, token: int) -> None:
+        self._text.consume_token(token)
+        self._matchers = {(): self._text}
+
+    def _at(self, path: tuple[int, ...]) -> "LLMatcher | None":
+        if path not in self._matchers:
+            parent = self._at(path[:-1])
+            child = self._matchers[path] = parent.deep_copy() if parent and self.allows(path[:-1], path[-1]) else None
+            if child:
+                child.consume_token(path[-1])
+        return self._matchers[path]
+
+    def allows(self, path: Sequence[int], token: int) -> bool:
+        matcher = self._at(tuple(path))
+        return bool(matcher and matcher.validate_tokens([token]))
+
+    def forced(self, path: Sequence[int]) -> list[int]:
+        """The tokens that must come next."""
+        matcher = self._at(tuple(path))
+        return matcher.compute_ff_tokens() if matcher else []
+
+    def mask(self, path: Sequence[int]) -> bytes:
+        """One bit per token."""
+        matcher = self._at(tuple(path))
+        mask = matcher.compute_bitmask() if matcher else NOTHING
+        return NOTHING if matcher and matcher.is_error() else mask
