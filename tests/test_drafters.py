@@ -94,7 +94,7 @@ def test_a_fused_tree_holds_the_prefixes_of_both():
     source = SimpleNamespace(name="retrieval")
     source.guess = lambda tail, depth: [Guess(token, 0.4, "kind") for token in retrieved.get(tail[1:], [])]
     for allowed, extra in ((None, {(7,), (7, 8)}), ([1, 3], set())):
-        draft = Draft(SimpleNamespace(tokens=[0], end_tokens=()), budget=20, depth=5)
+        draft = Draft(SimpleNamespace(constraint=None, tokens=[0], end_tokens=()), budget=20, depth=5)
         fusion = Fusion(draft, [source], None)
         fusion.add_drafted(ROOT, [3, 1], [0.5, 0.3])
         fusion.add_drafted(draft.tree.children[ROOT][1], [4], [0.9])

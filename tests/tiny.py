@@ -43,7 +43,18 @@ def byte_tokenizer(reverse=False):
     return core
 
 
-def make_checkpoint(folder, family, dtype="bfloat16", seed=0, disturb=0.0, shard="1GB", reverse=False, **config):
+def make_checkpoint(
+    folder,
+    family,
+    dtype="bfloat16",
+    seed=0,
+    disturb=0.0,
+    shard="1GB",
+    reverse=False,
+    template=TEMPLATE,
+    markers=(),
+    **config,
+):
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | config))
     with torch.no_grad():
@@ -53,8 +64,10 @@ def make_checkpoint(folder, family, dtype="bfloat16", seed=0, disturb=0.0, shard
         for parameter in model.parameters():
             parameter += disturb * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    core = byte_tokenizer(reverse)
+    core.add_special_tokens(list(markers))
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=byte_tokenizer(reverse), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
     )
     tokenizer.save_pretrained(folder)
     return folder
@@ -97,7 +110,8 @@ def random_tokens(count, seed=0):
 def outcome(result):
     """Everything about a result that speculation must not change."""
     counts = result.stats.prompt_tokens, result.stats.decode_tokens
-    return result.text, result.token_ids, result.logprobs, result.top_logprobs, result.finish_reason, counts
+    logprobs = result.logprobs, result.top_logprobs, result.prompt_logprobs, result.prompt_top_logprobs
+    return result.text, result.token_ids, logprobs, result.message, result.finish_reason, counts
 
 
 def pages_in_use(llm):

@@ -1,8 +1,25 @@
 """The one error that users see."""
 
+import importlib.util
+
 
 class DrafttreeError(Exception):
     """Something that the user can put right. The message names the value and the remedy."""
+
+
+class PromptTooLong(DrafttreeError):
+    """OpenAI's clients know this one by its code."""
+
+
+class CutShort(DrafttreeError):
+    """A request that failed through no fault of its own."""
+
+
+def require_extra(feature: str, extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise DrafttreeError(
+            f"{feature} needs {', '.join(missing)}; install it with `pip install '.[{extra}]'` in the checkout."
+        )
 
 
 def first_line(error: BaseException) -> str:

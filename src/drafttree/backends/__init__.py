@@ -4,7 +4,7 @@ import importlib.util
 import os
 
 from drafttree.backends.ops import Ops
-from drafttree.errors import DrafttreeError
+from drafttree.errors import DrafttreeError, require_extra
 from drafttree.params import check_choice, check_integer
 
 
@@ -20,10 +20,7 @@ def open_backend(backend: str, device: str, threads: int | None) -> Ops:
         from drafttree.backends.native import NativeOps
 
         return NativeOps(threads)
-    if importlib.util.find_spec("torch") is None:
-        raise DrafttreeError(
-            "The torch back end needs torch; install it with `pip install '.[torch]'` in the checkout."
-        )
+    require_extra("The torch back end", "torch", "torch")
     from drafttree.backends.torch.ops import TorchOps
 
     return TorchOps(device, threads)

@@ -10,6 +10,11 @@ PANELS = {
     "memory_bound_speedup": "Memory-bound speed-up",
     "measured_speedup": "Measured speed-up",
 }
+LOAD_PANELS = {
+    "latency_mean": "Mean latency, s",
+    "first_token_mean": "Mean time to first token, s",
+    "tokens_per_second": "Tokens per second",
+}
 AXES = {"length": "Draft length", "budget": "Draft nodes per pass"}
 
 
@@ -44,5 +49,23 @@ def plot_passes(reports: dict[str, dict[str, Any]], path: Path) -> None:
         axes.set(title=title, xlabel="Rows", xlim=(0, None), ylim=(0, None))
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("Milliseconds")
+    figure.axes[0].legend()
+    figure.savefig(path, dpi=90)
+
+
+def plot_load(report: dict[str, Any], path: Path) -> None:
+    """Against the rate of arrivals or, if there was none, the clients."""
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    x = "rate" if any(row["rate"] for row in report["rows"]) else "clients"
+    rows = sorted((row for row in report["rows"] if row[x]), key=lambda row: row[x])
+    ticks = sorted({row[x] for row in rows})
+    for axes, (key, title) in zip(figure.subplots(1, len(LOAD_PANELS)), LOAD_PANELS.items(), strict=True):
+        for index, label in enumerate(dict.fromkeys(row["contender"] for row in rows)):
+            own = [row for row in rows if row["contender"] == label]
+            axes.plot([row[x] for row in own], [row[key] for row in own], marker="osD^v"[index % 5], label=label)
+        axes.set(title=title, xlabel="Requests per second" if x == "rate" else "Clients", xscale="log", ylim=(0, None))
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.minorticks_off()
+        axes.grid(alpha=0.25)
     figure.axes[0].legend()
     figure.savefig(path, dpi=90)

@@ -70,6 +70,21 @@ def _print_servers(report: dict[str, Any]) -> None:
     _table([*headers, "prefill\ntokens/s", "our prefill\nagainst it", "our\ntext"], rows)
 
 
+def print_load(report: dict[str, Any]) -> None:
+    figures = ("first_token_p50", "first_token_p90", "latency_mean", "latency_p50", "latency_p90", "latency_p99")
+    headers = ["contender", "load", "first token\nmedian", "90%", "latency\nmean", "median", "90%", "99%", "tokens/s"]
+    rows = [
+        [
+            row["contender"],
+            f"{row['rate']:g}/s" if row["rate"] else f"{row['clients']} clients",
+            *(f"{row[key]:.2f}" for key in figures),
+            f"{row['tokens_per_second']:.1f}",
+        ]
+        for row in report["rows"]
+    ]
+    print_table(report, headers, rows, "Times are in seconds.")
+
+
 def print_quality(report: dict[str, Any]) -> None:
     rows = [
         [

@@ -17,6 +17,7 @@ from drafttree.cli.calibrate import calibrate
 from drafttree.cli.chat import chat
 from drafttree.cli.generate import generate
 from drafttree.cli.output import note
+from drafttree.cli.serve import serve
 from drafttree.errors import DrafttreeError
 
 app = typer.Typer(
@@ -24,7 +25,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, bench, calibrate):
+for command in (generate, chat, serve, bench, calibrate):
     app.command()(command)
 
 

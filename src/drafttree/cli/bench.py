@@ -1,6 +1,5 @@
 """`drafttree bench`."""
 
-import importlib.util
 import json
 import os
 from pathlib import Path
@@ -19,17 +18,20 @@ from drafttree.cli.options import (
     with_groups,
 )
 from drafttree.cli.output import note, progress
-from drafttree.errors import DrafttreeError
-from drafttree.params import SamplingParams, Speculation
+from drafttree.errors import DrafttreeError, require_extra
+from drafttree.params import SamplingParams, Speculation, check_number, parse_setting
 
 
-def _check_plot(path: Path, kernels: bool) -> None:
-    if not kernels:
-        raise DrafttreeError("--plot draws the cost of passes; add --kernels, or leave it out.")
+def _parse_rates(text: str) -> list[float]:
+    return [check_number("A rate", parse_setting("", rate), 1e-6, 1e6) for rate in text.split(",")]
+
+
+def _check_plot(path: Path, drawable: bool) -> None:
+    if not drawable:
+        raise DrafttreeError("--plot draws the cost of passes, or latencies; add --kernels or --load, or leave it out.")
     if path.suffix.lower() != ".png" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise DrafttreeError(f"Cannot write the plot to {path}; name a .png file in a folder that exists.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise DrafttreeError("--plot needs matplotlib; install it with `pip install '.[plot]'` in the checkout.")
+    require_extra("--plot", "plot", "matplotlib")
 
 
 @with_groups(load=model_flags, params=sampling_flags, speculation=speculation_flags, template=template_flags)
@@ -53,8 +55,14 @@ def bench(
         str | None, Option(help="Measure what versions of the model lose instead: 'int8,int4,model.gguf'.")
     ] = None,
     profile: Annotated[bool, Option("--profile", help="Show where a step's time goes instead.")] = False,
-    plot: Annotated[Path | None, Option(help="With --kernels: a PNG file to draw the costs in.")] = None,
+    plot: Annotated[Path | None, Option(help="With --kernels or --load: a PNG file to draw in.")] = None,
     kernels: Annotated[bool, Option("--kernels", help="Time one pass by its number of rows instead.")] = False,
+    under_load: Annotated[bool, Option("--load", help="Compare them as servers, under load.")] = False,
+    rates: Annotated[str | None, Option(help="With --load: Poisson arrivals per second, as '0.1,0.5'.")] = None,
+    clients: Annotated[
+        list[int] | None, Option(min=1, max=1024, help="With --load: clients that are never idle. May be repeated.")
+    ] = None,
+    requests: Annotated[int, Option(min=1, max=4096, help="With --load: how many to send at each load.")] = 16,
     study: Annotated[str | None, Option(help="Rerun one of RSD's experiments: 'length' or 'budget'.")] = None,
     output: Annotated[Path, Option(help="The study's folder. A study that is there already resumes.")] = Path("study"),
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
@@ -69,13 +77,15 @@ def bench(
     from drafttree.bench.profile import profile as account
     from drafttree.bench.remote import Server
 
-    if sum(map(bool, (methods or against, kernels, profile, study, quality))) > 1:
+    if sum(map(bool, (methods or against or under_load, kernels, profile, study, quality))) > 1:
         raise DrafttreeError(
-            "--methods (with --against), --kernels, --profile, --study and --quality are different benchmarks; "
-            "give one of them."
+            "--methods (with --against or --load), --kernels, --profile, --study and --quality are different "
+            "benchmarks; give one of them."
         )
+    if (rates or clients) and not under_load:
+        raise DrafttreeError("--rates and --clients set the load on a server; add --load.")
     if plot:
-        _check_plot(plot, kernels)
+        _check_plot(plot, kernels or under_load)
     params = with_defaults(params, temperature=1.0 if study else 0.0, seed=0, max_tokens=96)
     entries = prompts.load_prompts(input, every, max_chars)
     if kernels:
@@ -105,9 +115,27 @@ def bench(
         fields = parse_object("--against-fields", against_fields, '{"cache_prompt": false}') or {}
         fields = {"chat_template_kwargs": template, **fields} if template else fields
         servers = [Server(url, against_key, fields).connect() for url in dict.fromkeys(against or ())]
-        llm, show = load(), tables.print_methods
-        with progress("Measuring", len(entries) * (len(contenders) + len(servers))) as advance:
-            report = comparison.compare(llm, entries, template, params, contenders, servers, advance)
+        count = len(contenders) + len(servers)
+        if under_load:
+            require_extra("--load", "serve", "fastapi", "uvicorn", "prometheus_client")
+            from drafttree.bench.load import LOADS, measure
+
+            arrivals, clients = _parse_rates(rates) if rates else [] if clients else None, clients or []
+            llm, show = load(), tables.print_load
+            with progress(
+                "Measuring", count * (len(LOADS if arrivals is None else arrivals) + len(clients))
+            ) as advance:
+                report = measure(
+                    llm, entries, template, params, contenders, servers, arrivals, clients, requests, advance
+                )
+            if plot:
+                from drafttree.bench.plots import plot_load
+
+                plot_load(report, plot)
+        else:
+            llm, show = load(), tables.print_methods
+            with progress("Measuring", count * len(entries)) as advance:
+                report = comparison.compare(llm, entries, template, params, contenders, servers, advance)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

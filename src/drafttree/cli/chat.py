@@ -1,26 +1,43 @@
 """`drafttree chat`."""
 
 import contextlib
+import dataclasses
 import sys
 from typing import Annotated, Any
 
 from typer import Option
 
-from drafttree.cli.options import Load, model_flags, sampling_flags, speculation_flags, template_flags, with_groups
+from drafttree.cli.options import (
+    Load,
+    model_flags,
+    sampling_flags,
+    speculation_flags,
+    structure_flags,
+    template_flags,
+    with_groups,
+)
 from drafttree.cli.output import note, print_stream
 from drafttree.errors import DrafttreeError
 from drafttree.params import SamplingParams, Speculation
 
 
-@with_groups(load=model_flags, params=sampling_flags, speculation=speculation_flags, template=template_flags)
+@with_groups(
+    load=model_flags,
+    params=sampling_flags,
+    speculation=speculation_flags,
+    template=template_flags,
+    structure=structure_flags,
+)
 def chat(
     load: Load,
     params: SamplingParams,
     speculation: Speculation,
     template: dict[str, Any] | None,
+    structure: dict[str, Any],
     system: Annotated[str | None, Option(help="The system message.")] = None,
 ) -> None:
     """Talk with a model."""
+    params = dataclasses.replace(params, **structure)
     llm = load()
     if not llm.has_chat_template:
         raise DrafttreeError("This model has no chat template; use a chat model, or `drafttree generate`.")
@@ -45,7 +62,7 @@ def chat(
             asked = [*messages, {"role": "user", "content": line}]
             try:
                 result = print_stream(llm.stream(asked, params, speculation, chat_template_kwargs=template))
-                messages = [*asked, {"role": "assistant", "content": result.text}]
+                messages = [*asked, result.message]
             except KeyboardInterrupt:
                 note("Stopped. That turn is forgotten.")
             except DrafttreeError as error:

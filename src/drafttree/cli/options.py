@@ -6,12 +6,13 @@ import inspect
 import json
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
 from drafttree.cli.output import note
-from drafttree.errors import DrafttreeError
+from drafttree.errors import DrafttreeError, first_line
 from drafttree.params import SamplingParams, Speculation, parse_setting
 
 if TYPE_CHECKING:
@@ -20,7 +21,26 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 Command = Callable[..., None]
-Load = Callable[..., "LLM"]  # Keyword arguments override the flags.
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    flags: dict[str, Any]
+
+    def __call__(self, **overrides: Any) -> "LLM":
+        from drafttree.llm import LLM
+
+        if sys.stderr.isatty():
+            note(f"Loading {self.flags['model']}...")
+        llm = LLM(**{**self.flags, **overrides})
+        if sys.stderr.isatty():
+            note(str(llm))
+        return llm
+
+
+class Replicas(NamedTuple):
+    number: int
+    address: str | None
 
 
 def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
@@ -62,6 +82,8 @@ def parse_object(flag: str, text: str | None, example: str) -> dict[str, Any] | 
 _model = functools.partial(Option, rich_help_panel="Model")
 _sampling = functools.partial(Option, rich_help_panel="Sampling (unset flags follow the model's generation config)")
 _speculation = functools.partial(Option, rich_help_panel="Speculation")
+_structure = functools.partial(Option, rich_help_panel="Structured output")
+_ray = functools.partial(Option, rich_help_panel="Ray")
 
 
 def model_flags(
@@ -78,20 +100,9 @@ def model_flags(
     cache_bytes: Annotated[int | None, _model(help="The KV caches' limit. By default, half of free memory.")] = None,
     calibration: Annotated[str | None, _model(help="A file from `drafttree calibrate`.")] = None,
     corpus: Annotated[list[str] | None, _model(help="A text or JSONL file to draft from. May be repeated.")] = None,
+    prefix_cache: Annotated[bool, _model(help="Start prompts from what earlier ones have read.")] = True,
 ) -> Load:
-    flags = {**locals(), "draft": None if draft.lower() == "none" else draft}
-
-    def load(**overrides: Any) -> "LLM":
-        from drafttree.llm import LLM
-
-        if sys.stderr.isatty():
-            note(f"Loading {model}...")
-        llm = LLM(**{**flags, **overrides})
-        if sys.stderr.isatty():
-            note(str(llm))
-        return llm
-
-    return load
+    return Load({**locals(), "draft": None if draft.lower() == "none" else draft})
 
 
 def sampling_flags(
@@ -109,6 +120,7 @@ def sampling_flags(
     min_tokens: Annotated[int, _sampling(help="Do not stop before this many tokens.")] = 0,
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False,
     logprobs: Annotated[int | None, _sampling(help="Report logprobs, with this many alternatives.")] = None,
+    prompt_logprobs: Annotated[int | None, _sampling(help="The same for the prompt's tokens.")] = None,
 ) -> SamplingParams:
     flags = dict(locals())
     if biases := parse_object("--logit-bias", flags.pop("logit_bias"), '{"42": -5}'):
@@ -136,6 +148,33 @@ def speculation_flags(
 ) -> Speculation:
     flags = dict(locals())
     return Speculation(**{name: parse_setting(name, v) if isinstance(v, str) else v for name, v in flags.items()})
+
+
+def _json_or_file(flag: str, text: str | None) -> Any:
+    try:
+        return text and json.loads(text if text.lstrip()[:1] in "{[" else Path(text).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DrafttreeError(f"{flag} is {text!r:.80} ({first_line(error)}); give JSON, or a file of it.") from error
+
+
+def structure_flags(
+    response_format: Annotated[str | None, _structure(help="A JSON schema for the answer, or a file with one.")] = None,
+    tools: Annotated[str | None, _structure(help="A JSON list of tools in OpenAI's form, or a file with one.")] = None,
+    tool_choice: Annotated[str | None, _structure(help="auto, none, required, or a tool's name.")] = None,
+    parallel_tool_calls: Annotated[bool | None, _structure(help="Whether one answer may make several calls.")] = None,
+) -> dict[str, Any]:
+    """Fields of SamplingParams."""
+    flags = dict(locals())
+    return flags | {
+        name: _json_or_file(f"--{name.replace('_', '-')}", flags[name]) for name in ("response_format", "tools")
+    }
+
+
+def replica_flags(
+    replicas: Annotated[int | None, _ray(min=1, help="Run this many copies of the model, on Ray.")] = None,
+    ray_address: Annotated[str | None, _ray(help="A cluster to join. By default, one on this machine.")] = None,
+) -> Replicas | None:
+    return Replicas(replicas or 1, ray_address) if replicas or ray_address else None
 
 
 def template_flags(

@@ -47,9 +47,9 @@ def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusi
         if not nodes:
             return
         if second_stage:
-            nodes += [
-                guess for node in nodes for guess in _prefetch(draft, second_stage, node, draft.chances[nodes[0]])
-            ]
+            choices = [node for node in nodes if not draft.forced.get(node)]
+            top_chance = draft.chances[nodes[0]]
+            nodes += [guess for node in choices for guess in _prefetch(draft, second_stage, node, top_chance)]
         yield nodes
         waiting.update(nodes)
         while ready := [node for node in _open_nodes(draft) if node in waiting]:

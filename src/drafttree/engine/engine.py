@@ -10,7 +10,7 @@ from drafttree.drafters.model import DraftModel
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Scheduler, Work
 from drafttree.engine.speculator import Proposal, Speculator
-from drafttree.errors import DrafttreeError
+from drafttree.errors import CutShort, DrafttreeError
 from drafttree.models.base import Feed, Model, chain
 from drafttree.params import Chunk
 from drafttree.sampling.verify import Scored, match
@@ -145,7 +145,7 @@ class Engine:
             self.step()
         except BaseException as error:
             for request in self.scheduler.running:
-                request.fail(DrafttreeError(f"The request was cut short by {type(error).__name__}; send it again."))
+                request.fail(CutShort(f"The request was cut short by {type(error).__name__}; send it again."))
             self.scheduler.running = []
             for model in self.models:
                 model.cache.clear()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from drafttree.drafters.knowledge import Knowledge
 from drafttree.engine.methods import build_method
 from drafttree.engine.request import Request
-from drafttree.errors import DrafttreeError
+from drafttree.errors import DrafttreeError, PromptTooLong
 from drafttree.models.base import Model
 from drafttree.models.generation import GenerationDefaults
 from drafttree.params import Prompt, SamplingParams, Speculation, check_integer
@@ -63,7 +63,7 @@ class Intake:
         if not tokens:
             raise DrafttreeError("The prompt is empty; give at least one token.")
         if len(tokens) >= self.max_context:
-            raise DrafttreeError(
+            raise PromptTooLong(
                 f"The prompt has {len(tokens)} tokens, and {self._limited_by} allows {self.max_context} "
                 "with the answer; shorten the prompt."
             )

@@ -77,7 +77,9 @@ class Sampler:
             rule = rule._replace(biased=list(biases), biases=list(biases.values()))
         if rule.repetition_penalty != 1:
             rule = rule._replace(repeated=list(self._seen.union(path)))
-        return rule._replace(allowed=self.constraint.mask(path)) if self.constraint else rule
+        if self.constraint and self.end_tokens.isdisjoint(path):  # What a verifier samples after the end is dropped.
+            rule = rule._replace(allowed=self.constraint.mask(path))
+        return rule
 
     def rank(self, row: Row, path: Path, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
         """The likeliest samples after `path`, under the noise that the target will use there."""

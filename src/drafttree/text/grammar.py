@@ -31,7 +31,7 @@ class Grammars:
             self._tokens = LLTokenizer(tokenizer.to_json(), size, sorted(end_tokens))
         except ValueError as error:
             raise DrafttreeError(
-                f"llguidance cannot use this model's tokenizer ({first_line(error)}); leave out response_format and tools."
+                f"llguidance cannot use this tokenizer ({first_line(error)}); leave out response_format and tools."
             ) from error
 
     def _special(self, marker: str) -> str | None:

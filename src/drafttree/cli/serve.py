@@ -1,0 +1,99 @@
+"""`drafttree serve`."""
+
+import ipaddress
+import logging
+import signal
+import warnings
+from contextlib import ExitStack, closing
+from pathlib import PurePath
+from typing import Annotated, Any
+
+from typer import Option
+
+from drafttree.cli.options import (
+    Load,
+    Replicas,
+    model_flags,
+    replica_flags,
+    sampling_flags,
+    speculation_flags,
+    template_flags,
+    with_groups,
+)
+from drafttree.cli.output import note
+from drafttree.errors import DrafttreeError, require_extra
+from drafttree.params import SamplingParams, Speculation
+from drafttree.server.settings import Defaults, Settings
+
+
+@with_groups(
+    load=model_flags,
+    params=sampling_flags,
+    speculation=speculation_flags,
+    template=template_flags,
+    ray=replica_flags,
+)
+def serve(
+    load: Load,
+    params: SamplingParams,
+    speculation: Speculation,
+    template: dict[str, Any] | None,
+    ray: Replicas | None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="DRAFTTREE_API_KEY", help="Needed for every route but /health.")
+    ] = None,
+    model_name: Annotated[list[str] | None, Option(help="What clients call the model. May be repeated.")] = None,
+    max_queue: Annotated[int, Option(min=0, help="Answers that may wait; more get 429.")] = Settings.max_queue,
+    max_body_bytes: Annotated[int, Option(min=1, help="Larger requests get 413.")] = Settings.max_body_bytes,
+    stall_seconds: Annotated[
+        float, Option(min=0.1, help="A client is dropped after sending or blocking for this long.")
+    ] = Settings.stall_seconds,
+    drain_seconds: Annotated[
+        float, Option(min=0.1, help="After SIGTERM, how long answers may go on.")
+    ] = Settings.drain_seconds,
+) -> None:
+    """Serve OpenAI's API. Sampling flags set the defaults of requests."""
+    require_extra("drafttree serve", "serve", "fastapi", "uvicorn", "prometheus_client")
+    from drafttree.server.failure import log
+    from drafttree.server.listen import bind, make_server, url_of
+    from drafttree.server.replica import Replica, Service
+
+    if api_key is not None and not api_key.strip():
+        raise DrafttreeError("--api-key is empty; give a key, or leave the flag out.")
+    model = load.flags["model"]
+    settings = Settings(
+        names=model_name or [model, PurePath(model).name],
+        api_key=api_key and api_key.strip(),
+        max_queue=max_queue,
+        max_body_bytes=max_body_bytes,
+        stall_seconds=stall_seconds,
+        drain_seconds=drain_seconds,
+    )
+    defaults = Defaults(params, speculation, template)
+    with ExitStack() as stack:
+        listener = stack.enter_context(bind(host, port))
+        address, port = listener.getsockname()[:2]
+        if not api_key and not ipaddress.ip_address(address).is_loopback:
+            warnings.warn(f"Anyone who can reach {host} may use this server; set --api-key.", stacklevel=1)
+        service: Service
+        if ray:
+            from drafttree.cluster import connect
+
+            workers = stack.enter_context(connect(ray.address, ray.number, load, load.flags["threads"]))
+            from drafttree.server.ray_serve import deployed
+
+            service = stack.enter_context(deployed(workers, defaults, settings, f"drafttree-{port}"))
+        else:
+            service = stack.enter_context(closing(Replica(load(), defaults)))
+
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        server = make_server(listener, service, settings)
+        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it has drained.
+            signal.signal(number, server.handle_exit)
+        note(f"Serving {settings.names[0]} at {url_of(listener)}")
+        server.run([listener])

@@ -1,0 +1,156 @@
+"""Writes chunks and results as OpenAI's objects."""
+
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+from drafttree.engine.request import Request
+from drafttree.params import Chunk, Result
+from drafttree.server.bodies import Body, ChatBody, CompletionBody
+from drafttree.text.stream import TextStream
+from drafttree.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+Scored = tuple[int, float, dict[int, float]]  # A token, its logprob and the alternatives.
+
+LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+def _name(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class Answer:
+    """All choices of one request. A whole answer is written like a stream of one chunk per choice."""
+
+    prefix = whole_kind = chunk_kind = ""
+
+    def __init__(self, body: Body, requests: Sequence[Request], tokenizer: Tokenizer, model: str) -> None:
+        self._requests, self._tokenizer = requests, tokenizer
+        self._bytes = cache(tokenizer.token_bytes)
+        self._streams, self._n = bool(body.stream), body.n or 1
+        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._header = {"id": self.prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
+        self._begun: set[int] = set()
+        self._results: dict[int, Result] = {}
+
+    def _choice(self, index: int, part: Chunk | Result, first: bool, result: Result | None) -> Json:
+        raise NotImplementedError
+
+    def _generated(self, result: Result) -> int:
+        return len(result.token_ids)
+
+    def _scored(self, index: int, part: Chunk | Result) -> list[Scored]:
+        """An end token is not part of the text."""
+        tokens = zip(part.token_ids, part.logprobs or (), part.top_logprobs or (), strict=True)
+        return [scored for scored in tokens if scored[0] not in self._requests[index].sampler.end_tokens]
+
+    def _write(self, index: int, part: Chunk | Result, result: Result | None) -> Json:
+        choice = {"index": index, **self._choice(index, part, index not in self._begun, result)}
+        self._begun.add(index)
+        return choice | ({"seed": result.seed} if result else {})
+
+    def add(self, index: int, chunk: Chunk) -> list[Json]:
+        """What to send for this chunk. After the last one, that includes the usage or the whole answer."""
+        if chunk.result:
+            self._results[index] = chunk.result
+        done = len(self._results) == len(self._requests)
+        if self._streams:
+            header = {**self._header, "object": self.chunk_kind, **({"usage": None} if self._streams_usage else {})}
+            usage = [{**header, "choices": [], "usage": self._usage()}] if done and self._streams_usage else []
+            return [{**header, "choices": [self._write(index, chunk, chunk.result)]}, *usage]
+        if not done:
+            return []
+        choices = [self._write(index, result, result) for index, result in sorted(self._results.items())]
+        return [{**self._header, "object": self.whole_kind, "choices": choices, "usage": self._usage()}]
+
+    def _usage(self) -> Json:
+        prompts = [result.stats for index, result in self._results.items() if index % self._n == 0]
+        read, written = sum(stats.prompt_tokens for stats in prompts), sum(map(self._generated, self._results.values()))
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in prompts)},
+        }
+
+
+class ChatAnswer(Answer):
+    prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def _token(self, token: int, logprob: float) -> Json:
+        data = self._bytes(token)
+        return {"token": _name(data), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(data)}
+
+    def _choice(self, index: int, part: Chunk | Result, first: bool, result: Result | None) -> Json:
+        calls = result.message.get("tool_calls", []) if result else []
+        message: Json = {"role": "assistant"} if first else {}
+        if part.content or first:
+            message["content"] = None if calls and not part.content else part.content
+        if part.reasoning:
+            message["reasoning_content"] = part.reasoning
+        if calls:
+            message["tool_calls"] = [{"index": n, **call} if self._streams else call for n, call in enumerate(calls)]
+        logprobs = None
+        if part.logprobs is not None:
+            content = [
+                {**self._token(token, logprob), "top_logprobs": [self._token(*other) for other in top.items()]}
+                for token, logprob, top in self._scored(index, part)
+            ]
+            logprobs = {"content": content}
+        reason = result and ("tool_calls" if calls and result.finish_reason == "stop" else result.finish_reason)
+        return {"delta" if self._streams else "message": message, "logprobs": logprobs, "finish_reason": reason}
+
+
+class CompletionAnswer(Answer):
+    prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionBody, requests: Sequence[Request], tokenizer: Tokenizer, model: str) -> None:
+        super().__init__(body, requests, tokenizer, model)
+        self._echo, self._silent = bool(body.echo), body.max_tokens == 0
+        self._prompts = [
+            prompt if isinstance(prompt, str) else tokenizer.decode(request.tokens)
+            for prompt, request in zip(body.prompts(), requests[:: self._n], strict=True)
+        ]
+        self._texts = [TextStream(tokenizer, context=request.tokens) for request in requests]  # For offsets.
+
+    def _generated(self, result: Result) -> int:
+        return 0 if self._silent else len(result.token_ids)
+
+    def _rows(self, tokens: Iterable[Scored], text: TextStream, offset: int) -> list[tuple[Any, ...]]:
+        rows = []
+        for token, logprob, top in tokens:
+            alternatives = {_name(self._bytes(t)): max(LEAST_LOGPROB, p) for t, p in {**top, token: logprob}.items()}
+            rows.append((_name(self._bytes(token)), offset + len(text.text), max(LEAST_LOGPROB, logprob), alternatives))
+            text.add(token)
+        return rows
+
+    def _prompt_rows(self, request: Request) -> list[tuple[Any, ...]]:
+        scores, tokens = request.prompt_scores, request.tokens[: request.sampler.prompt_length]
+        tops: list[dict[int, float]] = [{}, *(scores.top_logprobs or ())]
+        scored = zip(tokens, [0.0, *(scores.logprobs or ())], tops, strict=True)
+        first, *rest = self._rows(scored, TextStream(self._tokenizer), 0)
+        return [(*first[:2], None, None), *rest]  # Nothing comes before the first token to predict it.
+
+    def _choice(self, index: int, part: Chunk | Result, first: bool, result: Result | None) -> Json:
+        prompt, echoes, logprobs = self._prompts[index // self._n], self._echo and first, None
+        if part.logprobs is not None:
+            rows = self._prompt_rows(self._requests[index]) if echoes else []
+            rows += [] if self._silent else self._rows(self._scored(index, part), self._texts[index], len(prompt))
+            fields = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
+            logprobs = {name: [row[column] for row in rows] for column, name in enumerate(fields)}
+        text = prompt * echoes + part.text * (not self._silent)
+        reason = result and ("length" if self._silent else result.finish_reason)
+        return {"text": text, "logprobs": logprobs, "finish_reason": reason}
+
+
+def begin_answer(body: Body, requests: Sequence[Request], tokenizer: Tokenizer, model: str) -> Answer:
+    if isinstance(body, CompletionBody):
+        return CompletionAnswer(body, requests, tokenizer, model)
+    assert isinstance(body, ChatBody)
+    return ChatAnswer(body, requests, tokenizer, model)

@@ -1,0 +1,109 @@
+"""Replicas on Ray Serve. The front stays in this process, so that one key, queue and set of metrics covers them all."""
+
+import importlib
+import logging
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.util import get_node_ip_address
+
+from drafttree.cluster import Workers
+from drafttree.engine.scheduler import MAX_RUNNING
+from drafttree.errors import DrafttreeError
+from drafttree.llm import LLM
+from drafttree.server.bodies import Body
+from drafttree.server.failure import Failure
+from drafttree.server.replica import Occupancy, Replica, Update
+from drafttree.server.settings import Defaults, Settings
+
+PATIENCE_SECONDS = 3.0  # For a replica to say how busy it is.
+
+
+def _confine_replica_port() -> None:
+    """Serve opens a port without a key on every interface of a replica's machine, and has no setting for it.
+
+    This moves it to the node's own address, like Ray's other ports. On a local cluster, that is loopback.
+    """
+    module: Any = importlib.import_module("ray.serve._private.replica")
+    add_port, host = module.add_port_to_grpc_server, get_node_ip_address()  # type: ignore[no-untyped-call]
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+class Deployed:
+    """Keeps a user's error in loading for the front to report. Ray would try again, and bury it in its logs."""
+
+    def __init__(self, load: Callable[[], LLM], defaults: Defaults) -> None:
+        _confine_replica_port()
+        self._error: DrafttreeError | None = None
+        try:
+            self._replica = Replica(load(), defaults)
+        except DrafttreeError as error:
+            self._error = error
+
+    async def error(self) -> DrafttreeError | None:
+        return self._error
+
+    async def answer(self, body: Body, model: str) -> AsyncGenerator[Update, None]:
+        updates = self._replica.answer(body, model)
+        try:
+            async for update in updates:
+                yield update
+        finally:
+            await updates.aclose()
+
+    async def occupancy(self) -> list[Occupancy]:
+        return await self._replica.occupancy()
+
+
+class RayService:
+    def __init__(self, handle: Any, replicas: int) -> None:
+        self.replicas, self._handle, self._streaming = replicas, handle, handle.options(stream=True)
+
+    async def answer(self, body: Body, model: str) -> AsyncGenerator[Update, None]:
+        updates = self._streaming.answer.remote(body, model)
+        try:
+            async for update in updates:
+                yield update
+        except RayError:
+            yield Update(failure=Failure(503, "The replica that had this request has died; send it again."))
+        finally:
+            updates.cancel()
+
+    async def occupancy(self) -> list[Occupancy]:
+        try:
+            call = self._handle.broadcast("occupancy")
+            results = await call.results_async(timeout_s=PATIENCE_SECONDS, return_exceptions=True)
+        except Exception:  # No replica is up, which Ray reports in several ways.
+            return []
+        return [result[0] for result in results if isinstance(result, list)]
+
+
+@contextmanager
+def deployed(workers: Workers, defaults: Defaults, settings: Settings, name: str) -> Iterator[RayService]:
+    quiet = {"log_level": "ERROR", "enable_access_log": False}
+    logging.getLogger("ray.serve").disabled = True
+    serve.start(proxy_location="Disabled", logging_config=quiet)
+    deployment: Any = serve.deployment(
+        num_replicas=workers.number,
+        max_ongoing_requests=MAX_RUNNING + settings.max_queue,
+        ray_actor_options=workers.resources,
+        logging_config=quiet,
+        graceful_shutdown_wait_loop_s=0.1,
+    )(Deployed)
+    try:
+        try:
+            handle = serve.run(deployment.bind(workers.load, defaults), name=name, route_prefix=None)
+        except RuntimeError as error:
+            raise DrafttreeError(
+                "Ray Serve could not start the replicas; see that every node has drafttree and the model, and read "
+                "Ray's logs."
+            ) from error
+        for failed in filter(None, handle.broadcast("error").results()):
+            raise failed
+        yield RayService(handle, workers.number)
+    finally:
+        serve.delete(name)
