@@ -20,13 +20,13 @@ struct Task {
 
 struct Pass {
   const Kernels& kernels;
-  const Matrix &queries, &keys, &values, &turns;
+  const Matrix *queries, *keys, *values, *turns;
   Cache& cache;
   const Layout& layout;
   const Attention& options;
   Matrix& out;
   int size = cache.head_size, padded = cache.value_size();
-  int sharing = queries.columns() / keys.columns();  // Query heads per cached head.
+  int sharing = queries ? queries->columns() / (cache.heads * size) : 1;  // Query heads per cached head.
 
   // `spare` and `result` hold `padded` floats.
   void prepare(const float* head, const Norm* norm, int row, float scale, float* spare, float* result) const {
@@ -34,7 +34,9 @@ struct Pass {
       std::fill(std::copy_n(head, size, spare), spare + padded, 0.0f);
       norm->apply(kernels, spare, spare);
     }
-    kernels.rotate(norm ? spare : head, turns.row(row), size / 2, scale, result);
+    const float* source = norm ? spare : head;
+    if (turns) return kernels.rotate(source, turns->row(row), size / 2, scale, result);
+    for (int i = 0; i < size; ++i) result[i] = source[i] * scale;
   }
 
   void write(const Task& task, float* scratch) const {
@@ -42,8 +44,8 @@ struct Pass {
     std::fill(key, spare, 0.0f);
     for (int r = task.first_row; r < task.first_row + task.rows; ++r) {
       const int slot = layout.spans[layout.rows[r].span].cache_slot(layout.rows[r].slot);
-      prepare(keys.row(r) + task.head * size, options.key_norm, r, 1.0f, spare, key);
-      std::copy_n(values.row(r) + task.head * size, size, value);
+      prepare(keys->row(r) + task.head * size, options.key_norm, r, 1.0f, spare, key);
+      std::copy_n(values->row(r) + task.head * size, size, value);
       if (cache.half) {
         auto* halves = reinterpret_cast<uint16_t*>(spare);
         kernels.to_half(key, 2 * padded, halves);
@@ -59,7 +61,7 @@ struct Pass {
   }
 
   // Turns the scores of slots [begin, end) into weights, and returns their sum. `path` has room for the ancestors.
-  float softmax(const Layout::Row& row, float* scores, int begin, int end, int* path) const {
+  float softmax(const Layout::Row& row, int head, float* scores, int begin, int end, int* path) const {
     const Span& span = layout.spans[row.span];
     const int first = first_visible(row), straight = std::max(row.straight, first);
     int ancestors = 0, hidden_from = end;
@@ -69,6 +71,14 @@ struct Pass {
     }
     std::fill(scores + straight, scores + hidden_from, -INFINITY);
     std::fill(scores + begin, scores + first, -INFINITY);
+    if (options.bias) {
+      const int reach = options.bias->columns() / 2;
+      const float* bias = options.bias->row(head) + reach;
+      for (int position = first; position <= row.position; ++position) {
+        scores[position < straight ? position : path[row.position - position]] +=
+            bias[std::clamp(position - row.origin, -reach, reach)];
+      }
+    }
     float* range = scores + begin;
     kernels.exponentiate(range, end - begin, kernels.maximum(range, end - begin), 1.0f, range);
 
@@ -107,7 +117,7 @@ struct Pass {
     };
     for (int q = 0; q < count; ++q) {
       const int r = task.first_row + q / sharing;
-      prepare(queries.row(r) + column(q), options.query_norm, r, options.scale, spare, query + q * padded);
+      prepare(queries->row(r) + column(q), options.query_norm, r, options.scale, spare, query + q * padded);
     }
     for (int slot = begin; slot < end; slot += kPageTokens) {
       const std::byte* next = slot + kPageTokens < end ? keys_at(slot + kPageTokens) : values_at(begin);
@@ -115,7 +125,8 @@ struct Pass {
                        stride, true, next});
     }
     for (int q = 0; q < count; ++q) {
-      totals[q] = softmax(rows[q / sharing], scores + q * stride, begin, end, reinterpret_cast<int*>(totals + count));
+      totals[q] = softmax(rows[q / sharing], task.head * sharing + q % sharing, scores + q * stride, begin, end,
+                          reinterpret_cast<int*>(totals + count));
     }
     for (int slot = begin; slot < end; slot += kPageTokens) {
       kernels.product({scores + slot, stride, values_at(slot), cache.half, count, std::min(kPageTokens, slots - slot),
@@ -159,15 +170,22 @@ Matrix rotation(const Layout& layout, std::span<const float> frequencies) {
   return turns;
 }
 
-Matrix attend(Device& device, const Matrix& queries, const Matrix& keys, const Matrix& values, const Matrix& turns,
+Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* turns,
               Cache& cache, const Layout& layout, const Attention& options) {
-  for (const Matrix* matrix : {&queries, &keys, &values, &turns}) {
-    require(matrix->rows() == int(layout.rows.size()), "attention's inputs do not match the layout's rows");
+  const int width = cache.heads * cache.head_size;
+  for (const Matrix* matrix : {queries, keys, values, turns}) {
+    require(!matrix || matrix->rows() == int(layout.rows.size()), "attention's inputs do not match the layout's rows");
   }
-  require(keys.columns() == cache.heads * cache.head_size && values.columns() == keys.columns(),
+  require(keys ? values && keys->columns() == width && values->columns() == width : !values,
           "the keys and values do not match the cache");
-  require(queries.columns() % keys.columns() == 0, "query heads must be a multiple of the cache's heads");
-  require(turns.columns() == cache.head_size && cache.head_size % 2 == 0, "the rotation does not match the head size");
+  require(!keys || !layout.has_readers, "readers have no slots to write to");
+  require(!queries || (queries->columns() > 0 && queries->columns() % width == 0),
+          "query heads must be a multiple of the cache's heads");
+  require(!turns || (turns->columns() == cache.head_size && cache.head_size % 2 == 0),
+          "the rotation does not match the head size");
+  require(!options.bias || (queries && options.bias->rows() == queries->columns() / cache.head_size &&
+                            options.bias->columns() % 2 == 1),
+          "the bias needs a row for each head, with a middle");
   require(options.layer >= 0 && options.layer < cache.layers, "the layer is outside the cache");
   require(layout.pages_needed <= cache.pages(), "a page is outside the cache");
   require(options.window >= 0, "the window must not be negative");
@@ -175,7 +193,7 @@ Matrix attend(Device& device, const Matrix& queries, const Matrix& keys, const M
     require(!norm || norm->size == cache.head_size, "a head's norm does not match its size");
   }
 
-  Matrix out(queries.rows(), queries.columns());
+  Matrix out(queries ? queries->rows() : 0, queries ? queries->columns() : width);
   const Pass pass{device.kernels, queries, keys, values, turns, cache, layout, options, out};
   const std::vector<Task> tasks = cut_tasks(layout, cache.heads, pass.sharing, device.pool.threads());
   size_t scratch = 0;
@@ -183,15 +201,16 @@ Matrix attend(Device& device, const Matrix& queries, const Matrix& keys, const M
   device.reserve_scratch(round_up(scratch, 1 << 16));
 
   // A task that holds all of a sequence's rows needs no key from another task.
-  const bool independent = std::all_of(tasks.begin(), tasks.end(), [&](const Task& task) {
-    return task.rows == layout.spans[layout.rows[task.first_row].span].fresh;
-  });
-  if (!independent) {
+  const bool together = keys && queries && std::all_of(tasks.begin(), tasks.end(), [&](const Task& task) {
+                          return task.rows == layout.spans[layout.rows[task.first_row].span].fresh;
+                        });
+  if (keys && !together) {
     device.pool.run(int(tasks.size()),
                     [&](int i, int thread) { pass.write(tasks[i], device.scratch[thread].data<float>()); });
   }
+  if (!queries) return out;
   device.pool.run(int(tasks.size()), [&](int i, int thread) {
-    if (independent) pass.write(tasks[i], device.scratch[thread].data<float>());
+    if (together) pass.write(tasks[i], device.scratch[thread].data<float>());
     pass.read(tasks[i], device.scratch[thread].data<float>());
   });
   return out;

@@ -10,6 +10,7 @@
 
 #include "attention.h"
 #include "dispatch.h"
+#include "recurrent.h"
 #include "sampling.h"
 #include "selfcheck.h"
 
@@ -65,9 +66,28 @@ void bind_records(nb::module_& module) {
 
   nb::class_<Weight>(module, "Weight").def_prop_ro("bytes", &Weight::bytes);
 
-  nb::class_<Norm>(module, "Norm").def("__init__", [](Norm* self, const Array<float, 1>& weight, float epsilon) {
-    new (self) Norm({weight.data(), weight.size()}, epsilon);
-  });
+  nb::class_<Norm>(module, "Norm").def(nb::init<const Values&, float, bool, const Values&>());
+
+  nb::class_<Mixer>(module, "Mixer")
+      .def("__init__", [](Mixer* self, std::tuple<int, int, int, int, int> shape, const Matrix& convolution,
+                          const Matrix& by_head, const Values& norm, float epsilon, float least, float most) {
+        const auto [heads, head_size, groups, state_size, taps] = shape;
+        new (self)
+            Mixer({heads, head_size, groups, state_size, taps}, convolution, by_head, norm, epsilon, least, most);
+      });
+
+  nb::class_<Recurrent>(module, "Recurrent")
+      .def(nb::init<const Mixer&, int>())
+      .def_prop_ro("bytes", &Recurrent::bytes)
+      .def("copy", [](const Recurrent& self) { return Recurrent(self); })
+      .def("tolist", [](const Recurrent& self) {
+        Values values;
+        for (const Recurrent::Layer& layer : self.layers) {
+          for (const Values* part : {&layer.state, &layer.inputs})
+            values.insert(values.end(), part->begin(), part->end());
+        }
+        return values;
+      });
 
   nb::class_<Cache>(module, "Cache").def(nb::init<int, int, int, bool>()).def_prop_ro("page_bytes", &Cache::page_bytes);
 
@@ -114,17 +134,36 @@ void bind_device(nb::module_& module) {
            }))
       .def("take", op(+[](Device&, const Matrix& x, const Ids& rows) { return take_rows(x, rows); }))
       .def("linear",
-           op(+[](Device& device, const Matrix& x, const Weight& weight, const Norm* norm, const Matrix* residual) {
+           op(+[](Device& device, const Matrix& x, const Weight& weight, const Norm* norm, const Matrix* residual,
+                  const std::string& activation, float scale) {
              const Weight* one[] = {&weight};
-             return std::move(linear(device, x, one, norm, residual).front());
+             return std::move(linear(device, x, one, norm, residual, parse_activation(activation), scale).front());
            }),
-           "x"_a, "weight"_a, "norm"_a.none(), "residual"_a.none())
+           "x"_a, "weight"_a, "norm"_a.none(), "residual"_a.none(), "activation"_a, "scale"_a)
       .def("linears",
            op(+[](Device& device, const Matrix& x, const std::vector<const Weight*>& weights, const Norm* norm) {
              return linear(device, x, weights, norm, nullptr);
            }),
            "x"_a, "weights"_a, "norm"_a.none())
-      .def("gated", op(gated), "x"_a, "gate"_a, "up"_a, "norm"_a.none())
+      .def("gated",
+           op(+[](Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm,
+                  const std::string& activation) {
+             return gated(device, x, gate, up, norm, parse_activation(activation));
+           }),
+           "x"_a, "gate"_a, "up"_a, "norm"_a.none(), "activation"_a)
+      .def("normalize", op(normalize))
+      .def("place",
+           op(+[](Device& device, const Matrix& x, float scale, const Weight* table, const Layout& layout, int offset) {
+             if (!table) return add(device, x, scale, nullptr);
+             Ids ids;
+             for (const Layout::Row& row : layout.rows)
+               ids.push_back(int(std::min<int64_t>(int64_t{row.position} + offset, table->outputs - 1)));
+             const Matrix positions = embed(*table, ids);
+             return add(device, x, scale, &positions);
+           }),
+           "x"_a, "scale"_a, "table"_a.none(), "layout"_a, "offset"_a)
+      .def("scan", op(scan))
+      .def("replay", op(replay))
       .def("grow", op(+[](Device&, Cache& cache, int pages) { cache.grow(pages); }))
       .def("copy_slots", op(+[](Device& device, Cache& cache, const Ids& sources, const Ids& targets) {
              cache.copy(device, sources, targets);
@@ -132,14 +171,14 @@ void bind_device(nb::module_& module) {
       .def("rotation",
            op(+[](Device&, const Layout& layout, const Values& frequencies) { return rotation(layout, frequencies); }))
       .def("attend",
-           op(+[](Device& device, const Matrix& queries, const Matrix& keys, const Matrix& values, const Matrix& turns,
+           op(+[](Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* turns,
                   Cache& cache, const Layout& layout, int layer, float scale, int window, const Norm* query_norm,
-                  const Norm* key_norm) {
+                  const Norm* key_norm, const Matrix* bias) {
              return attend(device, queries, keys, values, turns, cache, layout,
-                           {layer, scale, window, query_norm, key_norm});
+                           {layer, scale, window, query_norm, key_norm, bias});
            }),
-           "queries"_a, "keys"_a, "values"_a, "turns"_a, "cache"_a, "layout"_a, "layer"_a, "scale"_a, "window"_a,
-           "query_norm"_a.none(), "key_norm"_a.none())
+           "queries"_a.none(), "keys"_a.none(), "values"_a.none(), "turns"_a.none(), "cache"_a, "layout"_a, "layer"_a,
+           "scale"_a, "window"_a, "query_norm"_a.none(), "key_norm"_a.none(), "bias"_a.none())
       .def("rank", op(rank))
       .def("probabilities", op(probabilities))
       .def("logprobs", op(logprobs));

@@ -57,19 +57,25 @@ Layout::Layout(std::vector<Span> given) : spans(std::move(given)) {
   for (int index = 0; index < int(spans.size()); ++index) {
     const Span& span = spans[index];
     const int count = int(span.parents.size());
-    require(span.committed >= 0 && span.fresh >= 0 && span.fresh <= count, "a span's counts are out of range");
+    const bool readers = count == 0 && span.committed > 0 && span.fresh > 0;
+    require(span.committed >= 0 && span.fresh >= 0 && span.fresh <= (readers ? 1 << 24 : count),
+            "a span's counts are out of range");
     require(size_t(span.committed) + count <= span.pages.size() * kPageTokens, "a span has too few pages");
     for (int page : span.pages) {
       require(page >= 0 && page < 1 << 24, "a page is outside the cache");
       pages_needed = std::max(pages_needed, page + 1);
     }
     nodes.clear();
+    has_readers |= readers;
+    for (int r = 0; readers && r < span.fresh; ++r) {
+      nodes.push_back({index, span.committed - 1, span.committed - 1, span.committed, r});
+    }
     for (int node = 0; node < count; ++node) {
       const int parent = span.parents[node], slot = span.committed + node;
       require(parent >= -1 && parent < node, "parents must come before their children");
       const Row above = parent < 0 ? Row{index, 0, span.committed - 1, span.committed} : nodes[parent];
       const int position = above.position + 1;
-      nodes.push_back({index, slot, position, slot == position ? slot + 1 : above.straight});
+      nodes.push_back({index, slot, position, slot == position ? slot + 1 : above.straight, position});
     }
     rows.insert(rows.end(), nodes.end() - span.fresh, nodes.end());
   }

@@ -49,6 +49,8 @@ class Cache {
 //
 //   slot       5  6  7  8
 //   position   5  6  6  7      slot 8 sees slots 0 to 6, and itself
+//
+// With rows but no nodes, the rows are readers: they have no slots, and each sees all of the committed ones.
 struct Span {
   std::vector<int> pages;
   int committed;
@@ -63,6 +65,7 @@ struct Layout {
   struct Row {
     int span, slot, position;
     int straight;  // The row sees slots [0, straight), and then only its ancestors.
+    int origin;    // What relative positions count from: its position or, for a reader, its number in the span.
   };
 
   explicit Layout(std::vector<Span> spans);
@@ -70,6 +73,7 @@ struct Layout {
   std::vector<Span> spans;
   std::vector<Row> rows;
   int pages_needed = 0;
+  bool has_readers = false;
 };
 
 }  // namespace drafttree

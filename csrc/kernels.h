@@ -14,10 +14,15 @@ constexpr int kPageTokens = 32;  // Slots in one page of the KV cache.
 
 constexpr int kStreams = 4;  // Places in memory that a matmul reads by turns. See `weight.h`.
 
-// What happens to a sum on its way out: bias, then activation, then `times`, then `plus`.
+constexpr int kSlice = 16;  // Columns of a recurrent state that go through a tree together.
+
+enum class Activation { none, silu, relu, gelu, gelu_tanh };
+
+// What happens to a sum on its way out, in this order.
 struct Finish {
   const float* bias = nullptr;
-  bool silu = false;
+  Activation activation = Activation::none;
+  float scale = 1;
   const float* times = nullptr;  // Laid out like the output.
   const float* plus = nullptr;   // Laid out like the output.
 };
@@ -63,6 +68,17 @@ struct Product {
   const std::byte* prefetch;  // The next `right`.
 };
 
+// to[n][i] = decay * from[n][i] + writes[n] * inputs[i], and out[i] = the sum over n of reads[n] * to[n][i].
+struct Recurrence {
+  const float* from;  // [size][kSlice]. It may be `to`.
+  float* to;
+  float decay;
+  const float *inputs, *writes;
+  const float* reads;  // Null leaves `out` alone.
+  int size;
+  float* out;
+};
+
 // Unless stated, `size` is a multiple of kGroup.
 struct Kernels {
   const char* name;
@@ -71,6 +87,15 @@ struct Kernels {
   Matmul matmul[kFormats];
   // The mean is over `count` values; the rest of `size` is zero padding.
   void (*rms_norm)(const float* row, const float* weight, float epsilon, int count, int size, float* out);
+  // Subtracts the mean of `count` values, and leaves the padding zero.
+  void (*center)(const float* row, int count, int size, float* out);
+  // out = row * scale + plus
+  void (*add)(const float* row, float scale, const float* plus, int size, float* out);
+  // out = silu(bias + the sum of window[tap] * weights[tap])
+  void (*convolve)(const float* const* window, const float* weights, const float* bias, int taps, int size, float* out);
+  // values *= silu(gates)
+  void (*gate)(const float* gates, int size, float* values);
+  void (*recur)(const Recurrence&);
   // Rotates pairs (i, i + half) and scales them. `turn` holds `half` cosines, then `half` sines. Any size.
   void (*rotate)(const float* head, const float* turn, int half, float scale, float* out);
   void (*to_half)(const float* values, int size, uint16_t* out);

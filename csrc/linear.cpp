@@ -43,19 +43,20 @@ class Inputs {
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       const int row = tiling.start(tile);
       const size_t at = size_t(row) * out.stride() + column;
-      matmul.tile({.weights = weight.data.get(),
-                   .stream_bytes = weight.stream_bytes(),
-                   .first_block = first_block,
-                   .outer = weight.outer(panel),
-                   .inputs = device_.encoded[int(weight.format)].data() + row * row_bytes,
-                   .rows = tiling.start(tile + 1) - row,
-                   .groups = groups,
-                   .prefetch = next + tile * share,
-                   .prefetch_step = step,
-                   .out = out.row(0) + at,
-                   .out_stride = size_t(out.stride()),
-                   .finish = {weight.bias.empty() ? nullptr : weight.bias.data() + column, finish.silu,
-                              finish.times ? finish.times + at : nullptr, finish.plus ? finish.plus + at : nullptr}});
+      matmul.tile(
+          {.weights = weight.data.get(),
+           .stream_bytes = weight.stream_bytes(),
+           .first_block = first_block,
+           .outer = weight.outer(panel),
+           .inputs = device_.encoded[int(weight.format)].data() + row * row_bytes,
+           .rows = tiling.start(tile + 1) - row,
+           .groups = groups,
+           .prefetch = next + tile * share,
+           .prefetch_step = step,
+           .out = out.row(0) + at,
+           .out_stride = size_t(out.stride()),
+           .finish = {weight.bias.empty() ? nullptr : weight.bias.data() + column, finish.activation, finish.scale,
+                      finish.times ? finish.times + at : nullptr, finish.plus ? finish.plus + at : nullptr}});
     }
   }
 
@@ -86,17 +87,50 @@ class Inputs {
 
 }  // namespace
 
-Norm::Norm(std::span<const float> values, float epsilon)
-    : size(int(values.size())), weight(values.begin(), values.end()), epsilon(epsilon) {
+Norm::Norm(std::span<const float> values, float epsilon, bool centered, std::span<const float> biases)
+    : size(int(values.size())),
+      weight(values.begin(), values.end()),
+      bias(biases.begin(), biases.end()),
+      epsilon(epsilon),
+      centered(centered) {
+  require(bias.empty() || bias.size() == weight.size(), "the bias does not match the norm");
   weight.resize(round_up(size, kGroup));
+  if (!bias.empty()) bias.resize(weight.size());
 }
 
 void Norm::apply(const Kernels& kernels, const float* row, float* out) const {
-  kernels.rms_norm(row, weight.data(), epsilon, size, int(weight.size()), out);
+  const int padded = int(weight.size());
+  if (centered) kernels.center(row, size, padded, out);
+  kernels.rms_norm(centered ? out : row, weight.data(), epsilon, size, padded, out);
+  if (!bias.empty()) kernels.add(out, 1, bias.data(), padded, out);
+}
+
+Activation parse_activation(const std::string& name) {
+  constexpr std::array names{"", "silu", "relu", "gelu", "gelu_tanh"};
+  const auto found = std::ranges::find(names, name);
+  require(found != names.end(), "unknown activation");
+  return Activation(found - names.begin());
+}
+
+Matrix normalize(Device& device, const Matrix& x, const Norm& norm) {
+  require(norm.size == x.columns(), "the norm does not match the width of its input");
+  Matrix out(x.rows(), x.columns());
+  for (int r = 0; r < x.rows(); ++r) norm.apply(device.kernels, x.row(r), out.row(r));
+  return out;
+}
+
+Matrix add(Device& device, const Matrix& x, float scale, const Matrix* plus) {
+  require(!plus || (plus->rows() == x.rows() && plus->columns() == x.columns()), "the summands differ in shape");
+  Matrix out(x.rows(), x.columns());
+  const std::vector<float> zeros(x.stride());
+  for (int r = 0; r < x.rows(); ++r) {
+    device.kernels.add(x.row(r), scale, plus ? plus->row(r) : zeros.data(), x.stride(), out.row(r));
+  }
+  return out;
 }
 
 std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weight* const> weights, const Norm* norm,
-                           const Matrix* residual) {
+                           const Matrix* residual, Activation activation, float scale) {
   const Inputs inputs(device, x, norm, weights);
   std::vector<Matrix> outs;
   int panels = 0;
@@ -107,7 +141,7 @@ std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weig
     panels += weight->panels();
   }
   if (x.rows() == 0) return outs;
-  const Finish finish{.plus = residual ? residual->row(0) : nullptr};
+  const Finish finish{.activation = activation, .scale = scale, .plus = residual ? residual->row(0) : nullptr};
   device.pool.run(panels, [&](int panel, int) {
     size_t index = 0;
     while (panel >= weights[index]->panels()) panel -= weights[index++]->panels();
@@ -116,14 +150,15 @@ std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weig
   return outs;
 }
 
-Matrix gated(Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm) {
+Matrix gated(Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm,
+             Activation activation) {
   require(gate.outputs == up.outputs, "the gate and up weights differ in shape");
   const Weight* both[] = {&gate, &up};
   const Inputs inputs(device, x, norm, both);
   Matrix out(x.rows(), gate.outputs);
   if (x.rows() == 0) return out;
   device.pool.run(gate.panels(), [&](int panel, int) {
-    inputs.multiply(gate, panel, out, {.silu = true});
+    inputs.multiply(gate, panel, out, {.activation = activation});
     inputs.multiply(up, panel, out, {.times = out.row(0)});
   });
   return out;

@@ -5,22 +5,31 @@
 
 namespace drafttree {
 
-// An RMS norm.
+// An RMS norm or, if `centered`, a layer norm.
 struct Norm {
-  Norm(std::span<const float> values, float epsilon);
+  Norm(std::span<const float> values, float epsilon, bool centered = false, std::span<const float> biases = {});
   void apply(const Kernels& kernels, const float* row, float* out) const;
 
   int size;
-  std::vector<float> weight;  // Padded with zeros.
+  std::vector<float> weight, bias;  // Padded with zeros. The bias may be empty.
   float epsilon;
+  bool centered;
 };
 
-// norm(x) times each of the weights. `norm` and `residual` may be null; a residual is added to every result.
-std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weight* const> weights, const Norm* norm,
-                           const Matrix* residual);
+Activation parse_activation(const std::string& name);
 
-// silu(norm(x) gate) * (norm(x) up)
-Matrix gated(Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm);
+// residual + scale * activation(norm(x) weight), for each of the weights. `norm` and `residual` may be null.
+std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weight* const> weights, const Norm* norm,
+                           const Matrix* residual, Activation activation = Activation::none, float scale = 1);
+
+// activation(norm(x) gate) * (norm(x) up)
+Matrix gated(Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm,
+             Activation activation = Activation::silu);
+
+Matrix normalize(Device& device, const Matrix& x, const Norm& norm);
+
+// x * scale + plus, which may be null.
+Matrix add(Device& device, const Matrix& x, float scale, const Matrix* plus);
 
 Matrix take_rows(const Matrix& x, std::span<const int> rows);
 

@@ -8,6 +8,7 @@
 
 #include "attention.h"
 #include "dispatch.h"
+#include "recurrent.h"
 #include "sampling.h"
 
 namespace drafttree {
@@ -80,13 +81,13 @@ Outcome try_quantizing(Device& device, Format format) {
 Outcome try_attention(Device& device, bool half) {
   const Matrix queries = random_matrix(kRows, 2 * kHeadSize, 4), keys = random_matrix(kRows, kHeadSize, 5);
   const std::vector<float> frequencies = flatten(random_matrix(1, kHeadSize / 2, 6));
+  const Matrix bias = random_matrix(2, 9, 8);
   const auto run = [&](const std::vector<int>& rows, const std::vector<int>& parents) {
     Cache cache(1, 1, kHeadSize, half);
     cache.grow(2);
     const Layout layout({{{1, 0}, 0, parents, int(rows.size())}});
-    const Matrix own = take_rows(keys, rows);
-    return flatten(attend(device, take_rows(queries, rows), own, own, rotation(layout, frequencies), cache, layout,
-                          {0, 0.5f, 30, nullptr, nullptr}));
+    const Matrix asking = take_rows(queries, rows), own = take_rows(keys, rows), turns = rotation(layout, frequencies);
+    return flatten(attend(device, &asking, &own, &own, &turns, cache, layout, {0, 0.5f, 30, nullptr, nullptr, &bias}));
   };
   std::vector<int> parents = first(kRows, -1), path = first(kRows - 4);
   parents.back() = path.back();  // The last row skips three slots.
@@ -94,6 +95,30 @@ Outcome try_attention(Device& device, bool half) {
   Outcome outcome{run(first(kRows), parents), half ? 1e-3f : 1e-5f};
   const std::vector<float> alone = run(path, first(int(path.size()), -1));
   outcome.invariant = std::equal(alone.end() - 2 * kHeadSize, alone.end(), outcome.values.end() - 2 * kHeadSize);
+  return outcome;
+}
+
+Outcome try_activation(Device& device, Activation activation) {
+  const Weight weight = random_weight(device, Format::F32);
+  const Norm norm(flatten(random_matrix(1, kWidth, 3)), 1e-5f, true, flatten(random_matrix(1, kWidth, 4)));
+  return {flatten(gated(device, random_matrix(2, kWidth, 2), weight, weight, &norm, activation)), 1e-5f};
+}
+
+Outcome try_scan(Device& device) {
+  const MixerShape shape{2, kHeadSize, 1, 5, 3};
+  const Mixer mixer(shape, random_matrix(4, shape.channels(), 1), random_matrix(3, 2, 2),
+                    flatten(random_matrix(1, shape.inner(), 3)), 1e-5f, 0, 1);
+  const auto run = [&](Recurrent& state, const std::vector<int>& rows, const std::vector<int>& parents) {
+    const auto part = [&](int columns) { return take_rows(random_matrix(4, columns, columns), rows); };
+    const Layout layout({{{0}, 0, parents, int(rows.size())}});
+    return flatten(scan(device, part(shape.inner()), part(shape.channels()), part(2), mixer, {&state}, layout, 0));
+  };
+  Recurrent tree(mixer, 1), stepped(mixer, 1);
+  Outcome outcome{run(tree, first(4), {-1, 0, 0, 1}), 1e-4f};
+  run(stepped, {0, 1}, {-1, 0});
+  replay(device, {&mixer}, stepped, {0, 1});
+  const std::vector<float> alone = run(stepped, {3}, {-1});
+  outcome.invariant = std::equal(alone.rbegin(), alone.rend(), outcome.values.rbegin());
   return outcome;
 }
 
@@ -108,6 +133,9 @@ Outcomes try_all(const Kernels& kernels) {
   Device device(kernels, 1);
   Outcomes outcomes{{"attention (fp16)", try_attention(device, true)},
                     {"attention (fp32)", try_attention(device, false)},
+                    {"GELU", try_activation(device, Activation::gelu)},
+                    {"GELU by tanh", try_activation(device, Activation::gelu_tanh)},
+                    {"the scan", try_scan(device)},
                     {"sampling", try_sampling(device)}};
   for (int format = 0; format < kFormats; ++format) {
     const std::string name = kFormatInfo[format].name;

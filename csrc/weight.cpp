@@ -143,7 +143,7 @@ Matrix embed(const Weight& weight, std::span<const int> ids) {
 }
 
 Weight subset(const Weight& weight, std::span<const int> ids) {
-  require(!ids.empty() && weight.bias.empty(), "a subset needs some rows, of a weight without a bias");
+  require(!ids.empty(), "a subset needs some rows");
   Weight part = weight;
   part.outputs = int(ids.size());
   const auto buffer = std::make_shared<Buffer>();  // Not from the arena: a request's own subset is short-lived.
@@ -158,6 +158,10 @@ Weight subset(const Weight& weight, std::span<const int> ids) {
       }
     }
   });
+  if (!weight.bias.empty()) {
+    part.bias.assign(round_up(part.outputs, kGroup), 0.0f);
+    for (int r = 0; r < part.outputs; ++r) part.bias[r] = weight.bias[ids[r]];
+  }
   return part;
 }
 

@@ -126,7 +126,7 @@ def test_a_trimmed_head_keeps_its_tokens_logits(checkpoint, backend, format):
 
 
 def test_a_shortlist_follows_its_request_and_gives_up_on_foreign_text():
-    ops = SimpleNamespace(subset=lambda weight, ids: None, rank=lambda *args: ([70, 71], []))
+    ops = SimpleNamespace(subset=lambda weight, ids: None, ranks=lambda *args: [([70, 71], [])])
     sampler = SimpleNamespace(ops=ops, tokens=[1, 50, 60], prompt_length=2, vocabulary=99)
     scored = Scored(Tree(50), {ROOT: None}, sampler)
     shortlist = Shortlist(TrimmedHead(ops, None, None, 99, np.arange(10)))

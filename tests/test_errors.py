@@ -117,8 +117,9 @@ def test_a_model_that_the_hub_lacks(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "pattern"),
     [
-        ({"model_type": "gemma2"}, "gemma2.*llama, mistral"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"model_type": "parrot"}, "parrot.*llama, mistral"),
+        ({"model_type": "marian", "is_encoder_decoder": True}, "marian.*t5, bart"),
+        ({"hidden_act": "gelu"}, "hidden_act.*backend='torch'"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor is None"),

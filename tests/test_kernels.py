@@ -55,7 +55,7 @@ def test_fused_matmuls_match_numpy(ops, kernels, stored, format, outputs, inputs
         found = ops.to_numpy(ops.embed(weight, range(outputs)))
         assert relative_error(found, values) < {"int8": 0.01, "int4": 0.1}[format]
         values, other_values = found, ops.to_numpy(ops.embed(other, range(outputs)))
-    norm = ops.rms_norm(stored(scale), 1e-5)
+    norm = ops.norm(scale, 1e-5)
     normed = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * scale
     first, second = (normed @ values.T + bias).astype(np.float64), normed @ other_values.T
     tolerance = 0.02 if format not in FLOAT_TYPES else 0.005 if format in kernels else 1e-5
@@ -184,7 +184,7 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
     for call in (
         lambda: ops.linear(wide, weight),
         lambda: ops.linear(x, weight, residual=wide),
-        lambda: ops.linear(x, weight, ops.rms_norm(stored(normal(9)), 1e-5)),
+        lambda: ops.linear(x, weight, ops.norm(normal(9), 1e-5)),
         lambda: ops.embed(weight, [8]),
         lambda: ops.embed(weight, [-1]),
         lambda: ops.take(x, [1]),
@@ -197,6 +197,12 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: attention(pages=[1]),
         lambda: attention(layer=1),
         lambda: attention(keys=wide),
+        lambda: ops.attend(x, x, x, None, cache, ops.layout([Span([0], 3, [], 1)]), 0, 1.0),
+        lambda: ops.attend(x, None, None, None, cache, ops.layout([Span([0], 3, [], 1)]), 0, 1.0, bias=x),
+        lambda: ops.layout([Span([0], 0, [], 1)]),
+        lambda: ops.normalize(wide, ops.norm(normal(8), 1e-5)),
+        lambda: ops.place(wide, 1.0, weight, ops.layout([Span([0], 0, [-1], 1)]), 0),
+        lambda: ops.linear(x, weight, activation="tanh"),
         lambda: ops.copy_slots(cache, [0], [PAGE_TOKENS]),
         lambda: ops.rank(Row(x, 1), Rule(8), 0, 1),
         lambda: ops.rank(Row(x, 0), Rule(8, repeated=[8]), 0, 1),

@@ -29,6 +29,21 @@ VARIANTS = {
     "qwen2": ("qwen2", {}),
     "qwen2, one sliding layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 20}),
+    "gpt2": ("gpt2", {}),
+    "gpt2, scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+    "opt": ("opt", {}),
+    "opt as the 350M": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 24}),
+    "mamba2": ("mamba2", {}),
+    "mamba2, slow decay": ("mamba2", {"time_step_limit": (0.0, 0.002), "use_bias": True, "conv_kernel": 2}),
+    "mamba2, fast decay": ("mamba2", {"time_step_limit": (9.0, 30.0), "use_conv_bias": False, "n_groups": 1}),
+    "granite": ("granitemoehybrid", {}),
+    "granite with rope": (
+        "granitemoehybrid",
+        {"position_embedding_type": "rope", "mamba_n_groups": 3, "tie_word_embeddings": True},
+    ),
+    "t5": ("t5", {}),
+    "flan-t5": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "initializer_factor": 0.6}),
+    "bart": ("bart", {"scale_embedding": True}),
 }
 PARENTS = [-1, 0, 0, 1, 2, 2, 4, 6, 7, 8, 9, 3]
 
@@ -45,13 +60,19 @@ def errors_against_transformers(folder, backend):
     """Over a prompt, a tree, and more text after one of the tree's paths is kept."""
     model, reference = load(folder, backend), reference_model(folder)
     prompt, tree, after = random_tokens(60), random_tokens(len(PARENTS), 1), random_tokens(3, 2)
-    state = model.open()
-    found, expected = [read_text(model, state, prompt)], [reference_logprobs(reference, prompt)]
-    found.append(as_array(model, model.forward([Feed(state, tree, PARENTS, len(tree))])[0]))
-    expected += [reference_logprobs(reference, prompt + [tree[i] for i in path_to(n)])[-1:] for n in range(len(tree))]
+    source = 37 if model.max_source else 0
+
+    def expect(tokens):
+        return reference_logprobs(reference, prompt + tokens, source)
+
+    state = model.open((), prompt[: source + 1])
+    found, expected = [read_text(model, state, prompt, source)], [expect([])]
+    found.append(as_array(model, model.forward([Feed(state, tree[:5], PARENTS[:5], 5)])[0]))
+    found.append(as_array(model, model.forward([Feed(state, tree[5:], PARENTS[5:], len(tree) - 5)])[0]))
+    expected += [expect([tree[i] for i in path_to(node)])[-1:] for node in range(len(tree))]
     model.commit(state, path_to(10))
     found.append(read_text(model, state, after))
-    expected.append(reference_logprobs(reference, prompt + [tree[i] for i in path_to(10)] + after)[-3:])
+    expected.append(expect([tree[i] for i in path_to(10)] + after)[-3:])
     return np.abs(log_softmax(np.concatenate(found)) - np.concatenate(expected))
 
 
@@ -69,12 +90,18 @@ def test_half_precision_matches_transformers(checkpoint, kernels, variant, dtype
     assert errors_against_transformers(checkpoint(family, dtype=dtype, **options), "native").mean() < 0.03
 
 
+@pytest.mark.parametrize("variant", ["gpt2", "granite with rope", "t5", "bart"])
+def test_every_kernel_set_runs_every_kind_of_block(checkpoint, kernels, variant):
+    family, options = VARIANTS[variant]
+    assert errors_against_transformers(checkpoint(family, **options), "native").mean() < 0.03
+
+
 def test_old_rope_keys_mean_the_same(checkpoint, tmp_path):
     new = checkpoint(dtype="float32", rope_parameters=LLAMA3)
     assert "rope_parameters" in json.loads((new / "config.json").read_text())
     scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
     old = edited_copy(new, tmp_path, rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
-    assert load(old).config == load(new).config
+    assert load(old).parts.frequencies == load(new).parts.frequencies
 
 
 @pytest.mark.parametrize("format", ["float32", "float16", "bfloat16", *NativeOps.formats])

@@ -91,3 +91,18 @@ def test_every_method_gives_plain_decodings_tokens_and_logprobs(medium, temperat
     others = speculations[not temperature :: 2]
     batch = batched.generate_batch([CHATS[i % 2] for i in range(len(others))], params, others)
     assert [outcome(result) for result in batch] == [expected[i % 2] for i in range(len(others))]
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [("distilbert/distilgpt2", "The old town hall"), ("google-t5/t5-small", "translate English to German: It rains.")],
+)
+def test_other_families_equal_transformers(name, prompt):
+    llm, reference = LLM(name, device="cpu"), reference_model(name)
+    tokens = llm.encode(prompt)
+    assert tokens == transformers.AutoTokenizer.from_pretrained(name).encode(prompt)
+    result = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=16, logprobs=0))
+    text, source = llm._intake.with_start(tokens) + result.token_ids, len(tokens) * reference.config.is_encoder_decoder
+    expected = reference_logprobs(reference, text[:-1], source)[-len(result.token_ids) :]
+    assert result.token_ids == expected.argmax(1).tolist()
+    assert np.abs(result.logprobs - expected.max(1)).mean() < 0.03

@@ -30,6 +30,69 @@ SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": END,
 }
+COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": END, "pad_token_id": 1}
+SHAPES = {
+    "gpt2": COMMON | {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 300, "initializer_range": 0.15},
+    "opt": COMMON
+    | {
+        "hidden_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "ffn_dim": 72,
+        "init_std": 0.15,
+        "max_position_embeddings": 300,
+    },
+    "mamba2": COMMON
+    | {
+        "hidden_size": 40,
+        "num_hidden_layers": 2,
+        "num_heads": 4,
+        "head_dim": 20,
+        "state_size": 9,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
+    "granitemoehybrid": {key: value for key, value in SHAPE.items() if key != "head_dim"}
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 72,
+        "mamba_n_heads": 6,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 0.8,
+    },
+    "t5": COMMON
+    | {
+        "d_model": 48,
+        "d_kv": 10,
+        "d_ff": 72,
+        "num_layers": 2,
+        "num_decoder_layers": 3,
+        "num_heads": 4,
+        "decoder_start_token_id": 1,
+        "relative_attention_num_buckets": 8,
+        "relative_attention_max_distance": 20,
+    },
+    "bart": COMMON
+    | {
+        "d_model": 48,
+        "encoder_layers": 2,
+        "decoder_layers": 2,
+        "encoder_attention_heads": 4,
+        "decoder_attention_heads": 4,
+        "encoder_ffn_dim": 64,
+        "decoder_ffn_dim": 72,
+        "max_position_embeddings": 300,
+        "init_std": 0.15,
+        "decoder_start_token_id": END,
+        "forced_eos_token_id": None,
+    },
+}
 
 transformers.logging.disable_progress_bar()
 
@@ -41,6 +104,10 @@ def byte_tokenizer(reverse=False):
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(["</s>", "<s>"])
     return core
+
+
+def auto_class(config):
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
 def make_checkpoint(
@@ -56,8 +123,11 @@ def make_checkpoint(
     **config,
 ):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | config))
+    config = transformers.AutoConfig.for_model(family, **SHAPES.get(family, SHAPE) | config)
+    model = auto_class(config).from_config(config)
     with torch.no_grad():
+        if family == "bart":
+            model.final_logits_bias.normal_(0, 0.3)
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide a mix-up.
                 parameter += 0.15 * torch.randn_like(parameter)
@@ -80,12 +150,17 @@ def edited_copy(folder, target, file="config.json", **changes):
 
 
 def reference_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
 
 
-def reference_logprobs(model, tokens):
+def reference_logprobs(model, tokens, source=0):
+    """For an encoder-decoder, the first `source` tokens are the encoder's, and have no rows."""
+    ids = torch.tensor([list(tokens)])
+    inputs = {"input_ids": ids[:, :source], "decoder_input_ids": ids[:, source:]} if source else {"input_ids": ids}
     with torch.no_grad():
-        return model(torch.tensor([list(tokens)])).logits[0].log_softmax(-1).numpy()
+        return model(**inputs, use_cache=False).logits[0].log_softmax(-1).numpy()
 
 
 def log_softmax(logits):
@@ -96,9 +171,9 @@ def as_array(model, rows):
     return np.stack([model.ops.to_numpy(row.logits)[row.number] for row in rows])
 
 
-def read_text(model, state, tokens):
-    """Feeds and commits a run of tokens, and returns their logits."""
-    (rows,) = model.forward([Feed(state, tokens, chain(len(tokens)), len(tokens))])
+def read_text(model, state, tokens, source=0):
+    """Feeds and commits a run of tokens, and returns the logits of those after the source."""
+    (rows,) = model.forward([Feed(state, tokens, chain(len(tokens)), len(tokens) - source)])
     model.commit(state, range(len(tokens)))
     return as_array(model, rows)
 

@@ -32,3 +32,24 @@ INLINE Floats log(Floats x) {
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+
+// With formula 7.1.26 of Abramowitz and Stegun for the error function, which is within 1.5e-7.
+INLINE Floats gelu(Floats x) {
+  const Floats z = magnitude(x) * 0.707106781f, t = 1.0f / fma(z, splat(0.3275911f), splat(1.0f));
+  Floats series = splat(1.061405429f);
+  constexpr float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  UNROLL for (float term : terms)
+    series = fma(series, t, splat(term));
+  const Floats tail = 0.5f * series * t * exp(-z * z);
+  return x * (x > 0.0f ? 1.0f - tail : tail);
+}
+
+INLINE Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::silu: return silu(x);
+    case Activation::relu: return larger(x, Floats{});
+    case Activation::gelu: return gelu(x);
+    case Activation::gelu_tanh: return x / (1.0f + exp(-1.595769122f * (x + 0.044715f * x * x * x)));
+    default: return x;
+  }
+}

@@ -8,6 +8,18 @@ void rms_norm(const float* row, const float* weight, float epsilon, int count, i
   for (int i = 0; i < size; i += kLanes) store(out + i, load<Floats>(row + i) * scale * load<Floats>(weight + i));
 }
 
+void center(const float* row, int count, int size, float* out) {
+  Floats sums{};
+  for (int i = 0; i < size; i += kLanes) sums += load<Floats>(row + i);
+  const float mean = sum_lanes(sums) / float(count);
+  for (int i = 0; i < size; i += kLanes) store(out + i, load<Floats>(row + i) - mean);
+  for (int i = count; i < size; ++i) out[i] = 0;
+}
+
+void add(const float* row, float scale, const float* plus, int size, float* out) {
+  for (int i = 0; i < size; i += kLanes) store(out + i, load<Floats>(row + i) * scale + load<Floats>(plus + i));
+}
+
 void rotate(const float* __restrict head, const float* __restrict turn, int half, float scale, float* __restrict out) {
   for (int i = 0; i < half; ++i) {
     out[i] = (head[i] * turn[i] - head[half + i] * turn[half + i]) * scale;

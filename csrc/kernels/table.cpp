@@ -32,6 +32,7 @@ namespace {
 #include "matmul_bytes.h"
 #include "quantize.h"
 #include "product.h"
+#include "recurrence.h"
 // clang-format on
 
 }  // namespace
@@ -54,6 +55,11 @@ constinit const Kernels DRAFTTREE_ISA = {
                matmul_of<ByteKernel<Format::Q6_0>>(), matmul_of<ByteKernel<Format::Q4_K>>(),
                matmul_of<ByteKernel<Format::Q5_K>>(), matmul_of<ByteKernel<Format::Q6_K>>()},
     .rms_norm = rms_norm,
+    .center = center,
+    .add = add,
+    .convolve = convolve,
+    .gate = gate,
+    .recur = recur,
     .rotate = rotate,
     .to_half = to_halves,
     .product = product,

@@ -39,7 +39,7 @@ __attribute__((noinline)) void finish_tile(const Tile& tile, const Floats* sums)
       const size_t at = r * tile.out_stride + c * kLanes;
       Floats value = *sums++;
       if (finish.bias) value += load<Floats>(finish.bias + c * kLanes);
-      if (finish.silu) value = silu(value);
+      value = activate(finish.activation, value) * finish.scale;
       if (finish.times) value *= load<Floats>(finish.times + at);
       if (finish.plus) value += load<Floats>(finish.plus + at);
       store(tile.out + at, value);

@@ -10,14 +10,14 @@ from typing import Any, cast
 from drafttree.backends import open_backend
 from drafttree.backends.ops import PAGE_TOKENS
 from drafttree.drafters.knowledge import Knowledge
-from drafttree.engine.engine import Engine
+from drafttree.engine.engine import Engine, page_bytes, state_pages
 from drafttree.engine.intake import Intake
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
 from drafttree.formats.calibration import read_calibration
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.prompts import read_corpus
-from drafttree.models import load_model, open_checkpoint
+from drafttree.models import load_model, needs_adapter, open_checkpoint
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
 from drafttree.models.partners import find_partner
@@ -38,7 +38,7 @@ class LLM:
         model: A hub name, a folder, a GGUF file, or "owner/repository:file.gguf".
         draft: The same for the draft model; "auto" for the model's usual partner, if it has one; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.
-        backend: "native", "torch", or "auto": torch if it can use CUDA, else native.
+        backend: "native", "torch", or "auto": torch if it can use CUDA or the model needs transformers, else native.
         device: "auto", "cpu", or a torch device such as "cuda" or "mps".
         threads: None uses the physical cores that the process may use.
         revision: A branch, tag or commit of a hub model.
@@ -66,25 +66,28 @@ class LLM:
         prefix_cache: bool = True,
     ) -> None:
         check_choice("prefix_cache", prefix_cache, (True, False))
-        self._ops = ops = open_backend(backend, device, threads)
+        ops = open_backend(backend, device, threads)
         check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
-        checkpoint = open_checkpoint(model, revision)
-        self._tokenizer = load_tokenizer(checkpoint)
-        defaults = read_defaults(checkpoint, self._tokenizer.end_token)
+        checkpoint = open_checkpoint(model, revision, backend)
+        if not checkpoint.vocabulary and needs_adapter(checkpoint.config, backend):
+            ops = open_backend("torch", device, threads)
+            check_choice("For a model that transformers runs, weights", weights, ("auto",))
+        self._ops, self._name, self._tokenizer = ops, checkpoint.name, load_tokenizer(checkpoint)
         target = load_model(checkpoint, ops, None if weights == "auto" else weights)
-        self._draft_name, draft_model = self._load_draft(checkpoint, draft)
-        self._name = checkpoint.name
+        defaults = read_defaults(checkpoint, self._tokenizer.end_token, target)
+        self._draft_name, draft_model = self._load_draft(checkpoint, target, draft)
 
-        page_bytes = PAGE_TOKENS * (target.token_bytes + (draft_model.token_bytes if draft_model else 0))
+        models = [target, draft_model] if draft_model else [target]
+        page, spare = page_bytes(models), state_pages(models)
         kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
         if cache_bytes is None:
-            cache_bytes = max(page_bytes, int(CACHE_SHARE * ops.free_bytes()))
-        pages = check_integer("cache_bytes", cache_bytes, page_bytes) // page_bytes
+            cache_bytes = max((spare + 1) * page, int(CACHE_SHARE * ops.free_bytes()))
+        pages = check_integer("cache_bytes", cache_bytes, (spare + 1) * page) // page
         limit = target.max_context
         if max_context is not None:
             limit = check_integer("max_context", max_context, 2, limit)
-        limited_by = "max_context" if limit <= pages * PAGE_TOKENS else "cache_bytes"
-        limit = min(limit, pages * PAGE_TOKENS)
+        limited_by = "max_context" if limit <= (pages - spare) * PAGE_TOKENS else "cache_bytes"
+        limit = min(limit, (pages - spare) * PAGE_TOKENS)
         self._knowledge = self._load_knowledge(target, draft_model, defaults.end_tokens, calibration, corpus)
         self._intake = Intake(target, self._tokenizer, defaults, self._knowledge, limit, limited_by)
         self._engine = Engine(target, draft_model, pages, (kept_pages or pages) if prefix_cache else 0)
@@ -105,18 +108,22 @@ class LLM:
         texts = [text for file in files for text in read_corpus(_path("corpus", file))]
         return Knowledge(size, draft_model, tokenizer, end_tokens, calibrated, texts)
 
-    def _load_draft(self, target: Checkpoint, draft: Location | None) -> tuple[str | None, Model | None]:
+    def _load_draft(self, target: Checkpoint, model: Model, draft: Location | None) -> tuple[str | None, Model | None]:
         name = find_partner(target) if draft == "auto" else draft
         if name is None:
             return None, None
         try:
-            checkpoint = open_checkpoint(name)
+            checkpoint = open_checkpoint(name, backend=self._ops.backend)
             if difference := self._tokenizer.difference(load_tokenizer(checkpoint)):
                 raise DrafttreeError(
                     f"The drafter {name} has another tokenizer than {target.name} ({difference}); "
                     "use a drafter of the same family."
                 )
-            return checkpoint.name, load_model(checkpoint, self._ops, "int8" if "int8" in self._ops.formats else None)
+            drafter = load_model(checkpoint, self._ops, "int8" if "int8" in self._ops.formats else None)
+            if drafter.verifies == "nothing" or bool(drafter.max_source) != bool(model.max_source):
+                why = "cannot take a guess back" if drafter.verifies == "nothing" else "or its target has no encoder"
+                raise DrafttreeError(f"The drafter {name} {why}; use a drafter of the same family as {target.name}.")
+            return checkpoint.name, drafter
         except DrafttreeError as error:
             if draft != "auto":
                 raise

@@ -9,7 +9,23 @@ from numpy.typing import NDArray
 
 import drafttree.backends._native as _native
 from drafttree.backends.machine import free_memory_bytes, usable_cores
-from drafttree.backends.ops import Cache, Ids, Layout, Matrix, Norm, Row, Rule, Span, Weight
+from drafttree.backends.ops import (
+    Activation,
+    Cache,
+    Floats,
+    Ids,
+    Layout,
+    Matrix,
+    Mixer,
+    MixerWeights,
+    Norm,
+    Ranking,
+    Recurrent,
+    Row,
+    Rule,
+    Span,
+    Weight,
+)
 from drafttree.errors import DrafttreeError
 from drafttree.formats.tensors import BLOCKS, StoredTensor
 
@@ -48,6 +64,7 @@ def _held_as(tensor: StoredTensor, format: str | None) -> str:
 
 class NativeOps:
     formats = tuple(QUANTIZED)
+    backend, remote = "native", False
 
     def __init__(self, threads: int | None = None) -> None:
         kernels, threads = choose_kernels(), threads or usable_cores()
@@ -72,8 +89,11 @@ class NativeOps:
         biases = bias.floats().tolist() if bias else []
         return self._device.pack((tensor.raw(), tensor.dtype, *tensor.shape), _held_as(tensor, format), biases)
 
-    def rms_norm(self, weight: StoredTensor, epsilon: float) -> Norm:
-        return _native.Norm(weight.floats(), epsilon)
+    def norm(self, weight: Floats, epsilon: float, centered: bool = False, bias: Floats | None = None) -> Norm:
+        return _native.Norm(weight.tolist(), epsilon, centered, [] if bias is None else bias.tolist())
+
+    def normalize(self, x: Matrix, norm: Norm) -> Matrix:
+        return self._device.normalize(x, norm)
 
     def from_numpy(self, values: NDArray[np.float32]) -> Matrix:
         return _native.Matrix(values)
@@ -84,6 +104,9 @@ class NativeOps:
     def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix:
         return self._device.embed(weight, tokens)
 
+    def place(self, x: Matrix, scale: float, table: Weight, layout: Layout, offset: int) -> Matrix:
+        return self._device.place(x, scale, table, layout, offset)
+
     def subset(self, weight: Weight, ids: Ids) -> Weight:
         return self._device.subset(weight, ids)
 
@@ -93,15 +116,23 @@ class NativeOps:
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix:
         return self._device.take(x, rows)
 
-    def linear(self, x: Matrix, weight: Weight, norm: Norm = None, residual: Matrix = None) -> Matrix:
-        return self._device.linear(x, weight, norm, residual)
+    def linear(
+        self,
+        x: Matrix,
+        weight: Weight,
+        norm: Norm = None,
+        residual: Matrix = None,
+        activation: Activation = "",
+        scale: float = 1.0,
+    ) -> Matrix:
+        return self._device.linear(x, weight, norm, residual, activation, scale)
 
     def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm = None) -> list[Matrix]:
         outputs: list[Matrix] = self._device.linears(x, weights, norm)
         return outputs
 
-    def gated(self, x: Matrix, gate: Weight, up: Weight, norm: Norm = None) -> Matrix:
-        return self._device.gated(x, gate, up, norm)
+    def gated(self, x: Matrix, gate: Weight, up: Weight, norm: Norm = None, activation: Activation = "silu") -> Matrix:
+        return self._device.gated(x, gate, up, norm, activation)
 
     def cache(self, layers: int, heads: int, head_size: int, half: bool) -> Cache:
         return _native.Cache(layers, heads, head_size, half)
@@ -131,14 +162,40 @@ class NativeOps:
         window: int = 0,
         query_norm: Norm = None,
         key_norm: Norm = None,
+        bias: Matrix = None,
     ) -> Matrix:
         return self._device.attend(
-            queries, keys, values, rotation, cache, layout, layer, scale, window, query_norm, key_norm
+            queries, keys, values, rotation, cache, layout, layer, scale, window, query_norm, key_norm, bias
         )
+
+    def mixer(self, weights: MixerWeights) -> Mixer:
+        matrices = map(self.from_numpy, (weights.convolution, weights.by_head))
+        return _native.Mixer(weights.shape, *matrices, weights.norm.tolist(), weights.epsilon, *weights.step_limits)
+
+    def recurrent(self, mixers: Sequence[Mixer]) -> Recurrent:
+        return _native.Recurrent(mixers[0], len(mixers))
+
+    def scan(
+        self,
+        gates: Matrix,
+        inputs: Matrix,
+        steps: Matrix,
+        mixer: Mixer,
+        states: Sequence[Recurrent],
+        layout: Layout,
+        layer: int,
+    ) -> Matrix:
+        return self._device.scan(gates, inputs, steps, mixer, states, layout, layer)
+
+    def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
+        self._device.replay(mixers, state, path)
 
     def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
         tokens, shares = self._device.rank(*row, _native.Rule(*rule), key, count, softness)
         return tokens, shares
+
+    def ranks(self, asked: Sequence[tuple[Row, Rule, int]], count: int, softness: float = 0.0) -> list[Ranking]:
+        return [self.rank(*own, count, softness) for own in asked]
 
     def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
         return self.to_numpy(self._device.probabilities(*row, _native.Rule(*rule))).reshape(-1)

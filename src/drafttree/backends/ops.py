@@ -1,7 +1,7 @@
 """The operations that models and samplers are written over. Each back end implements them once."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,13 @@ Weight = Any
 Norm = Any
 Cache = Any
 Layout = Any
+Mixer = Any
+Recurrent = Any  # One sequence's recurrent states, with `bytes` and `copy()`.
 
 Ids = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Activation = Literal["", "silu", "relu", "gelu", "gelu_tanh"]
+Ranking = tuple[list[int], list[float]]
 
 
 class Span(NamedTuple):
@@ -25,6 +30,8 @@ class Span(NamedTuple):
 
     Its first `committed` slots hold plain text. Tentative nodes follow: `parents` indexes them, with -1 for the end of
     the text. The last `fresh` nodes are this pass's rows. Slot i lies in `pages[i // PAGE_TOKENS]`.
+
+    With rows but no nodes, the rows are readers: they have no slots, and each sees all of the committed ones.
     """
 
     pages: list[int]
@@ -55,9 +62,30 @@ class Rule(NamedTuple):
     allowed: bytes = b""  # Unless empty: one bit per token, lowest first. It applies before the temperature.
 
 
+class MixerShape(NamedTuple):
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+    taps: int
+
+
+class MixerWeights(NamedTuple):
+    """A Mamba-2 layer, between its two projections."""
+
+    shape: MixerShape
+    convolution: Floats  # [tap, channel], with the bias as a last tap.
+    by_head: Floats  # A, the bias of dt, and D.
+    norm: Floats
+    epsilon: float
+    step_limits: tuple[float, float]
+
+
 class Ops(Protocol):
+    backend: str
     name: str  # For people: the back end, and its kernels or device.
     formats: tuple[str, ...]  # The formats that weights can be quantized to.
+    remote: bool  # Whether each result is waited for, so that it pays to ask for many at once.
 
     def free_bytes(self) -> int: ...
 
@@ -67,13 +95,19 @@ class Ops(Protocol):
     def weight(self, tensor: StoredTensor, format: str | None, bias: StoredTensor | None = None) -> Weight:
         """Loads an [outputs, inputs] matrix. With no format, its values stay as they are."""
 
-    def rms_norm(self, weight: StoredTensor, epsilon: float) -> Norm: ...
+    def norm(self, weight: Floats, epsilon: float, centered: bool = False, bias: Floats | None = None) -> Norm:
+        """An RMS norm or, if `centered`, a layer norm."""
+
+    def normalize(self, x: Matrix, norm: Norm) -> Matrix: ...
 
     def from_numpy(self, values: NDArray[np.float32]) -> Matrix: ...
 
     def to_numpy(self, x: Matrix) -> NDArray[np.float32]: ...
 
     def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix: ...
+
+    def place(self, x: Matrix, scale: float, table: Weight, layout: Layout, offset: int) -> Matrix:
+        """x * scale, plus the row of `table` (if any) at each position + offset. Its last row goes on for ever."""
 
     def subset(self, weight: Weight, ids: Ids) -> Weight:
         """A weight with only these outputs."""
@@ -83,14 +117,22 @@ class Ops(Protocol):
 
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix: ...
 
-    def linear(self, x: Matrix, weight: Weight, norm: Norm = None, residual: Matrix = None) -> Matrix:
-        """residual + weight(norm(x))"""
+    def linear(
+        self,
+        x: Matrix,
+        weight: Weight,
+        norm: Norm = None,
+        residual: Matrix = None,
+        activation: Activation = "",
+        scale: float = 1.0,
+    ) -> Matrix:
+        """residual + scale * activation(weight(norm(x)))"""
 
     def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm = None) -> list[Matrix]:
         """Each weight applied to the same norm(x)."""
 
-    def gated(self, x: Matrix, gate: Weight, up: Weight, norm: Norm = None) -> Matrix:
-        """silu(gate(norm(x))) * up(norm(x))"""
+    def gated(self, x: Matrix, gate: Weight, up: Weight, norm: Norm = None, activation: Activation = "silu") -> Matrix:
+        """activation(gate(norm(x))) * up(norm(x))"""
 
     def cache(self, layers: int, heads: int, head_size: int, half: bool) -> Cache:
         """An empty store of keys and values, with `page_bytes`. `half` allows 16-bit storage."""
@@ -119,17 +161,44 @@ class Ops(Protocol):
         window: int = 0,
         query_norm: Norm = None,
         key_norm: Norm = None,
+        bias: Matrix = None,
     ) -> Matrix:
         """Norms and rotates each head, caches keys and values, and attends to the text and each row's ancestors.
 
         `window` is the number of positions that a row sees, its own included, or 0 for all.
+        `bias` is [query head, key's position - query's], around its middle, and its ends go on for ever. There, a
+        reader's position is its number.
+        Without queries it only writes, and without keys and values it only reads. `rotation` may be None too.
         """
+
+    def mixer(self, weights: MixerWeights) -> Mixer: ...
+
+    def recurrent(self, mixers: Sequence[Mixer]) -> Recurrent:
+        """The states before any text, one for each mixer."""
+
+    def scan(
+        self,
+        gates: Matrix,
+        inputs: Matrix,
+        steps: Matrix,
+        mixer: Mixer,
+        states: Sequence[Recurrent],
+        layout: Layout,
+        layer: int,
+    ) -> Matrix:
+        """Mamba-2's convolution, recurrence, gate and norm along each row's ancestors. No state advances."""
+
+    def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
+        """Advances along one path of the tentative nodes, and forgets them all."""
 
     def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
         """The best possible tokens by logit + temperature * gumbel(key, token), best first. The first is a sample.
 
         Each comes with that score or, given a `softness`, with its share of softmax(score / softness).
         """
+
+    def ranks(self, asked: Sequence[tuple[Row, Rule, int]], count: int, softness: float = 0.0) -> list[Ranking]:
+        """`rank` for several rows, with one wait."""
 
     def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
         """The distribution that `rank` samples from. All zeros if no token is possible."""

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from drafttree.backends.native import NativeOps
@@ -11,30 +11,46 @@ from drafttree.llm import LLM
 from drafttree.models.base import Feed, Model, chain
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
+TREE_LEVELS = 4  # Of a binary tree: 15 nodes, and 8 paths.
 SWEEPS = 7
 BANDWIDTH_BYTES = 1 << 30  # Well past any cache.
 
 
-def _time_pass(model: Model, rows: int) -> float:
-    state = model.open()
+def _time_pass(model: Model, *trees: Sequence[int]) -> float:
+    """Each tree, given by its parents, is a sequence of its own."""
+    states = [model.open((), [0, 0]) for _ in trees]
+    model.hidden([Feed(state, [0, 0], chain(2), 0) for state in states])  # An encoder runs now.
+    for state in states:
+        model.commit(state, range(2))
+    feeds = [Feed(state, [0] * len(tree), tree, len(tree)) for state, tree in zip(states, trees, strict=True)]
     start = time.perf_counter()
-    (scores,) = model.forward([Feed(state, [0] * rows, chain(rows), rows)])
-    model.ops.to_numpy(model.ops.take(scores[0].logits, [0]))  # Waits for a GPU.
+    model.ops.to_numpy(model.ops.take(model.forward(feeds)[0][0].logits, [0]))  # Waits for a GPU.
     seconds = time.perf_counter() - start
-    model.free(state)
+    for state in states:
+        model.free(state)
     return seconds
+
+
+def _time_tree(model: Model) -> dict[str, float]:
+    leaves, path = 2 ** (TREE_LEVELS - 1), chain(TREE_LEVELS)
+    return {
+        "tree_seconds": _time_pass(model, [(node - 1) // 2 for node in range(2 * leaves - 1)]),
+        "paths_together_seconds": _time_pass(model, *[path] * leaves),
+        "paths_in_turn_seconds": leaves * _time_pass(model, path),
+    }
 
 
 def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
     model, header = llm._engine.target, report_header(llm, "kernels")
     times: dict[int, list[float]] = {rows: [] for rows in ROWS}
-    bandwidths, rates = [], []
+    bandwidths, rates, trees = [], [], []
     for _ in range(SWEEPS):
         if isinstance(model.ops, NativeOps):
             bandwidths.append(model.ops.read_bandwidth(min(BANDWIDTH_BYTES, max(1 << 20, model.ops.free_bytes() // 2))))
             rates.append(model.ops.multiply_rate(model.head))
         for rows, seconds in times.items():
-            seconds.append(_time_pass(model, rows))
+            seconds.append(_time_pass(model, chain(rows)))
+        trees.append(_time_tree(model) if model.verifies != "nothing" else {})
         advance()
     medians = {rows: statistics.median(seconds) for rows, seconds in times.items()}
     bandwidth, rate = (statistics.median(values) if values else None for values in (bandwidths, rates))
@@ -47,6 +63,7 @@ def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
         "weight_bytes": model.pass_bytes,
         "read_bytes_per_second": bandwidth,
         "multiply_adds_per_second": rate,
+        **{key: statistics.median(tree[key] for tree in trees) for key in trees[0]},
         "passes": [
             {"rows": rows, "seconds": seconds, "limit_seconds": limit(rows)} for rows, seconds in medians.items()
         ],

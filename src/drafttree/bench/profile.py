@@ -14,9 +14,10 @@ from drafttree.llm import LLM
 from drafttree.params import SamplingParams, Speculation
 
 KINDS = {
-    "matmuls": ("linear", "linears", "gated"),
+    "matmuls": ("linear", "linears", "gated", "normalize"),
     "attention": ("attend", "rotation", "copy_slots"),
-    "sampling": ("rank", "probabilities", "logprobs", "spread", "subset"),
+    "recurrence": ("scan", "replay"),
+    "sampling": ("rank", "ranks", "probabilities", "logprobs", "spread", "subset"),
 }
 REST = "Python and the rest"
 
@@ -67,13 +68,13 @@ def profile(
             advance()
     stats = total(results)
     steps = max(1, stats.decode_passes)
+    kinds = [kind for kind in (*KINDS, REST) if kind != "recurrence" or any(kind in key for key in clock.seconds)]
     return {
         **report_header(llm, "profile"),
         "tokens_per_pass": stats.tokens_per_pass,
         "nodes_per_pass": stats.drafted_tokens / steps,
         "draft_passes_per_step": stats.draft_passes / steps,
         "seconds_per_step": {
-            part: {kind: clock.seconds[part, kind] / steps for kind in (*KINDS, REST)}
-            for part in ("target", "drafting")
+            part: {kind: clock.seconds[part, kind] / steps for kind in kinds} for part in ("target", "drafting")
         },
     }

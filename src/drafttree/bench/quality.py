@@ -24,7 +24,7 @@ from drafttree.text.tokenizer import load_tokenizer
 
 def _logits(model: Model, tokens: Sequence[int], first: int) -> Iterator[NDArray[np.float32]]:
     """Those that predict the tokens from `first` on, a pass at a time."""
-    state = model.open()
+    state = model.open((), tokens[:first])
     for start in range(0, len(tokens) - 1, PREFILL_ROWS):
         part = tokens[start : min(start + PREFILL_ROWS, len(tokens) - 1)]
         scored = max(0, min(len(part), start + len(part) - first + 1))
@@ -61,7 +61,8 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         for index, entry in enumerate(encode(llm, entries, template)):
             prompt = llm.encode(entry.prompt)
-            texts.append(([*prompt, *llm.generate(prompt, params).token_ids], len(prompt)))
+            start = llm._intake.with_start(prompt)
+            texts.append(([*start, *llm.generate(prompt, params).token_ids], len(start)))
             for part, logits in enumerate(_logits(llm._engine.target, *texts[-1])):
                 np.save(Path(folder, f"{index}-{part}.npy"), logits)
             advance()

@@ -128,6 +128,10 @@ def print_passes(report: dict[str, Any]) -> None:
     if bandwidth:
         footer += f" This machine reads {bandwidth / 1e9:.1f} GB/s"
         footer += f" and does {report['multiply_adds_per_second'] / 1e9:.0f}G multiply-adds a second."
+    if tree := report.get("tree_seconds"):
+        together, in_turn = (report[f"paths_{how}_seconds"] / tree for how in ("together", "in_turn"))
+        footer += f"\nA binary tree of 15 nodes takes {1e3 * tree:.1f} ms."
+        footer += f" Its 8 paths take {together:.2f}x that as one batch, and {in_turn:.2f}x in turn."
     print_table(report, ["rows", "ms", "of one row", "GB/s", "of bandwidth", "of the limit"], rows, footer)
 
 

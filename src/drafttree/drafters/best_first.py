@@ -30,8 +30,10 @@ def _to_score(draft: Draft, width: int) -> list[int]:
     return nodes[: choices[-1] + 1] if choices else []
 
 
-def _expand(draft: Draft, fusion: Fusion, node: int, width: int) -> None:
-    fusion.add_drafted(node, *draft.sampler.rank(draft.rows[node], draft.tree.paths[node], width, SOFTNESS))
+def _expand(draft: Draft, fusion: Fusion, nodes: Sequence[int], width: int) -> None:
+    ranked = draft.sampler.ranks(((draft.rows[node], draft.tree.paths[node]) for node in nodes), width, SOFTNESS)
+    for node, ranking in zip(nodes, ranked, strict=True):
+        fusion.add_drafted(node, *ranking)
 
 
 def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusion: Fusion | None = None) -> Growth:
@@ -54,8 +56,7 @@ def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusi
         waiting.update(nodes)
         while ready := [node for node in _open_nodes(draft) if node in waiting]:
             waiting.difference_update(ready)
-            for node in ready:
-                _expand(draft, fusion, node, width)
+            _expand(draft, fusion, ready, width)
 
 
 def _prefetch(draft: Draft, source: Source, node: int, top_chance: float) -> list[int]:
@@ -100,8 +101,7 @@ def grow_auto(draft: Draft, width: int, sources: Sequence[Source], odds: OwnOdds
     fusion.sprout()
     while nodes := _worth_scoring(draft, odds, width):
         yield nodes
-        for node in nodes:
-            _expand(draft, fusion, node, width)
+        _expand(draft, fusion, nodes, width)
         fusion.sprout()
 
 

@@ -54,6 +54,7 @@ class Draft:
         self.market = market  # None if the size is fixed.
         self.backlog = 0  # Tokens that the drafter must read before it can score the root.
         self.passes = 0
+        self.single = False  # Only one branch is to be verified.
 
         self.tree = Tree(sampler.tokens[-1])
         self.rates = [1.0]  # The chance of acceptance, once verification has reached the parent.
@@ -101,6 +102,11 @@ class Draft:
     def best(self) -> list[int]:
         """The reserved nodes, then the likeliest, within the budget. Any start of this list hangs together."""
         chances = self.chances
+        if self.single:
+            path = [0]
+            while len(path) <= self.budget and (children := self.tree.children[path[-1]].values()):
+                path.append(max(children, key=chances.__getitem__))
+            return path[1:]
         nodes = [node for node in range(1, len(chances)) if chances[node] > 0 and node not in self.reserved]
         return [*self.reserved, *sorted(nodes, key=chances.__getitem__, reverse=True)][: self.budget]
 

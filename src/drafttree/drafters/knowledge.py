@@ -72,7 +72,7 @@ class Knowledge:
 
     def shortlist(self, trim: bool | int | None) -> Shortlist | None:
         model = self.draft_model
-        if not trim or not model:
+        if not trim or not model or model.head is None:
             return None
         size = (len(self._calibrated) or default_size(model.vocab_size)) if trim is True else trim
         if size >= model.vocab_size:

@@ -46,7 +46,9 @@ class DraftModel:
         self.model = model
         self._skips: deque[tuple[int, int]] = deque(maxlen=SKIPS_KEPT)  # Where recent windows were cut, and how much.
 
-    def open(self, shortlist: Shortlist | None, text: Sequence[int], window: int | None) -> Follower:
+    def open(
+        self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None
+    ) -> Follower:
         """Starts from whichever cached reading gets furthest into the text. That of a long chat has a gap."""
 
         def reading(opening: int, skipped: int) -> list[int]:
@@ -58,7 +60,7 @@ class DraftModel:
             if length > 2 * opening:
                 reaches[opening, skipped] = length + skipped
         opening, skipped = max(reaches, key=reaches.__getitem__)
-        return Follower(self.model.open(reading(opening, skipped)), shortlist, skipped=skipped)
+        return Follower(self.model.open(reading(opening, skipped), self._known(prompt)), shortlist, skipped=skipped)
 
     def free(self, follower: Follower) -> None:
         self.model.free(follower.state)
@@ -66,7 +68,7 @@ class DraftModel:
     def view(self, follower: Follower, length: int, window: int | None) -> View:
         """With a window, it skips the middle of a text that is far ahead of it, or has grown too long."""
         position, skipped = follower.position, follower.skipped
-        if window:
+        if window and not self.model.max_source:  # An encoder must see all of its source.
             limit = min(SLACK * window, self.model.max_context * 7 // 8)
             window = min(window, max(2, limit // 2))
             if length - position > window or length - skipped > max(window, limit):
@@ -119,7 +121,7 @@ class DraftModel:
             own = ops.take(hidden, [row for index in indices for row in range(starts[index], starts[index + 1])])
             counts = [feeds[index].scored for index in indices]
             shortlists = [shortlist for index in indices if (shortlist := jobs[index][0].shortlist)]
-            logits = head.logits(own, shortlists, counts) if head else ops.linear(own, model.head, model.norm)
+            logits = head.logits(own, shortlists, counts) if head else model.logits(own)
             for index, rows in zip(indices, split_rows(logits, counts), strict=True):
                 _, draft, nodes = jobs[index]
                 draft.rows.update(zip(nodes, rows, strict=True))

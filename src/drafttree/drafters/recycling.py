@@ -48,10 +48,8 @@ class Recycling:
         """Learns from every node that the target scored, accepted or not."""
         tree, sampler, table = scored.tree, scored.sampler, self._successors
         rule = Rule(sampler.vocabulary, temperature=0.0)
-        tops = {
-            node: dict(zip(*sampler.ops.rank(row, rule, 0, KEPT, 1.0), strict=True))
-            for node, row in scored.rows.items()
-        }
+        ranked = sampler.ops.ranks([(row, rule, 0) for row in scored.rows.values()], KEPT, 1.0)
+        tops = {node: dict(zip(*ranking, strict=True)) for node, ranking in zip(scored.rows, ranked, strict=True)}
         path = tree.follow(tokens[:-1])
         before_root = sampler.tokens[max(0, len(sampler.tokens) - len(tokens) - 2)]
         for node, top in tops.items():

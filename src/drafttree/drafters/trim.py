@@ -71,8 +71,9 @@ class Shortlist:
         self._generated += len(tokens)
         self._misses += self.add(tokens)
         if len(self._tokens) < MOST_ADDED:
-            for node in scored.tree.follow(tokens[:-1]):
-                self.add(sampler.ops.rank(scored.rows[node], Rule(sampler.vocabulary, temperature=0.0), 0, NEARBY)[0])
+            rule, path = Rule(sampler.vocabulary, temperature=0.0), scored.tree.follow(tokens[:-1])
+            for nearby, _ in sampler.ops.ranks([(scored.rows[node], rule, 0) for node in path], NEARBY):
+                self.add(nearby)
 
     def parts(self) -> list[tuple[Ids, Weight]]:
         """Each part is at least twice the next, so there are few, and a row of weights is copied only a few times."""

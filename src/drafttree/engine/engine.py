@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Generator, Sequence
 
-from drafttree.backends.ops import Row
+from drafttree.backends.ops import PAGE_TOKENS, Row
 from drafttree.drafters.draft import Draft
 from drafttree.drafters.model import DraftModel
 from drafttree.engine.request import Request
@@ -18,6 +18,15 @@ from drafttree.trace import record_step
 from drafttree.tree import ROOT
 
 
+def page_bytes(models: Sequence[Model]) -> int:
+    return PAGE_TOKENS * sum(model.token_bytes for model in models)
+
+
+def state_pages(models: Sequence[Model]) -> int:
+    """The room that each request takes beside its tokens."""
+    return -(-sum(model.state_bytes for model in models) // page_bytes(models))
+
+
 class Engine:
     def __init__(self, target: Model, draft_model: Model | None, pages: int, idle_pages: int) -> None:
         self.target = target
@@ -25,7 +34,7 @@ class Engine:
         self.speculator = Speculator(target, DraftModel(draft_model) if draft_model else None)
         for model in self.models:
             model.cache.limit(pages, idle_pages)
-        self.scheduler = Scheduler(pages, self._open, self._release)
+        self.scheduler = Scheduler(pages, state_pages(self.models), self._open, self._release)
         self._lock = threading.Lock()
 
     def step(self) -> None:
@@ -86,7 +95,7 @@ class Engine:
         return [nodes.index(node) for node in path[1:]]
 
     def _open(self, request: Request) -> None:
-        request.state = self.target.open(request.reusable)
+        request.state = self.target.open(request.reusable, request.prompt)
         if not request.sampler.generated:
             request.stats.cached_tokens = request.state.length
 

@@ -1,18 +1,20 @@
 """Checks what a caller asks for, and makes a request of it."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from drafttree.drafters.knowledge import Knowledge
-from drafttree.engine.methods import build_method
+from drafttree.engine.methods import Method, build_method
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError, PromptTooLong
 from drafttree.models.base import Model
 from drafttree.models.generation import GenerationDefaults
 from drafttree.params import Prompt, SamplingParams, Speculation, check_integer
-from drafttree.sampling.constraint import Constraint
+from drafttree.sampling.constraint import Grammar
+from drafttree.sampling.conventions import Conventions
 from drafttree.sampling.sampler import Sampler
 from drafttree.text.calls import QWEN
 from drafttree.text.reply import END_THINK, THINK, Reply, Thinking
@@ -62,13 +64,32 @@ class Intake:
             tokens = self._tokenizer.encode(prompt)
         if not tokens:
             raise DrafttreeError("The prompt is empty; give at least one token.")
-        if len(tokens) >= self.max_context:
+        if 0 < self._target.max_source < len(tokens):
+            raise PromptTooLong(
+                f"The prompt has {len(tokens)} tokens, and this model's encoder reads {self._target.max_source}; "
+                "shorten the prompt."
+            )
+        if len(self.with_start(tokens)) >= self.max_context:
             raise PromptTooLong(
                 f"The prompt has {len(tokens)} tokens, and {self._limited_by} allows {self.max_context} "
                 "with the answer; shorten the prompt."
             )
         last = self._target.vocab_size - 1
         return [check_integer("A token id in the prompt", token, 0, last) for token in tokens]
+
+    def with_start(self, tokens: Sequence[int]) -> list[int]:
+        """An encoder-decoder's source is followed by the token that its decoder starts from."""
+        return [*tokens, self.defaults.answer.start_token] if self.defaults.answer else list(tokens)
+
+    def _method(self, speculation: Speculation, params: SamplingParams) -> Method:
+        if params.prompt_logprobs is not None and self._target.max_source:
+            raise DrafttreeError("prompt_logprobs is set, and an encoder does not predict its source; leave it out.")
+        method = build_method(speculation, self._knowledge, params.temperature == 0)
+        if self._target.verifies != "nothing":
+            return method
+        if method.policy and not method.odds:
+            raise DrafttreeError(f"This model cannot verify drafts, so {speculation.method!r} cannot run; use 'plain'.")
+        return Method()
 
     def _thinking(self, tokens: Sequence[int]) -> Thinking:
         if not self._tokenizer.template or not self._tokenizer.template.mentions(END_THINK):
@@ -93,12 +114,27 @@ class Intake:
         chat = isinstance(prompt[0], Mapping)
         thinking, form = self._thinking(tokens) if chat else "no", (template and template.form) or QWEN
 
-        method = build_method(speculation or Speculation(), self._knowledge, params.temperature == 0)
-        sampler = Sampler(self._target.ops, params, tokens, self._target.vocab_size, self.defaults.end_tokens)
+        method = self._method(speculation or Speculation(), params)
+        target, rules = self._target, self.defaults.answer
+        whole = self.with_start(tokens)
+        sampler = Sampler(
+            target.ops, params, whole, target.vocab_size, self.defaults.end_tokens, len(tokens) * bool(rules)
+        )
+        limit = min(
+            self.max_context - len(whole), params.max_tokens or self.max_context, target.max_source or self.max_context
+        )
         if structure.constrains:
-            sampler.constraint = Constraint(self._grammars.compile(structure, form, thinking))
+            sampler.constraint, rules = Grammar(self._grammars.compile(structure, form, thinking)), None
+        elif rules:
+            banned = (params.logit_bias or {}).get(rules.last_token or 0) == -math.inf
+            rules = (
+                rules._replace(last_token=None) if params.ignore_eos or params.min_tokens >= limit or banned else rules
+            )
+            sampler.constraint = Conventions(rules, target.vocab_size, sampler.end_tokens, limit)
         markers = (THINK, END_THINK) * (thinking != "no") + form.markers * bool(structure.callable and form.opener)
-        text = TextStream(self._tokenizer, params.stop or (), () if chat else tokens, markers)
+        text = TextStream(self._tokenizer, params.stop or (), () if chat or target.max_source else tokens, markers)
         salt = f"{sampler.seed} {hash(tuple(tokens))}"
         reply = Reply(thinking, form if structure.callable else None, structure.callable, salt)
-        return Request(sampler, method, text, reply, self.max_context, started)
+        request = Request(sampler, method, text, reply, len(whole) + limit, started)
+        request.stats.prompt_tokens, request.ends_by_force = len(tokens), bool(rules and rules.last_token is not None)
+        return request

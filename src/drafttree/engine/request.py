@@ -35,12 +35,13 @@ class Scores:
 
 class Request:
     def __init__(
-        self, sampler: Sampler, method: Method, text: TextStream, reply: Reply, max_context: int, started: float
+        self, sampler: Sampler, method: Method, text: TextStream, reply: Reply, max_length: int, started: float
     ) -> None:
         self.sampler = sampler
         self.method = method
         self.tokens = sampler.tokens
-        self.max_length = min(max_context, sampler.prompt_length + (sampler.params.max_tokens or max_context))
+        self.max_length = max_length
+        self.ends_by_force = False  # Whether an end token at that length is no choice of the model's.
         self.stats = Stats(prompt_tokens=sampler.prompt_length)
         self.outbox: deque[Chunk | DrafttreeError] = deque()
         self.trace: list[Step] | None = None  # Every step, if someone wants to see them.
@@ -58,6 +59,10 @@ class Request:
         self._finish_reason: Literal["stop", "length"] | None = None
         self._scores = Scores(sampler.ops, sampler.params.logprobs)
         self.prompt_scores = Scores(sampler.ops, sampler.params.prompt_logprobs)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.sampler.prompt_length]
 
     @property
     def scores_prompt(self) -> bool:
@@ -87,9 +92,10 @@ class Request:
 
         if token not in sampler.end_tokens:
             self._text.add(token, may_stop=sampler.generated >= params.min_tokens)
-        if token in sampler.end_tokens or self._text.stopped:
+        full = len(self.tokens) >= self.max_length
+        if self._text.stopped or (token in sampler.end_tokens and not (full and self.ends_by_force)):
             self._finish_reason = "stop"
-        elif len(self.tokens) >= self.max_length:
+        elif full:
             self._finish_reason = "length"
         return self._finish_reason is None
 

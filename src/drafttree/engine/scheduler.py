@@ -31,18 +31,16 @@ class Work(NamedTuple):
         return self.samples and self.end - self.start == 1 and self.request.sampler.generated > 0
 
 
-def pages_needed(request: Request) -> int:
-    return pages_for(len(request.tokens) + request.method.budget)
-
-
 class Scheduler:
     """First come, first served. When the cache is full, the youngest request gives up its pages and waits.
 
     It reads again whatever the cache has lost by then, which the invariant kernels turn into the same tokens.
     """
 
-    def __init__(self, pages: int, open: Callable[[Request], None], release: Callable[[Request], None]) -> None:
-        self.pages = pages
+    def __init__(
+        self, pages: int, state_pages: int, open: Callable[[Request], None], release: Callable[[Request], None]
+    ) -> None:
+        self.pages, self._state_pages = pages, state_pages
         self._open = open
         self._release = release
         self.waiting: deque[Request] = deque()  # Any thread may append.
@@ -58,16 +56,19 @@ class Scheduler:
             if request.closed:
                 self.waiting.remove(request)
 
+    def _needs(self, request: Request) -> int:
+        return self._state_pages + pages_for(len(request.tokens) + request.method.budget)
+
     def _admit(self) -> None:
-        pages = sum(map(pages_needed, self.running))
+        pages = sum(map(self._needs, self.running))
         while pages > self.pages and len(self.running) > 1:
             youngest = self.running.pop()
-            pages -= pages_needed(youngest)
+            pages -= self._needs(youngest)
             self._release(youngest)
             self.waiting.appendleft(youngest)
             self.preemptions += 1
         while self.waiting and len(self.running) < MAX_RUNNING:
-            pages += pages_needed(self.waiting[0])
+            pages += self._needs(self.waiting[0])
             if self.running and pages + len(self.running) > self.pages:  # Each running request needs room to grow.
                 break
             self.running.append(self.waiting.popleft())

@@ -72,7 +72,8 @@ class Speculator:
         method = request.method
         if not self.drafter or not method.policy:
             return View(0, 0)
-        request.follower = request.follower or self.drafter.open(method.shortlist, request.reusable, method.window)
+        if not request.follower:
+            request.follower = self.drafter.open(method.shortlist, request.reusable, request.prompt, method.window)
         return self.drafter.view(request.follower, len(request.tokens), method.window)
 
     def _begin(self, request: Request, view: View, prices: Prices) -> Draft:
@@ -84,7 +85,7 @@ class Speculator:
             reach = 0  # The request would be over in the time that the drafter takes to read it.
         depth = min(method.depth, remaining - 1)  # The target adds one token of its own.
         draft = Draft(request.sampler, method.budget, depth, reach, prices if method.odds else None)
-        draft.backlog = view.backlog
+        draft.backlog, draft.single = view.backlog, bool(method.odds) and self._target.verifies == "chains"
         return draft
 
     def _grow(

@@ -30,13 +30,21 @@ def locate(name: str, revision: str | None, check_config: Callable[[dict[str, An
     if file:
         return _locate_file(repository, file, revision)
     folder = None if revision else _cached(name, "config.json")
-    if folder and all((folder / file).exists() for file in REQUIRED_FILES + weight_files(folder)):
+    if folder and _is_whole(folder):
         return folder
     folder = _download(name, revision, REQUIRED_FILES + OPTIONAL_FILES)
     if "gguf" in name.lower() and not (folder / "tokenizer.json").exists():
         raise DrafttreeError(f"{name} holds GGUF files; name one of them, as in {name}:FILE.gguf.")
     check_config(read_json(folder / "config.json"))
     return _download(name, revision, weight_files(folder))
+
+
+def _is_whole(folder: Path) -> bool:
+    """A tokenizer's config holds the chat template. Encoder-decoders have none, and are often published without it."""
+    missing = {file for file in REQUIRED_FILES + weight_files(folder) if not (folder / file).exists()}
+    if missing == {"tokenizer_config.json"}:
+        return bool(read_json(folder / "config.json").get("is_encoder_decoder"))
+    return not missing
 
 
 def _locate_file(repository: str, file: str, revision: str | None) -> Path:

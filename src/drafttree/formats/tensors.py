@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -30,14 +30,28 @@ class StoredTensor:
     shape: tuple[int, ...]
     # If set, the size of a head whose rotary pairs lie side by side. `raw` parts them, as transformers has them.
     paired_rows: int = 0
+    # If set, the file holds the transpose of a matrix whose rows from this one on are ours.
+    first_column: int | None = None
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
 
+    def transposed(self) -> "StoredTensor":
+        return replace(self, shape=self.shape[::-1], first_column=0)
+
+    def rows(self, start: int, count: int) -> "StoredTensor":
+        shape, size = (count, *self.shape[1:]), self.size_bytes // self.shape[0]
+        if self.first_column is not None:
+            return replace(self, shape=shape, first_column=self.first_column + start)
+        return replace(self, shape=shape, offset=self.offset + start * size, size_bytes=count * size)
+
     def raw(self) -> NDArray[np.uint8]:
         """Maps just this tensor, so that loading never holds more than one tensor of the file in memory."""
         raw = np.memmap(self.path, np.uint8, "r", self.offset, self.size_bytes)
+        if self.first_column is not None:
+            values = raw.view(f"u{BLOCKS[self.dtype][1]}").reshape(self.shape[1], -1)
+            return np.ascontiguousarray(values[:, self.first_column :][:, : self.shape[0]].T).view(np.uint8).ravel()
         if self.paired_rows:
             return raw.reshape(-1, self.paired_rows // 2, 2, self.size_bytes // self.shape[0]).swapaxes(1, 2).ravel()
         return raw

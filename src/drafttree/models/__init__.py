@@ -1,6 +1,10 @@
 """Architectures, each written once over `Ops`."""
 
+import importlib.util
 import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 from drafttree.backends.ops import Ops
 from drafttree.errors import DrafttreeError
@@ -8,21 +12,49 @@ from drafttree.formats.checkpoint import Checkpoint, read_checkpoint
 from drafttree.formats.gguf_checkpoint import read_gguf_checkpoint
 from drafttree.formats.hub import locate
 from drafttree.models.base import Model
-from drafttree.models.config import parse_config
-from drafttree.models.llama import Llama
+from drafttree.models.config import Unsupported
+from drafttree.models.families import FAMILIES, read_family
+from drafttree.models.loader import Loader
 
 
-def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+def needs_adapter(config: Mapping[str, Any], backend: str) -> bool:
+    """Refuses a model that neither a family nor the adapter can run on this back end.
+
+    "auto" takes the adapter for other families, but not for a feature that one of ours lacks: that model would be
+    much slower than its relatives, so its user should choose.
+    """
+    try:
+        read_family(config)
+        return False
+    except Unsupported as error:
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            hint = "Other causal models run through transformers, after `pip install '.[torch]'` in the checkout."
+            raise Unsupported(f"{error} {hint}") from None
+        from drafttree.models.adapter import knows
+
+        if not knows(config):
+            raise
+        if backend == "native" or (backend == "auto" and config["model_type"] in FAMILIES):
+            raise Unsupported(f"{error} With backend='torch', transformers can run it.") from None
+        return True
+
+
+def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None, backend: str = "auto") -> Checkpoint:
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise DrafttreeError(f"The model is {model!r}; give a hub name such as owner/model, a folder or a GGUF file.")
     name = os.fspath(model)
-    path = locate(name, revision, parse_config)
+    path = locate(name, revision, partial(needs_adapter, backend=backend))
     return read_checkpoint(name, path) if path.is_dir() else read_gguf_checkpoint(name, path)
 
 
 def load_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None) -> Model:
     try:
-        return Llama(checkpoint, ops, format)
+        if not checkpoint.vocabulary and needs_adapter(checkpoint.config, ops.backend):
+            from drafttree.models.adapter import load_adapted
+
+            return load_adapted(checkpoint, ops)  # type: ignore[arg-type]
+        family = read_family(checkpoint.config)
+        return family.build(Loader(checkpoint, ops, format, family.prefix, family.ignored))
     except MemoryError as error:
         raise DrafttreeError(
             f"Memory ran out while loading {checkpoint.name}; use a smaller model or quantized weights."

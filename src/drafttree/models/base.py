@@ -1,9 +1,11 @@
 """What the engine knows of a model."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from drafttree.backends.ops import Matrix, Norm, Ops, Row, Weight
+
+Verifies = Literal["trees", "chains", "nothing"]  # What a model can score in one pass, and then take back.
 
 
 class State(Protocol):
@@ -55,20 +57,25 @@ class Memory(Protocol):
 
 
 class Model(Protocol):
-    ops: Ops
-    norm: Norm  # Logits are head(norm(hidden state)).
+    verifies: Verifies
+    norm: Norm  # Logits are head(norm(hidden state)), unless the head is None.
     head: Weight
     vocab_size: int
     max_context: int
+    max_source: int  # Of an encoder-decoder: the most tokens in a source, and in an answer. Otherwise 0.
     pass_weights: int  # The weights that one pass reads...
     pass_bytes: int  # ...and their size.
-    token_bytes: int  # The cache that one token takes.
+    token_bytes: int  # The cache that one token takes...
+    state_bytes: int  # ...and that one sequence takes beside its tokens.
+
+    @property
+    def ops(self) -> Ops: ...
 
     @property
     def cache(self) -> Memory: ...
 
-    def open(self, text: Sequence[int] = ()) -> State:
-        """A state that has already read as much of `text` as is cached."""
+    def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> State:
+        """A state that has already read as much of `text` as is cached. An encoder needs the whole `prompt` too."""
 
     def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
         """Runs all feeds in one pass, and returns the logits that each asked for."""
@@ -76,10 +83,12 @@ class Model(Protocol):
     def hidden(self, feeds: Sequence[Feed]) -> Matrix:
         """The same pass, stopping before the norm and the head."""
 
-    def commit(self, state: State, path: Sequence[int]) -> None:
+    def logits(self, hidden: Matrix) -> Matrix: ...
+
+    def commit(self, state: Any, path: Sequence[int]) -> None:
         """Keeps the tentative nodes of one path, and forgets the others."""
 
-    def free(self, state: State) -> None: ...
+    def free(self, state: Any) -> None: ...
 
     def probe(self, rows: int, context: int) -> float:
         """Estimates the seconds that a pass takes, by timing a small part of one."""

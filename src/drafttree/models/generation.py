@@ -3,10 +3,11 @@
 import dataclasses
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
+from drafttree.models.base import Model
 from drafttree.params import SamplingParams, check_integer
 
 PLAIN_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -31,10 +32,24 @@ NOT_APPLIED = {
 }
 
 
+# Those of them that an encoder-decoder gets. Older checkpoints have them in the model's own config.
+ANSWER_KEYS = ("no_repeat_ngram_size", "min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id")
+OLDER_KEYS = (*ANSWER_KEYS, "decoder_start_token_id", "max_length", "num_beams")
+
+
+class AnswerRules(NamedTuple):
+    start_token: int
+    first_token: int | None
+    last_token: int | None  # Forced where the answer reaches its limit.
+    min_length: int  # With the start token.
+    no_repeat: int  # No run of this many tokens comes twice; 0 allows any.
+
+
 @dataclass(frozen=True)
 class GenerationDefaults:
     end_tokens: frozenset[int]
     fields: dict[str, Any]
+    answer: AnswerRules | None = None  # For an encoder-decoder.
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         unset = {name: value for name, value in self.fields.items() if getattr(params, name) is None}
@@ -43,21 +58,40 @@ class GenerationDefaults:
         return dataclasses.replace(params, **unset)
 
 
-def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None) -> GenerationDefaults:
-    config = {key: value for key, value in checkpoint.generation_config.items() if value is not None}
-    if ignored := [f"{key}={config[key]}" for key, idle in NOT_APPLIED.items() if config.get(key, idle) != idle]:
+def _answer_rules(config: dict[str, Any], vocabulary: int) -> AnswerRules:
+    def token(key: str, default: int | None = None) -> int:
+        return check_integer(key, config.get(key, default), 0, vocabulary - 1)
+
+    def count(key: str) -> int:
+        return check_integer(key, config.get(key, 0), 0)
+
+    first, last = (token(key) if key in config else None for key in ("forced_bos_token_id", "forced_eos_token_id"))
+    least = max(count("min_length"), count("min_new_tokens") + 1)
+    start = token("decoder_start_token_id", config.get("bos_token_id"))
+    return AnswerRules(start, first, last, least, count("no_repeat_ngram_size"))
+
+
+def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None, model: Model) -> GenerationDefaults:
+    older = {key: checkpoint.config.get(key) for key in OLDER_KEYS if model.max_source}
+    config = {key: value for key, value in (*older.items(), *checkpoint.generation_config.items()) if value is not None}
+    unapplied = {key: idle for key, idle in NOT_APPLIED.items() if not (model.max_source and key in ANSWER_KEYS)}
+    if ignored := [f"{key}={config[key]}" for key, idle in unapplied.items() if config.get(key, idle) != idle]:
         warnings.warn(f"Decoding without {', '.join(ignored)}, which {checkpoint.name} asks for.", stacklevel=2)
     fields: dict[str, Any] = {name: config.get(name, default) for name, default in PLAIN_SAMPLING.items()}
     fields["max_tokens"] = config.get("max_new_tokens")
-    if config.get("do_sample") is False:
+    searches = model.max_source and config.get("num_beams", 1) != 1  # Greedy decoding is a beam of one.
+    if config.get("do_sample", not searches) is False:
         fields["temperature"] = 0.0
     if fields["top_k"] == -1:
         fields["top_k"] = 0
     given = config.get("eos_token_id", checkpoint.config.get("eos_token_id"))
     ends = [*(given if isinstance(given, list) else [given]), tokenizer_end]
     try:
+        if model.max_source and "max_length" in config:
+            fields["max_tokens"] = fields["max_tokens"] or check_integer("max_length", config["max_length"], 2) - 1
         SamplingParams(**fields)
+        answer = _answer_rules(config, model.vocab_size) if model.max_source else None
         end_tokens = frozenset(check_integer("eos_token_id", end, 0) for end in ends if end is not None)
     except DrafttreeError as error:
         raise DrafttreeError(f"In the generation config of {checkpoint.name}: {error}") from error
-    return GenerationDefaults(end_tokens, fields)
+    return GenerationDefaults(end_tokens, fields, answer)

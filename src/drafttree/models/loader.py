@@ -1,35 +1,46 @@
 """Hands a checkpoint's tensors to a back end, checking each against the config."""
 
-from drafttree.backends.ops import Norm, Ops, Weight
+import re
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from drafttree.backends.ops import Floats, Norm, Ops, Weight
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor
+from drafttree.models.blocks import Block, Layer
 
 # Errors in these reach the logits unaveraged, and they are a small part of a model.
-SENSITIVE = ("model.embed_tokens.weight", "lm_head.weight")
+SENSITIVE = re.compile(r"embed|lm_head|shared\.weight|wte|wpe")
+
+
+class Head(NamedTuple):
+    weight: Weight
+    bytes: int
+    weights: int
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, format: str | None) -> None:
-        self._name = checkpoint.name
-        self._ops = ops
-        self._format = format
-        self.unused = {name: tensor for name, tensor in checkpoint.tensors.items() if "rotary_emb" not in name}
-        self.loaded_bytes = 0
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, format: str | None, prefix: str, ignored: str) -> None:
+        """Names lose their `prefix`, if they have it. Tensors that match the pattern `ignored` hold no weights."""
+        self._name, self._format = checkpoint.name, format
+        self.ops = ops
+        tensors = checkpoint.tensors.items()
+        self.unused = {name.removeprefix(prefix): tensor for name, tensor in tensors if not re.search(ignored, name)}
+        self._bytes = self._weights = 0
+        self.half = format is not None  # Whether the weights have less than fp32's precision.
         for name, tensor in self.unused.items():
             if tensor.dtype not in BLOCKS:
                 raise DrafttreeError(
                     f"{self._name} stores {name} as {tensor.dtype}; use a checkpoint in {', '.join(FLOAT_TYPES)}."
                 )
-        needed = sum(ops.weight_bytes(tensor, self._format_of(name)) for name, tensor in self.unused.items())
-        if needed > (free := ops.free_bytes()):
-            raise DrafttreeError(
-                f"{self._name} needs {needed / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB of memory is free; "
-                "use a smaller model or quantized weights, or free some memory."
-            )
+        check_fits(self._name, sum(ops.weight_bytes(t, self._format_of(name)) for name, t in self.unused.items()), ops)
 
     def _format_of(self, name: str) -> str | None:
-        return "int8" if self._format and name in SENSITIVE else self._format
+        return "int8" if self._format and SENSITIVE.search(name) else self._format
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
         tensor = self.unused.pop(name, None)
@@ -41,13 +52,61 @@ class Loader:
             )
         return tensor
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Weight:
-        matrix, format = self._take(f"{name}.weight", outputs, inputs), self._format_of(f"{name}.weight")
-        self.loaded_bytes += self._ops.weight_bytes(matrix, format)
-        return self._ops.weight(matrix, format, self._take(f"{name}.bias", outputs) if bias else None)
+    def _weight(self, name: str, matrix: StoredTensor, bias: StoredTensor | None) -> Weight:
+        format = self._format_of(f"{name}.weight")
+        self._bytes += self.ops.weight_bytes(matrix, format)
+        self._weights += matrix.count
+        return self.ops.weight(matrix, format, bias)
 
-    def norm(self, name: str, size: int, epsilon: float) -> Norm:
-        return self._ops.rms_norm(self._take(f"{name}.weight", size), epsilon)
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self._take(name, *shape).floats()
+
+    def linears(
+        self, name: str, outputs: Sequence[int], inputs: int, bias: bool = False, transposed: bool = False
+    ) -> list[Weight]:
+        """A matrix that holds several, one below the other."""
+        shape = (inputs, sum(outputs)) if transposed else (sum(outputs), inputs)
+        matrix, biases = (
+            self._take(f"{name}.weight", *shape),
+            self._take(f"{name}.bias", sum(outputs)) if bias else None,
+        )
+        matrix = matrix.transposed() if transposed else matrix
+        parts = zip(accumulate(outputs, initial=0), outputs, strict=False)
+        return [self._weight(name, matrix.rows(*part), biases and biases.rows(*part)) for part in parts]
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False) -> Weight:
+        return self.linears(name, [outputs], inputs, bias, transposed)[0]
+
+    def rms_norm(self, name: str, size: int, epsilon: float, scale: float = 1.0) -> Norm:
+        return self.ops.norm(self.floats(f"{name}.weight", size) * np.float32(scale), epsilon)
+
+    def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
+        return self.ops.norm(self.floats(f"{name}.weight", size), epsilon, True, self.floats(f"{name}.bias", size))
+
+    def vocabulary(
+        self, names: Sequence[str], size: int, width: int, tied: bool, bias: str = ""
+    ) -> tuple[Weight, Head]:
+        """The embedding, stored under one or more of `names`, and the output head, which may be the same weight."""
+        name, *copies = [name for name in names if f"{name}.weight" in self.unused] or names[:1]
+        tensor, own = self._take(f"{name}.weight", size, width), self.unused.get("lm_head.weight")
+        self.half |= tensor.dtype != "f32"
+        biases = self._take(bias, 1, size) if bias in self.unused else None
+        biases = StoredTensor(biases.path, biases.offset, biases.size_bytes, biases.dtype, (size,)) if biases else None
+        copies += ["lm_head"] * (tied and own is not None)
+        for copy in copies:
+            if np.array_equal(self.unused[f"{copy}.weight"].raw(), tensor.raw()):
+                del self.unused[f"{copy}.weight"]
+        head = tensor if tied and "lm_head.weight" not in self.unused else self._take("lm_head.weight", size, width)
+        weight = self._weight("lm_head", head, biases)
+        embedding = weight if head is tensor else self._weight(name, tensor, None)
+        return embedding, Head(weight, self.ops.weight_bytes(head, self._format_of("lm_head")), head.count)
+
+    def layers(self, count: int, build: Callable[[int], Sequence[Block]]) -> list[Layer]:
+        layers = []
+        for index in range(count):
+            size, weights = self._bytes, self._weights
+            layers.append(Layer(build(index), self._bytes - size, self._weights - weights))
+        return layers
 
     def finish(self) -> None:
         if self.unused:
@@ -55,3 +114,11 @@ class Loader:
                 f"{self._name} has the tensor {min(self.unused)}, which its architecture does not use; "
                 "use a checkpoint without this feature."
             )
+
+
+def check_fits(name: str, needed: int, ops: Ops) -> None:
+    if needed > (free := ops.free_bytes()):
+        raise DrafttreeError(
+            f"{name} needs {needed / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB of memory is free; "
+            "use a smaller model or quantized weights, or free some memory."
+        )

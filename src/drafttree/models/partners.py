@@ -15,6 +15,9 @@ PARTNERS = [
     (r"qwen2\.5-(1\.5|3|7|14|32|72)b", "Qwen/Qwen2.5-0.5B{instruct}"),
     (r"qwen2-(1\.5|7|72)b", "Qwen/Qwen2-0.5B{instruct}"),
     (r"qwen3-(1\.7|4|8|14|32)b", "Qwen/Qwen3-0.6B{base}"),
+    (r"^gpt2(-medium|-large|-xl)?$", "distilbert/distilgpt2"),
+    (r"^flan-t5-(base|large|xl|xxl)$", "google/flan-t5-small"),
+    (r"^t5-(base|large|3b|11b)$", "google-t5/t5-small"),
 ]
 
 # GGUF files are often renamed. By model type and tokenizer: the smallest target that has a partner, and its weights.

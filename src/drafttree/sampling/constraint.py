@@ -1,7 +1,7 @@
-"""A grammar's state at any node of a tree."""
+"""Rules about which tokens may follow, at any node of a tree."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -9,7 +9,23 @@ if TYPE_CHECKING:
 NOTHING = b"\0\0\0\0"  # Tokens beyond a mask's end are ruled out too.
 
 
-class Constraint:
+class Constraint(Protocol):
+    @property
+    def error(self) -> str:
+        """Why it allows nothing, if it has broken down."""
+
+    def append(self, token: int) -> None: ...
+
+    def allows(self, path: Sequence[int], token: int) -> bool: ...
+
+    def forced(self, path: Sequence[int]) -> list[int]:
+        """The tokens that must come next."""
+
+    def mask(self, path: Sequence[int]) -> bytes:
+        """One bit per token."""
+
+
+class Grammar:
     """Each path gets a copy of its parent's matcher. A wrong token would spoil one for good, so it is checked first."""
 
     def __init__(self, matcher: "LLMatcher") -> None:
@@ -18,7 +34,6 @@ class Constraint:
 
     @property
     def error(self) -> str:
-        """Set if the grammar outgrew llguidance's limits."""
         return next((m.get_error() for m in self._matchers.values() if m and m.is_error()), "")
 
     def append(self, token: int) -> None:
@@ -38,12 +53,10 @@ class Constraint:
         return bool(matcher and matcher.validate_tokens([token]))
 
     def forced(self, path: Sequence[int]) -> list[int]:
-        """The tokens that must come next."""
         matcher = self._at(tuple(path))
         return matcher.compute_ff_tokens() if matcher else []
 
     def mask(self, path: Sequence[int]) -> bytes:
-        """One bit per token."""
         matcher = self._at(tuple(path))
         mask = matcher.compute_bitmask() if matcher else NOTHING
         return NOTHING if matcher and matcher.is_error() else mask

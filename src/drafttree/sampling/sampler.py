@@ -3,12 +3,12 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from drafttree.backends.ops import Ops, Row, Rule
+from drafttree.backends.ops import Ops, Ranking, Row, Rule
 from drafttree.errors import DrafttreeError
 from drafttree.params import SamplingParams, check_integer
 from drafttree.sampling.constraint import Constraint
@@ -36,9 +36,15 @@ class Sampler:
     """Owns the text so far. A node sees that text and its own path: never its siblings."""
 
     def __init__(
-        self, ops: Ops, params: SamplingParams, prompt: Sequence[int], vocabulary: int, end_tokens: frozenset[int]
+        self,
+        ops: Ops,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        vocabulary: int,
+        end_tokens: frozenset[int],
+        source: int = 0,
     ) -> None:
-        """`params` has had the checkpoint's defaults filled in."""
+        """`params` has had the checkpoint's defaults filled in. Penalties ignore the prompt's first `source` tokens."""
         for token in params.logit_bias or ():
             check_integer("A token id in logit_bias", token, 0, vocabulary - 1)
         self.ops = ops
@@ -49,7 +55,7 @@ class Sampler:
         self.prompt_length = len(prompt)
         self.end_tokens = frozenset() if params.ignore_eos else frozenset(t for t in end_tokens if t < vocabulary)
         self.constraint: Constraint | None = None
-        self._seen = set(prompt)
+        self._seen = set(prompt[source:])
         self._generated: Counter[int] = Counter()
         fields = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p")
         self._rule = Rule(vocabulary, **{name: getattr(params, name) for name in fields})
@@ -85,6 +91,10 @@ class Sampler:
         """The likeliest samples after `path`, under the noise that the target will use there."""
         key = noise_key(self.seed, len(self.tokens) + len(path))
         return self.ops.rank(row, self.rule(path), key, count, softness)
+
+    def ranks(self, nodes: Iterable[tuple[Row, Path]], count: int, softness: float = 0.0) -> list[Ranking]:
+        asked = [(row, self.rule(path), noise_key(self.seed, len(self.tokens) + len(path))) for row, path in nodes]
+        return self.ops.ranks(asked, count, softness)
 
     def probabilities(self, row: Row, path: Path, temperature: float | None = None) -> Probabilities:
         rule = self.rule(path)

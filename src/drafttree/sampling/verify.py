@@ -40,9 +40,12 @@ Verifier = Callable[[Scored, Draws], list[int]]
 
 def match(scored: Scored) -> list[int]:
     """Samples as plain decoding would, and goes on for as long as the sample was guessed."""
-    tokens, node = [], ROOT
+    tokens, node, sampler, ready = [], ROOT, scored.sampler, {}
+    if sampler.ops.remote and not sampler.constraint:  # Sampling every node costs less than waiting once per token.
+        ranked = sampler.ranks(((row, scored.tree.paths[node]) for node, row in scored.rows.items()), 1)
+        ready = {node: best[0] for node, (best, _) in zip(scored.rows, ranked, strict=True) if best}
     while node in scored.rows:
-        tokens.append(scored.sample(node))
+        tokens.append(ready[node] if node in ready else scored.sample(node))
         node = scored.tree.children[node].get(tokens[-1], -1)
     return tokens
 

@@ -131,7 +131,7 @@ class CompletionAnswer(Answer):
         return rows
 
     def _prompt_rows(self, request: Request) -> list[tuple[Any, ...]]:
-        scores, tokens = request.prompt_scores, request.tokens[: request.sampler.prompt_length]
+        scores, tokens = request.prompt_scores, request.prompt
         tops: list[dict[int, float]] = [{}, *(scores.top_logprobs or ())]
         scored = zip(tokens, [0.0, *(scores.logprobs or ())], tops, strict=True)
         first, *rest = self._rows(scored, TextStream(self._tokenizer), 0)

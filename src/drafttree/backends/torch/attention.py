@@ -1,11 +1,31 @@
-"""The KV cache and tree masks, as tensors."""
+"""The KV cache and tree attention, as tensors.
 
+Sequences are padded into groups, so a pass's shapes depend on its rows but not on its trees, and change only every
+`KEY_STEP` tokens. All that differs between two such passes is the contents of the layout's tensors.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
 
 from drafttree.backends.ops import PAGE_TOKENS, Span
+from drafttree.backends.torch.transfer import upload
+
+KEY_STEP = 128
+
+
+def grown(data: Tensor, pages: int) -> Tensor:
+    """`data` ends in [slot, head, dimension]. Growth copies it, so it takes more than it needs."""
+    held = data.shape[-3] // PAGE_TOKENS
+    added = max(pages - held, held // 4)
+    return functional.pad(data, (0, 0, 0, 0, 0, added * PAGE_TOKENS)) if pages > held else data
 
 
 class TorchCache:
@@ -15,46 +35,99 @@ class TorchCache:
         self.page_bytes = layers * 2 * PAGE_TOKENS * heads * head_size * dtype.itemsize
 
     def grow(self, pages: int) -> None:
-        held = self.data.shape[2] // PAGE_TOKENS
-        if pages > held:
-            added = max(pages - held, held // 4)  # Growth copies the cache, so it takes more than it needs.
-            self.data = torch.nn.functional.pad(self.data, (0, 0, 0, 0, 0, added * PAGE_TOKENS))
+        self.data = grown(self.data, pages)
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        self.data[:, :, targets] = self.data[:, :, sources]
 
 
-class TorchSpan:
-    """One sequence's slots and positions, and which slots each of its rows may see."""
+class Shape:
+    """One span, worked out on the host."""
 
-    def __init__(self, span: Span, device: torch.device) -> None:
-        count = len(span.parents)
-        ancestors = np.eye(count, dtype=bool)
+    def __init__(self, span: Span) -> None:
+        count, logical = len(span.parents), np.arange(span.committed + len(span.parents))
+        self.parents, self.fresh = span.parents, span.fresh
+        self.ancestors = np.eye(count, dtype=bool)
         for node, parent in enumerate(span.parents):
             if parent >= 0:
-                ancestors[node] |= ancestors[parent]
-        logical = np.arange(span.committed + count)
-        positions = np.concatenate([logical[: span.committed], span.committed + ancestors.sum(1) - 1])
-        visible = np.concatenate([np.ones((span.fresh, span.committed), bool), ancestors[count - span.fresh :]], 1)
-        slots = np.asarray(span.pages)[logical // PAGE_TOKENS] * PAGE_TOKENS + logical % PAGE_TOKENS
+                self.ancestors[node] |= self.ancestors[parent]
+        self.slots = np.asarray(span.pages)[logical // PAGE_TOKENS] * PAGE_TOKENS + logical % PAGE_TOKENS
+        self.positions = np.concatenate([logical[: span.committed], span.committed + self.ancestors.sum(1) - 1])
+        self.visible = np.ones((span.fresh, len(logical)), bool)
+        self.origins = np.arange(span.fresh)  # The positions of its rows.
+        if count:
+            self.visible[:, span.committed :] = self.ancestors[count - span.fresh :]
+            self.origins = self.positions[len(logical) - span.fresh :]
 
-        self.slots = torch.as_tensor(slots, device=device)
-        self.positions = torch.as_tensor(positions, device=device)
-        self.fresh = slice(len(logical) - span.fresh, None)
-        self._masks = {0: torch.as_tensor(visible, device=device)}
 
-    def mask(self, window: int) -> torch.Tensor:
-        if window not in self._masks:
-            self._masks[window] = self._masks[0] & (self.positions[self.fresh, None] - self.positions < window)
-        return self._masks[window]
+class Group(NamedTuple):
+    rows: Tensor  # [sequence, row]
+    origins: Tensor
+    slots: Tensor  # [sequence, key]
+    positions: Tensor
+    visible: Tensor  # [sequence, row, key]
+
+    def attend(self, queries: Tensor, store: Tensor, scale: float, window: int, bias: Tensor | None) -> Tensor:
+        mask = self.visible[:, None]
+        if window or bias is not None:
+            offsets = (self.positions[:, None] - self.origins[..., None])[:, None]
+            mask = mask & (offsets > -window) if window else mask
+        if bias is not None:
+            reach = bias.shape[1] // 2
+            biases = bias[:, offsets[:, 0].clamp(-reach, reach) + reach].transpose(0, 1)
+            mask = biases.to(queries.dtype).masked_fill(~mask, -torch.inf)
+        keys, values = store[:, self.slots].to(queries.dtype).transpose(2, 3)
+        own = queries[self.rows].transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(own, keys, values, mask, scale=scale, enable_gqa=True)
+        return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def _group(members: Sequence[tuple[int, Shape]], rows: int, device: torch.device) -> Group:
+    """Padding repeats a sequence's last row, and hides copies of its last key."""
+    keys = -(-max(len(shape.slots) for _, shape in members) // KEY_STEP) * KEY_STEP
+    columns: list[list[NDArray[np.int64]]] = []
+    visible = np.zeros((len(members), rows, keys), bool)
+    for index, (first, shape) in enumerate(members):
+        own, seen = np.arange(rows).clip(max=shape.fresh - 1), np.arange(keys).clip(max=len(shape.slots) - 1)
+        columns.append([first + own, shape.origins[own], shape.slots[seen], shape.positions[seen]])
+        visible[index, :, : len(shape.slots)] = shape.visible[own]
+    indices = upload([np.stack(column) for column in zip(*columns, strict=True)], device)
+    return Group._make([*indices, torch.from_numpy(visible).to(device, non_blocking=True)])
+
+
+class TorchTree(NamedTuple):
+    parents: list[int]
+    fresh: int
+    ancestors: Tensor  # [node, node]
 
 
 class TorchLayout:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self.spans = [TorchSpan(span, device) for span in spans]
-        self.row_counts = [span.fresh for span in spans]
-        self.slots = torch.cat([span.slots[span.fresh] for span in self.spans])
-        self.positions = torch.cat([span.positions[span.fresh] for span in self.spans])
+        self.spans, self._device = spans, device
+        self._shapes = shapes = [Shape(span) for span in spans]
+        members, first = defaultdict(list), 0
+        for shape in shapes:
+            members[1 << (shape.fresh - 1).bit_length()].append((first, shape))
+            first += shape.fresh
+        self.groups = [_group(own, rows, device) for rows, own in members.items()]
+        places, padded = np.zeros(first, np.int64), 0  # Of each row, among the groups' rows.
+        for rows, own in members.items():
+            for first, shape in own:
+                places[first : first + shape.fresh] = padded + np.arange(shape.fresh)
+                padded += rows
+        slots = np.concatenate([shape.slots[len(shape.slots) - shape.fresh :] for shape in shapes])
+        positions = np.concatenate([shape.origins for shape in shapes])
+        self.places, self.slots, self.positions = upload([places, slots, positions], device)
+
+    @cached_property
+    def trees(self) -> list[TorchTree]:
+        return [
+            TorchTree(shape.parents, shape.fresh, torch.from_numpy(shape.ancestors).to(self._device, non_blocking=True))
+            for shape in self._shapes
+        ]
 
 
-def rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     """[rows, heads, size] by [rows, size / 2]."""
     first, second = heads.float().chunk(2, -1)
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]

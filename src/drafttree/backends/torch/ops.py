@@ -1,6 +1,8 @@
 """`Ops` on torch. Exact up to rounding: a row's last bits may depend on the rows beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,29 +12,43 @@ from torch.nn import functional
 
 from drafttree.backends.machine import free_memory_bytes
 from drafttree.backends.native import decode
-from drafttree.backends.ops import Ids, Row, Rule, Span
+from drafttree.backends.ops import Activation, Floats, Ids, MixerWeights, Ranking, Row, Rule, Span
 from drafttree.backends.torch import sampling
 from drafttree.backends.torch.attention import TorchCache, TorchLayout, rotate
+from drafttree.backends.torch.recurrent import TorchMixer, TorchRecurrent
+from drafttree.backends.torch.transfer import upload
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.tensors import StoredTensor
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 Linear = tuple[Tensor, Tensor | None]  # Matrix and bias
-Norm = tuple[Tensor, float] | None  # Weight and epsilon
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+    centered: bool
+    bias: Tensor | None
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "": lambda x: x,
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def _normed(x: Tensor, norm: Norm) -> Tensor:
-    return x if norm is None else functional.rms_norm(x.float(), x.shape[-1:], *norm).to(x.dtype)
-
-
 class TorchOps:
     """Computes in fp32 on the CPU, and in the checkpoint's own type on a GPU. Quantized weights become floats."""
 
+    backend = "torch"
     formats: tuple[str, ...] = ()
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:
@@ -46,8 +62,10 @@ class TorchOps:
         if threads:
             torch.set_num_threads(threads)
         self.name = f"torch ({self.device})"
+        self.remote = self.device.type != "cpu"
+        self._frequencies: dict[tuple[float, ...], Tensor] = {}
 
-    def _dtype(self, stored: str) -> torch.dtype:
+    def dtype(self, stored: str) -> torch.dtype:
         return torch.float32 if self.device.type == "cpu" else DTYPES.get(stored, torch.float16)
 
     def _load(self, tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
@@ -63,14 +81,21 @@ class TorchOps:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory_bytes()
 
     def weight_bytes(self, tensor: StoredTensor, format: str | None) -> int:
-        return tensor.count * self._dtype(tensor.dtype).itemsize
+        return tensor.count * self.dtype(tensor.dtype).itemsize
 
     def weight(self, tensor: StoredTensor, format: str | None, bias: StoredTensor | None = None) -> Linear:
-        dtype = self._dtype(tensor.dtype)
+        dtype = self.dtype(tensor.dtype)
         return self._load(tensor, dtype), self._load(bias, dtype) if bias else None
 
-    def rms_norm(self, weight: StoredTensor, epsilon: float) -> Norm:
-        return self._load(weight, torch.float32), epsilon
+    def norm(self, weight: Floats, epsilon: float, centered: bool = False, bias: Floats | None = None) -> Norm:
+        return Norm(self.from_numpy(weight), epsilon, centered, None if bias is None else self.from_numpy(bias))
+
+    def normalize(self, x: Tensor, norm: Norm | None) -> Tensor:
+        if norm is None:
+            return x
+        values = x.float() - x.float().mean(-1, keepdim=True) if norm.centered else x.float()
+        values = functional.rms_norm(values, x.shape[-1:], norm.weight, norm.epsilon)
+        return (values if norm.bias is None else values + norm.bias).to(x.dtype)
 
     def from_numpy(self, values: NDArray[np.float32]) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -81,87 +106,138 @@ class TorchOps:
     def embed(self, weight: Linear, tokens: Sequence[int]) -> Tensor:
         return self.take(weight[0], tokens)
 
+    def place(self, x: Tensor, scale: float, table: Linear | None, layout: TorchLayout, offset: int) -> Tensor:
+        return x * scale + (table[0][(layout.positions + offset).clamp(max=len(table[0]) - 1)] if table else 0)
+
     def subset(self, weight: Linear, ids: Ids) -> Linear:
-        return self.take(weight[0], ids.tolist()), None
+        (rows,) = upload([ids], self.device)
+        return weight[0][rows], None if weight[1] is None else weight[1][rows]
 
     def spread(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Tensor]]) -> Tensor:
         out = torch.full((rows, vocabulary), -torch.inf, device=self.device)
         for first_row, ids, logits in pieces:
-            out[first_row : first_row + len(logits), torch.tensor(ids, device=self.device).long()] = logits.float()
+            out[first_row : first_row + len(logits), upload([ids], self.device)[0]] = logits.float()
         return out
 
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return x[torch.tensor(rows, dtype=torch.long, device=self.device)]
+        return x[upload([rows], self.device)[0]]
 
-    def linear(self, x: Tensor, weight: Linear, norm: Norm = None, residual: Tensor | None = None) -> Tensor:
-        out = functional.linear(_normed(x, norm).to(weight[0].dtype), *weight)
+    def linear(
+        self,
+        x: Tensor,
+        weight: Linear,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        activation: Activation = "",
+        scale: float = 1.0,
+    ) -> Tensor:
+        out = ACTIVATIONS[activation](functional.linear(self.normalize(x, norm).to(weight[0].dtype), *weight))
+        out = out if scale == 1 else out * scale
         return out if residual is None else residual + out
 
-    def linears(self, x: Tensor, weights: Sequence[Linear], norm: Norm = None) -> list[Tensor]:
-        x = _normed(x, norm)
+    def linears(self, x: Tensor, weights: Sequence[Linear], norm: Norm | None = None) -> list[Tensor]:
+        x = self.normalize(x, norm)
         return [self.linear(x, weight) for weight in weights]
 
-    def gated(self, x: Tensor, gate: Linear, up: Linear, norm: Norm = None) -> Tensor:
+    def gated(
+        self, x: Tensor, gate: Linear, up: Linear, norm: Norm | None = None, activation: Activation = "silu"
+    ) -> Tensor:
         gates, values = self.linears(x, (gate, up), norm)
-        return functional.silu(gates) * values
+        return ACTIVATIONS[activation](gates) * values
 
     def cache(self, layers: int, heads: int, head_size: int, half: bool) -> TorchCache:
-        return TorchCache(layers, heads, head_size, self._dtype("f16" if half else "f32"), self.device)
+        return TorchCache(layers, heads, head_size, self.dtype("f16" if half else "f32"), self.device)
 
     def grow(self, cache: TorchCache, pages: int) -> None:
         cache.grow(pages)
 
     def copy_slots(self, cache: TorchCache, sources: Sequence[int], targets: Sequence[int]) -> None:
-        cache.data[:, :, list(targets)] = cache.data[:, :, list(sources)]
+        cache.copy(*upload([sources, targets], self.device))
 
     def layout(self, spans: Sequence[Span]) -> TorchLayout:
         return TorchLayout(spans, self.device)
 
     def rotation(self, layout: TorchLayout, frequencies: Sequence[float]) -> Tensor:
-        return layout.positions.float()[:, None] * torch.tensor(frequencies, device=self.device)
+        key = tuple(frequencies)
+        if key not in self._frequencies:
+            self._frequencies[key] = torch.tensor(key, device=self.device)
+        return layout.positions.float()[:, None] * self._frequencies[key]
 
     def attend(
         self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        rotation: Tensor,
+        queries: Tensor | None,
+        keys: Tensor | None,
+        values: Tensor | None,
+        rotation: Tensor | None,
         cache: TorchCache,
         layout: TorchLayout,
         layer: int,
         scale: float,
         window: int = 0,
-        query_norm: Norm = None,
-        key_norm: Norm = None,
-    ) -> Tensor:
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor | None:
         store = cache.data[layer]
-        queries, keys, values = (x.reshape(len(x), -1, store.shape[-1]) for x in (queries, keys, values))
-        queries, keys = rotate(_normed(queries, query_norm), rotation), rotate(_normed(keys, key_norm), rotation)
-        limit = torch.finfo(store.dtype).max
-        store[:, layout.slots] = torch.stack([keys, values]).float().clamp(-limit, limit).to(store.dtype)
-        outputs = []
-        for span, own in zip(layout.spans, torch.split(queries, layout.row_counts), strict=True):
-            keys, values = store[:, span.slots].to(own.dtype).transpose(1, 2)[:, None]
-            mixed = functional.scaled_dot_product_attention(
-                own.transpose(0, 1)[None], keys, values, span.mask(window), scale=scale, enable_gqa=True
-            )
-            outputs.append(mixed[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
 
-    def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
-        scores = sampling.apply_rule(row, rule)
-        if rule.temperature > 0:
-            scores += rule.temperature * sampling.gumbel(key, len(scores), self.device)
-        ids = sampling.best(scores, count)
-        return ids.tolist(), (sampling.soften(scores, softness) if softness else scores)[ids].tolist()
+        def heads(x: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
+            x = self.normalize(x.reshape(len(x), -1, store.shape[-1]), norm)
+            return x if angles is None else rotate(x, angles)
+
+        if keys is not None and values is not None:
+            limit, both = torch.finfo(store.dtype).max, [heads(keys, key_norm, rotation), heads(values, None, None)]
+            store[:, layout.slots] = torch.stack(both).float().clamp(-limit, limit).to(store.dtype)
+        if queries is None:
+            return None
+        queries = heads(queries, query_norm, rotation)
+        mixed = [group.attend(queries, store, scale, window, bias) for group in layout.groups]
+        return torch.cat(mixed)[layout.places]
+
+    def mixer(self, weights: MixerWeights) -> TorchMixer:
+        return TorchMixer(weights, self.device)
+
+    def recurrent(self, mixers: Sequence[TorchMixer]) -> TorchRecurrent:
+        return TorchRecurrent([mixer.start() for mixer in mixers])
+
+    def scan(
+        self,
+        gates: Tensor,
+        inputs: Tensor,
+        steps: Tensor,
+        mixer: TorchMixer,
+        states: Sequence[TorchRecurrent],
+        layout: TorchLayout,
+        layer: int,
+    ) -> Tensor:
+        counts, outputs = [span.fresh for span in layout.spans], []
+        for state, tree, *own in zip(
+            states, layout.trees, torch.split(inputs, counts), torch.split(steps, counts), strict=True
+        ):
+            state.layers[layer] = mixer.keep(state.layers[layer], tree, *own)
+            outputs.append(mixer.scan(state.layers[layer], tree))
+        return mixer.finish(torch.cat(outputs), gates)
+
+    def replay(self, mixers: Sequence[TorchMixer], state: TorchRecurrent, path: Sequence[int]) -> None:
+        (nodes,) = upload([path], self.device)
+        state.layers = [mixer.replay(layer, nodes) for mixer, layer in zip(mixers, state.layers, strict=True)]
+
+    def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> Ranking:
+        return self.ranks([(row, rule, key)], count, softness)[0]
+
+    def ranks(self, asked: Sequence[tuple[Row, Rule, int]], count: int, softness: float = 0.0) -> list[Ranking]:
+        found = [sampling.rank(row, rule, key, count, softness) for row, rule, key in asked]
+        return sampling.download(found) if found else []
 
     def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
         scores = sampling.apply_rule(row, rule)
         if rule.temperature == 0:
-            return self.to_numpy(torch.zeros_like(scores).index_fill(0, sampling.best(scores, 1), 1.0))
+            return self.to_numpy(
+                torch.zeros_like(scores).index_fill(0, sampling.best(scores, 1), 1.0) * scores.isfinite()
+            )
         return self.to_numpy(sampling.soften(scores, rule.temperature))
 
     def logprobs(self, row: Row, token: int, count: int) -> tuple[list[int], list[float]]:
         logits = row.logits[row.number].float()
-        ids = [token, *sampling.best(logits, count).tolist()]
-        return ids, logits.log_softmax(0)[ids].tolist()
+        ids = torch.cat([*upload([[token]], self.device), sampling.best(logits, count)])
+        possible = (logits[ids] > -torch.inf) | (ids == token)
+        return sampling.download([(ids.where(possible, -1), logits.log_softmax(0)[ids])])[0]

@@ -1,11 +1,13 @@
-"""Sampling on the device, with the same rules and the same noise as the native kernels."""
+"""Sampling on the device, with the same rules and the same noise as the native kernels. Only `download` waits."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from drafttree.backends.ops import Row, Rule
+from drafttree.backends.ops import Ranking, Row, Rule
+from drafttree.backends.torch.transfer import upload
 
 WORD = 0xFFFFFFFF
 COLDEST = 1e-30
@@ -24,12 +26,10 @@ def gumbel(key: int, size: int, device: torch.device) -> torch.Tensor:
 
 
 def best(scores: torch.Tensor, count: int) -> torch.Tensor:
-    """The ids of the highest finite scores. Ties go to the lower id, which `topk` does not promise."""
-    if count == 0:
-        return torch.zeros(0, dtype=torch.long, device=scores.device)
-    least = scores.topk(min(count, len(scores))).values[-1]
-    ids = ((scores >= least) & (scores > -math.inf)).nonzero()[:, 0]
-    return ids[scores[ids].argsort(descending=True, stable=True)[:count]]
+    """The ids of the highest scores. `topk` may break ties either way, so the id joins the key."""
+    bits = (scores.nan_to_num(-math.inf, math.inf, -math.inf) + 0.0).view(torch.int32).long()
+    ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return (ordered * 2**31 - torch.arange(len(scores), device=scores.device)).topk(min(count, len(scores))).indices
 
 
 def soften(scores: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -45,23 +45,41 @@ def apply_rule(row: Row, rule: Rule) -> torch.Tensor:
     scores = torch.full((rule.vocabulary,), -math.inf, device=logits.device)
     scores[: len(logits)] = logits
     if rule.repeated:
-        seen = scores[list(rule.repeated)]
-        scores[list(rule.repeated)] = torch.where(
-            seen > 0, seen / rule.repetition_penalty, seen * rule.repetition_penalty
-        )
+        (ids,) = upload([rule.repeated], scores.device)
+        seen, penalty = scores[ids], rule.repetition_penalty
+        scores[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
     if rule.biased:
-        scores[list(rule.biased)] += torch.tensor(rule.biases, device=scores.device)
+        biases = torch.tensor(rule.biases).to(scores.device, non_blocking=True)
+        scores[upload([rule.biased], scores.device)[0]] += biases
     if rule.allowed:
         bits = np.unpackbits(np.frombuffer(rule.allowed, np.uint8), count=rule.vocabulary, bitorder="little")
-        scores = scores.masked_fill(torch.as_tensor(bits == 0, device=scores.device), -math.inf)
+        scores = scores.masked_fill(torch.from_numpy(bits == 0).to(scores.device, non_blocking=True), -math.inf)
     if rule.temperature == 0:
         return scores
     if rule.top_k:
         scores = _keep(scores, best(scores, rule.top_k))
     if rule.top_p < 1:
         order = best(scores, rule.vocabulary)
-        mass = soften(scores, rule.temperature)[order].cumsum(0)
-        scores = _keep(scores, order[: int((mass < rule.top_p).sum()) + 1])
+        reached = soften(scores, rule.temperature)[order].cumsum(0) >= rule.top_p
+        scores[order[1:]] = scores[order[1:]].masked_fill(reached[:-1], -math.inf)
     if rule.min_p > 0:
         scores = scores.masked_fill(scores < scores.max() + rule.temperature * math.log(rule.min_p), -math.inf)
     return scores
+
+
+def rank(row: Row, rule: Rule, key: int, count: int, softness: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Always `count` ids: those that are impossible are -1."""
+    scores = apply_rule(row, rule)
+    if rule.temperature > 0:
+        scores += rule.temperature * gumbel(key, len(scores), scores.device)
+    ids = best(scores, count)
+    return ids.where(scores[ids] > -math.inf, -1), (soften(scores, softness) if softness else scores)[ids]
+
+
+def download(found: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[Ranking]:
+    """Ids travel as floats, which hold any vocabulary exactly."""
+    rows = torch.stack([torch.stack([ids.float(), values]) for ids, values in found]).tolist()
+    return [
+        ([int(id) for id in ids if id >= 0], [value for id, value in zip(ids, values, strict=True) if id >= 0])
+        for ids, values in rows
+    ]

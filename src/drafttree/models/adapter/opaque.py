@@ -1,0 +1,64 @@
+"""A transformers model whose cache we cannot look into. It can only go forwards, so it verifies nothing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drafttree.models.adapter.wrapped import Adapter, Wrapped
+from drafttree.models.base import Feed
+
+
+@dataclass(eq=False)
+class OpaqueState:
+    length: int = 0
+    parents: list[int] = field(default_factory=list)
+    cache: Any = None
+
+
+class NoPages:
+    pages_in_use = idle_pages = 0
+
+    def limit(self, pages: float, idle_pages: int) -> None:
+        """The model's own caches are outside the limit."""
+
+    def cached(self, text: Sequence[int]) -> int:
+        return 0
+
+    def forget(self) -> None:
+        """It keeps no prefix."""
+
+    def clear(self) -> None:
+        """Each state goes with its request."""
+
+
+class OpaqueAdapter(Adapter):
+    def __init__(self, wrapped: Wrapped, in_chunks: bool) -> None:
+        """`in_chunks` says whether a cache that is under way can take several tokens at once."""
+        super().__init__(wrapped)
+        self.verifies, self.token_bytes, self.cache, self._in_chunks = "nothing", 1, NoPages(), in_chunks
+
+    def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> OpaqueState:
+        return OpaqueState()
+
+    def _read(self, feed: Feed) -> Iterator[Tensor]:
+        state: Any = feed.state
+        state.parents += feed.parents
+        count = len(feed.tokens)
+        size = count if self._in_chunks or state.cache is None else 1
+        for start in range(0, count, size):
+            kept = range(max(start, count - feed.scored) - start, size)
+            logits, state.cache = self._wrapped.run(feed.tokens[start : start + size], kept, state.cache)
+            yield logits
+
+    def hidden(self, feeds: Sequence[Feed]) -> Tensor:
+        return torch.cat([logits for feed in feeds for logits in self._read(feed)])
+
+    def commit(self, state: Any, path: Sequence[int]) -> None:
+        assert len(path) == len(state.parents), "nothing can be taken back"
+        state.length, state.parents = state.length + len(path), []
+
+    def free(self, state: Any) -> None:
+        state.cache = None

@@ -1,0 +1,74 @@
+"""One transformers model, behind the differences in their signatures."""
+
+import inspect
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drafttree.backends.ops import Row
+from drafttree.backends.torch.ops import TorchOps
+from drafttree.backends.torch.transfer import upload
+from drafttree.models.base import Feed, Verifies, split_rows
+
+UNLIMITED = 1 << 20
+
+
+class Wrapped:
+    def __init__(self, module: Any, ops: TorchOps) -> None:
+        self._module, self.ops, self.dtype = module, ops, module.dtype
+        self.config = module.config.get_text_config()
+        self._parameters = inspect.signature(module.forward).parameters
+        self._cache_name = next((n for n in ("cache", "cache_params") if n in self._parameters), "past_key_values")
+        self.vocab_size: int = self.config.vocab_size
+        limits = (getattr(self.config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+        self.max_context: int = next((limit for limit in limits if limit and limit > 0), UNLIMITED)
+        self.weights: int = sum(parameter.numel() for parameter in module.parameters())
+
+    @torch.no_grad()
+    def run(self, tokens: Sequence[int], kept: Sequence[int], cache: Any, **inputs: Any) -> tuple[Tensor, Any]:
+        """The logits of the rows `kept`, and the cache with these tokens in it."""
+        ids, rows = upload([[tokens], kept], self.ops.device)
+        trims = "logits_to_keep" in self._parameters and len(kept) > 0
+        inputs |= {self._cache_name: cache, **({"logits_to_keep": rows} if trims else {})}
+        output = self._module(input_ids=ids, use_cache=True, **inputs)
+        return output.logits[0] if trims else output.logits[0, rows], getattr(output, self._cache_name, cache)
+
+
+class Adapter:
+    """What the adapters share. Their hidden states are the logits, so a drafter's head is not trimmed."""
+
+    verifies: Verifies
+    head: Any = None
+    norm: Any = None
+    max_source = state_bytes = 0
+
+    def __init__(self, wrapped: Wrapped) -> None:
+        self._wrapped, self.ops = wrapped, wrapped.ops
+        self.vocab_size, self.max_context = wrapped.vocab_size, wrapped.max_context
+        self.pass_weights, self.pass_bytes = wrapped.weights, wrapped.weights * wrapped.dtype.itemsize
+        self._probed: dict[int, float] = {}
+
+    def hidden(self, feeds: Sequence[Feed]) -> Tensor:
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
+        return split_rows(self.hidden(feeds), [feed.scored for feed in feeds])
+
+    def probe(self, rows: int, context: int) -> float:
+        """Only whole passes can be timed, so it times powers of two, once, and leaves context to real passes."""
+
+        def timed(count: int) -> float:
+            if count not in self._probed:
+                start = time.perf_counter()
+                self.ops.to_numpy(self._wrapped.run([0] * count, range(count), None)[0][0])
+                self._probed[count] = time.perf_counter() - start
+            return self._probed[count]
+
+        low = 1 << rows.bit_length() - 1
+        return timed(low) if rows == low else timed(low) + (timed(2 * low) - timed(low)) * (rows - low) / low

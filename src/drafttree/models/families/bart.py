@@ -1,0 +1,74 @@
+"""BART."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from drafttree.models.blocks import Attention, Block, CrossAttention, Embedding, EncoderAttention
+from drafttree.models.config import Config
+from drafttree.models.decoder import Parts
+from drafttree.models.encoder_decoder import Encoder, EncoderDecoder
+from drafttree.models.families.fairseq import FIRST_POSITION, Blocks
+from drafttree.models.loader import Loader
+
+SIDES = ("encoder", "decoder")
+
+
+class Bart:
+    prefix, ignored = "model.", r"\.version$"
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        config = Config(raw, {"max_position_embeddings": 1024, "activation_function": "gelu"})
+        if raw.get("architectures") != ["BartModel"]:  # As bart-base and bart-large call themselves.
+            config.require_class("ForConditionalGeneration")
+        self.vocab_size, self.max_context = config.size("vocab_size"), config.size("max_position_embeddings")
+        self.width = config.size("d_model")
+        self.heads = config.divisor("decoder_attention_heads", self.width)
+        config.require({"encoder_attention_heads": (self.heads,)})
+        self.layers = {side: config.size(f"{side}_layers", most=2**14) for side in SIDES}
+        self.inner = {side: config.size(f"{side}_ffn_dim") for side in SIDES}
+        self.activation, self.tied = (
+            config.activation("activation_function"),
+            bool(config.get("tie_word_embeddings", True)),
+        )
+        self.scale = self.width**0.5 if config.get("scale_embedding") else 1.0
+
+    def build(self, loader: Loader) -> EncoderDecoder:
+        def embedding(side: str) -> Embedding:
+            positions, norm = blocks.positions(side, self.max_context), blocks.norm(f"{side}.layernorm_embedding")
+            return Embedding(tokens, self.scale, positions, FIRST_POSITION, norm=norm)
+
+        def encoder_layer(index: int) -> Sequence[Block]:
+            name = f"encoder.layers.{index}"
+            return blocks.attention(EncoderAttention, f"{name}.self_attn", 0), blocks.mlp(name, self.inner["encoder"])
+
+        def decoder_layer(index: int) -> Sequence[Block]:
+            name = f"decoder.layers.{index}"
+            return (
+                blocks.attention(Attention, f"{name}.self_attn", index),
+                blocks.attention(CrossAttention, f"{name}.encoder_attn", index, "q"),
+                blocks.mlp(name, self.inner["decoder"]),
+            )
+
+        blocks = Blocks(loader, self.width, self.heads, self.activation, norm_first=False)
+        names = ["shared", *(f"{side}.embed_tokens" for side in SIDES)]
+        tokens, head = loader.vocabulary(names, self.vocab_size, self.width, self.tied, "final_logits_bias")
+        encoder = Encoder(
+            embedding=embedding("encoder"),
+            layers=loader.layers(self.layers["encoder"], encoder_layer),
+            norm=None,
+            projections=[
+                blocks.projections(f"decoder.layers.{i}.encoder_attn", "kv") for i in range(self.layers["decoder"])
+            ],
+            width=self.width,
+        )
+        parts = Parts(
+            vocab_size=self.vocab_size,
+            max_context=self.max_context,
+            embedding=embedding("decoder"),
+            layers=loader.layers(self.layers["decoder"], decoder_layer),
+            norm=None,
+            head=head,
+            kv_heads=self.heads,
+            head_size=self.width // self.heads,
+        )
+        return EncoderDecoder(loader, parts, encoder)

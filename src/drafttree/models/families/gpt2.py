@@ -1,0 +1,61 @@
+"""GPT-2."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from drafttree.models.blocks import Attention, Block, Embedding, Mlp
+from drafttree.models.config import Config
+from drafttree.models.decoder import Decoder, Parts
+from drafttree.models.loader import Loader
+
+DEFAULTS = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
+
+
+class Gpt2:
+    prefix, ignored = "transformer.", r"\.attn\.(masked_)?bias$"
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        config = Config(raw, {**DEFAULTS, "activation_function": "gelu_new"})
+        config.require({"add_cross_attention": (False,)})
+        config.require_class("LMHeadModel")
+        self.vocab_size, self.max_context = config.size("vocab_size"), config.size("n_positions")
+        self.width, self.layers = config.size("n_embd"), config.size("n_layer", most=2**14)
+        self.heads, self.inner = config.divisor("n_head", self.width), config.size("n_inner", 4 * self.width)
+        self.activation, self.epsilon = (
+            config.activation("activation_function"),
+            config.number("layer_norm_epsilon", 1e-5),
+        )
+        self.tied = bool(config.get("tie_word_embeddings", True))
+        self.scale = (self.width // self.heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
+        self.scale_falls = bool(config.get("scale_attn_by_inverse_layer_idx"))
+
+    def _layer(self, loader: Loader, index: int) -> Sequence[Block]:
+        name, width = f"h.{index}", self.width
+        attention = Attention(
+            norm=loader.layer_norm(f"{name}.ln_1", width, self.epsilon),
+            projections=loader.linears(f"{name}.attn.c_attn", [width] * 3, width, bias=True, transposed=True),
+            output=loader.linear(f"{name}.attn.c_proj", width, width, bias=True, transposed=True),
+            layer=index,
+            score_scale=self.scale / (1 + index * self.scale_falls),
+        )
+        mlp = Mlp(
+            norm=loader.layer_norm(f"{name}.ln_2", width, self.epsilon),
+            up=loader.linear(f"{name}.mlp.c_fc", self.inner, width, bias=True, transposed=True),
+            output=loader.linear(f"{name}.mlp.c_proj", width, self.inner, bias=True, transposed=True),
+            activation=self.activation,
+        )
+        return attention, mlp
+
+    def build(self, loader: Loader) -> Decoder:
+        tokens, head = loader.vocabulary(["wte"], self.vocab_size, self.width, self.tied)
+        parts = Parts(
+            vocab_size=self.vocab_size,
+            max_context=self.max_context,
+            embedding=Embedding(tokens, positions=loader.linear("wpe", self.max_context, self.width)),
+            layers=loader.layers(self.layers, lambda index: self._layer(loader, index)),
+            norm=loader.layer_norm("ln_f", self.width, self.epsilon),
+            head=head,
+            kv_heads=self.heads,
+            head_size=self.width // self.heads,
+        )
+        return Decoder(loader, parts)

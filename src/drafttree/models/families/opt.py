@@ -1,0 +1,50 @@
+"""OPT."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from drafttree.models.blocks import Attention, Block, Embedding
+from drafttree.models.config import Config
+from drafttree.models.decoder import Decoder, Parts
+from drafttree.models.families.fairseq import FIRST_POSITION, Blocks
+from drafttree.models.loader import Loader
+
+
+class Opt:
+    prefix, ignored = "model.", r"\.version$"
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        config = Config(raw, {"max_position_embeddings": 2048})
+        config.require({"layer_norm_elementwise_affine": (True,)})
+        config.require_class("ForCausalLM")
+        self.vocab_size, self.max_context = config.size("vocab_size"), config.size("max_position_embeddings")
+        self.width, self.inner = config.size("hidden_size"), config.size("ffn_dim")
+        self.embedded = config.size("word_embed_proj_dim", self.width)
+        self.heads = config.divisor("num_attention_heads", self.width)
+        self.layers = config.size("num_hidden_layers", most=2**14)
+        self.activation, self.bias = config.activation("activation_function"), bool(config.get("enable_bias", True))
+        self.norm_first = bool(config.get("do_layer_norm_before", True))
+        self.last_norm = self.norm_first and not config.get("_remove_final_layer_norm")
+        self.tied = bool(config.get("tie_word_embeddings", True))
+
+    def build(self, loader: Loader) -> Decoder:
+        def layer(index: int) -> Sequence[Block]:
+            name = f"decoder.layers.{index}"
+            return blocks.attention(Attention, f"{name}.self_attn", index), blocks.mlp(name, self.inner)
+
+        blocks = Blocks(loader, self.width, self.heads, self.activation, self.norm_first, self.bias)
+        tokens, head = loader.vocabulary(["decoder.embed_tokens"], self.vocab_size, self.embedded, self.tied)
+        projects = self.embedded != self.width
+        widening = loader.linear("decoder.project_in", self.width, self.embedded) if projects else None
+        parts = Parts(
+            vocab_size=self.vocab_size,
+            max_context=self.max_context,
+            embedding=Embedding(tokens, 1.0, blocks.positions("decoder", self.max_context), FIRST_POSITION, widening),
+            layers=loader.layers(self.layers, layer),
+            norm=blocks.norm("decoder.final_layer_norm") if self.last_norm else None,
+            projection=loader.linear("decoder.project_out", self.embedded, self.width) if projects else None,
+            head=head,
+            kv_heads=self.heads,
+            head_size=self.width // self.heads,
+        )
+        return Decoder(loader, parts)

@@ -1,0 +1,110 @@
+"""T5 and Flan-T5."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from drafttree.backends.ops import Activation, Matrix, Weight
+from drafttree.models.blocks import Attention, Block, CrossAttention, Embedding, EncoderAttention, Mlp
+from drafttree.models.config import Config, refuse
+from drafttree.models.decoder import Parts
+from drafttree.models.encoder_decoder import Encoder, EncoderDecoder
+from drafttree.models.loader import Loader
+
+MAX_TOKENS = 8192  # Of a source, and of an answer. Relative positions set no limit of their own.
+MLPS: dict[str, Activation] = {"relu": "relu", "gelu": "gelu", "gated-gelu": "gelu_tanh", "gated-silu": "silu"}
+
+
+class T5:
+    prefix, ignored = "", r"EncDecAttention\.relative_attention_bias"
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        config = Config(raw, {})
+        if raw.get("architectures") != ["T5WithLMHeadModel"]:  # Its first name.
+            config.require_class("ForConditionalGeneration")
+        config.require({"feed_forward_proj": tuple(MLPS)})
+        self.vocab_size, self.width, self.inner = map(config.size, ("vocab_size", "d_model", "d_ff"))
+        self.heads, self.head_size = config.size("num_heads", most=2**12), config.size("d_kv", most=2**12)
+        self.encoder_layers = config.size("num_layers", most=2**14)
+        self.decoder_layers = config.size("num_decoder_layers", self.encoder_layers, most=2**14)
+        self.buckets = config.size("relative_attention_num_buckets", 32, most=2**12)
+        self.reach = config.size("relative_attention_max_distance", 128, most=2**16)
+        if not 2 <= self.buckets // 2 < self.reach:
+            refuse("relative_attention_num_buckets", self.buckets, [f"4 to {2 * self.reach - 1}"])
+        self.mlp, self.epsilon = config.get("feed_forward_proj", "relu"), config.number("layer_norm_epsilon", 1e-6)
+        scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
+        self.output_scale = self.width**-0.5 if scaled else 1.0
+
+    def _bias(self, loader: Loader, side: str) -> Matrix:
+        """Near offsets have a bucket each, and far ones share them by their logarithm. The encoder looks both ways."""
+        name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        offsets, both = np.arange(-self.reach, self.reach + 1), side == "encoder"
+        count = self.buckets // 2 if both else self.buckets
+        exact, distances = count // 2, np.abs(offsets) if both else np.maximum(-offsets, 0)
+        logs = np.log(np.maximum(distances, 1) / exact) / math.log(self.reach / exact)
+        far = np.minimum(exact + (logs * (count - exact) + 1e-6).astype(int), count - 1)
+        buckets = np.where(distances < exact, distances, far) + count * (both & (offsets > 0))
+        return loader.ops.from_numpy(np.ascontiguousarray(loader.floats(name, self.buckets, self.heads)[buckets].T))
+
+    def _projections(self, loader: Loader, name: str, parts: str) -> list[Weight]:
+        return [loader.linear(f"{name}.{part}", self.heads * self.head_size, self.width) for part in parts]
+
+    def _attention(self, loader: Loader, kind: type[Attention], name: str, layer: int, bias: Matrix) -> Attention:
+        own, parts = (f"{name}.EncDecAttention", "q") if kind is CrossAttention else (f"{name}.SelfAttention", "qkv")
+        return kind(
+            norm=loader.rms_norm(f"{name}.layer_norm", self.width, self.epsilon),
+            projections=self._projections(loader, own, parts),
+            output=loader.linear(f"{own}.o", self.width, self.heads * self.head_size),
+            layer=layer,
+            score_scale=1.0,
+            bias=bias,
+        )
+
+    def _mlp(self, loader: Loader, name: str) -> Mlp:
+        own, gated = f"{name}.DenseReluDense", self.mlp.startswith("gated")
+        return Mlp(
+            norm=loader.rms_norm(f"{name}.layer_norm", self.width, self.epsilon),
+            gate=loader.linear(f"{own}.wi_0", self.inner, self.width) if gated else None,
+            up=loader.linear(f"{own}.wi_1" if gated else f"{own}.wi", self.inner, self.width),
+            output=loader.linear(f"{own}.wo", self.width, self.inner),
+            activation=MLPS[self.mlp],
+        )
+
+    def build(self, loader: Loader) -> EncoderDecoder:
+        def encoder_layer(index: int) -> Sequence[Block]:
+            name = f"encoder.block.{index}.layer"
+            attention = self._attention(loader, EncoderAttention, f"{name}.0", 0, encoder_bias)
+            return attention, self._mlp(loader, f"{name}.1")
+
+        def decoder_layer(index: int) -> Sequence[Block]:
+            name = f"decoder.block.{index}.layer"
+            return (
+                self._attention(loader, Attention, f"{name}.0", index, decoder_bias),
+                self._attention(loader, CrossAttention, f"{name}.1", index, None),
+                self._mlp(loader, f"{name}.2"),
+            )
+
+        names = ["shared", "encoder.embed_tokens", "decoder.embed_tokens"]
+        tokens, head = loader.vocabulary(names, self.vocab_size, self.width, tied=True)
+        encoder_bias, decoder_bias = self._bias(loader, "encoder"), self._bias(loader, "decoder")
+        crossings = [f"decoder.block.{index}.layer.1.EncDecAttention" for index in range(self.decoder_layers)]
+        encoder = Encoder(
+            embedding=Embedding(tokens),
+            layers=loader.layers(self.encoder_layers, encoder_layer),
+            norm=loader.rms_norm("encoder.final_layer_norm", self.width, self.epsilon),
+            projections=[self._projections(loader, name, "kv") for name in crossings],
+            width=self.width,
+        )
+        parts = Parts(
+            vocab_size=self.vocab_size,
+            max_context=MAX_TOKENS,
+            embedding=Embedding(tokens),
+            layers=loader.layers(self.decoder_layers, decoder_layer),
+            norm=loader.rms_norm("decoder.final_layer_norm", self.width, self.epsilon, self.output_scale),
+            head=head,
+            kv_heads=self.heads,
+            head_size=self.head_size,
+        )
+        return EncoderDecoder(loader, parts, encoder)
