@@ -8,7 +8,10 @@ NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run test lint format check-neon check-avx512
+# The tools are installed without bytecode. Few of their modules are used, and each is compiled on its first import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test lint format check-neon check-avx512 emulated
 
 run: .venv/built
 	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
@@ -36,10 +39,13 @@ check-neon:
 
 # Runs the kernel and model tests on emulated AVX-512 and VNNI. Needs libsimde-dev and a processor with AVX2.
 # -S keeps the editable install out of the way.
-check-avx512: .venv/built .venv/tools
-	$(BIN)/pip install -q --no-deps --upgrade --target build/emulated -Ccmake.define.DRAFTTREE_EMULATE=ON .
+check-avx512: emulated .venv/built .venv/tools
 	PYTHONPATH=build/emulated:$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
 		$(BIN)/python -S -m pytest -q -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py
+
+emulated: | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --upgrade --target build/emulated -Ccmake.define.DRAFTTREE_EMULATE=ON \
+		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -51,5 +57,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/tools: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q --group dev
+	$(BIN)/pip install -q --no-compile --group dev
 	@touch $@

@@ -18,6 +18,8 @@ TOKENS = 3
 class Toy:
     """A target and a drafter, with other distributions after every prefix. It stands in for a request's sampler."""
 
+    ops = SimpleNamespace(remote=False)
+
     def __init__(self, kind, seed=0, end_tokens=()):
         self.tokens, self.end_tokens, self.dice = [0], end_tokens, None
 

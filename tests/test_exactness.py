@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -33,8 +34,11 @@ def test_every_sampled_method_is_covered():
     assert {tree[0] for tree in TREES.values()} == set(SAMPLED)
 
 
-@pytest.mark.parametrize("kind", ["random", "zeros", "equal", "disjoint", "with an end token"])
-@pytest.mark.parametrize("name", TREES)
+KINDS = ["random", "zeros", "equal", "disjoint", "with an end token"]
+SLOW = {("beam 2x3", "equal"), ("beam 2x3", "with an end token")}  # The smaller beam has these.
+
+
+@pytest.mark.parametrize(("name", "kind"), [case for case in product(TREES, KINDS) if case not in SLOW])
 def test_verifiers_are_exact(name, kind):
     method, policy, budget, depth, replacement = TREES[name]
     toy = Toy(kind, end_tokens={2} if kind == "with an end token" and method != "rsd-s" else ())

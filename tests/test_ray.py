@@ -51,7 +51,7 @@ def test_replicas_serve_behind_one_front(checkpoint, llm, tmp_path):
         addresses = [ipaddress.ip_address(own.laddr.ip) for own in sockets if own.status == "LISTEN"]
         assert len(addresses) > 2
         assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
-        assert server.metric("replicas") == 2
+        wait_for(lambda: server.metric("replicas") == 2)
 
         ask = {"model": "tiny", "prompt": "Hi", "seed": 1, "max_tokens": 20}
         expected = llm.generate("Hi", SamplingParams(seed=1, max_tokens=20)).text

@@ -43,8 +43,7 @@ def connect(address: str | None, count: int, load: Callable[..., LLM], threads: 
             f"Cannot join Ray at {address or 'this machine'} ({first_line(error)}); check --ray-address."
         ) from error
     try:
-        cluster: Any = ray
-        nodes = [int(node["Resources"].get("CPU", 0)) for node in cluster.nodes() if node["Alive"]]
+        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         sizes = [threads] if threads else range(max(nodes), 0, -1)
         size = next((size for size in sizes if sum(cores // size for cores in nodes) >= count), None)
         if size is None:
@@ -52,7 +51,7 @@ def connect(address: str | None, count: int, load: Callable[..., LLM], threads: 
                 f"{count} replicas of {threads or 1} threads do not fit on the cluster's nodes, with {nodes} cores; "
                 "lower --replicas or --threads."
             )
-        gpus = int(cluster.cluster_resources().get("GPU", 0) >= count)
+        gpus = int(ray.cluster_resources().get("GPU", 0) >= count)
         yield Workers(count, partial(load, threads=size), {"num_cpus": size, "num_gpus": gpus})
     finally:
         ray.shutdown()

@@ -48,7 +48,9 @@ class Server:
             request = urllib.request.Request(f"{base}/{route}", data, {"Content-Type": "application/json"})
             if self.key:
                 request.add_unredirected_header("Authorization", f"Bearer {self.key.strip()}")
-            with urllib.request.urlopen(request, timeout=PATIENCE_SECONDS) as response:
+            local = urlsplit(base).hostname in ("127.0.0.1", "localhost", "::1")
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+            with opener.open(request, timeout=PATIENCE_SECONDS) as response:
                 yield from iter(lambda: response.readline(MOST_BYTES), b"")
         except urllib.error.HTTPError as error:
             remedy = "give its key with --against-key" if error.code in (401, 403) else "check the URL and its log"

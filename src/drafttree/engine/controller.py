@@ -20,7 +20,7 @@ PERSISTENCE = 0.75
 # Even guesses that are not verified take time. Where that makes a loss, guessing rests for long enough between a few
 # tries that the loss comes down to this share.
 TOLERATED_LOSS = 0.01
-TRIES, LONGEST_REST = 6, 120
+TRIES, LONGEST_REST = 6, 400
 
 
 @dataclass
@@ -85,12 +85,14 @@ class Controller:
         self.target, self.drafter = target, drafter
         self._records: defaultdict[Hashable, Record] = defaultdict(Record)
 
+    def record(self, requests: int, busy: int = 0, drafters: Hashable = None) -> Record:
+        """Batches of about the same size, with the same `drafters`, are expected to gain as much as before."""
+        return self._records[requests.bit_length(), bool(busy), drafters]
+
     def prices(
         self, requests: int, context: float, drafters: Hashable = None, draft_context: float = 0.0, busy: int = 0
     ) -> Prices:
-        """Batches of about the same size, with the same `drafters`, are expected to gain as much as before."""
-        record = self._records[requests.bit_length(), bool(busy), drafters]
-        return Prices(self, record, requests, context, draft_context, busy)
+        return Prices(self, self.record(requests, busy, drafters), requests, context, draft_context, busy)
 
     def choose(self, prices: Prices, drafts: Sequence[Draft], draft_seconds: float) -> list[list[int]]:
         """The nodes of each draft to verify. Fixed trees go whole; the others' nodes compete by their chances."""

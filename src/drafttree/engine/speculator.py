@@ -40,17 +40,16 @@ class Speculator:
         return self.controller
 
     def propose(self, requests: Sequence[Request], prefill_rows: int) -> dict[Request, Proposal]:
-        self._resting = False
-        if not any(request.method.policy for request in requests):
+        kinds = frozenset(request.method.odds and request.method.odds.shared for request in requests)
+        self._resting = bool(self.controller and self.controller.record(len(requests), prefill_rows, kinds).rests())
+        if not any(request.method.policy and not self._rests(request) for request in requests):
             return {request: Proposal(Draft(request.sampler), [ROOT]) for request in requests}
         controller = self._calibrated(requests)
         start = time.perf_counter()
         views = [self._view(request) for request in requests]
         context = sum(len(request.tokens) for request in requests) / len(requests)
         draft_context = sum(view.length for view in views) / len(requests)
-        kinds = frozenset(request.method.odds and request.method.odds.shared for request in requests)
         prices = controller.prices(len(requests), context, kinds, draft_context, prefill_rows)
-        self._resting = prices.record.rests()
         drafts = [self._begin(request, view, prices) for request, view in zip(requests, views, strict=True)]
         growing = [
             (request, draft, request.method.policy(draft))
@@ -68,6 +67,9 @@ class Speculator:
             request.stats.drafted_tokens += len(nodes)
         return {r: Proposal(draft, [ROOT, *nodes]) for r, draft, nodes in zip(requests, drafts, chosen, strict=True)}
 
+    def _rests(self, request: Request) -> bool:
+        return self._resting and request.method.odds is not None
+
     def _view(self, request: Request) -> View:
         method = request.method
         if not self.drafter or not method.policy:
@@ -78,7 +80,7 @@ class Speculator:
 
     def _begin(self, request: Request, view: View, prices: Prices) -> Draft:
         method, remaining = request.method, request.max_length - len(request.tokens)
-        if self._resting and method.odds:
+        if self._rests(request):
             return Draft(request.sampler)
         reach = self.drafter.model.max_context - view.length + 1 if self.drafter else 0
         if reach and method.odds and view.backlog > LONG_BACKLOG and prices.pass_price(view.backlog) > remaining:
@@ -119,7 +121,7 @@ class Speculator:
         """Tells the drafters what the target said."""
         if self.drafter and request.follower:
             self.drafter.keep(request.follower, draft.tree.follow(tokens[:-1]))
-        if self._resting and request.method.odds:
+        if self._rests(request):
             return
         start = time.perf_counter()
         for learner in (*request.method.sources, request.method.shortlist):

@@ -28,7 +28,7 @@ def _confine_replica_port() -> None:
     This moves it to the node's own address, like Ray's other ports. On a local cluster, that is loopback.
     """
     module: Any = importlib.import_module("ray.serve._private.replica")
-    add_port, host = module.add_port_to_grpc_server, get_node_ip_address()  # type: ignore[no-untyped-call]
+    add_port, host = module.add_port_to_grpc_server, get_node_ip_address()
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
     module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
 

@@ -34,10 +34,9 @@ def _load(checkpoint: Checkpoint, ops: TorchOps) -> Wrapped:
     tensors = checkpoint.tensors.values()
     check_fits(checkpoint.name, sum(ops.weight_bytes(tensor, None) for tensor in tensors), ops)
     config = checkpoint.config.get("text_config") or checkpoint.config
-    library: Any = transformers
-    library.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()
     try:
-        module, report = library.AutoModelForCausalLM.from_pretrained(
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             dtype=ops.dtype(max(tensors, key=lambda tensor: tensor.count).dtype),
             use_safetensors=True,

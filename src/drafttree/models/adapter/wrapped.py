@@ -30,11 +30,12 @@ class Wrapped:
     @torch.no_grad()
     def run(self, tokens: Sequence[int], kept: Sequence[int], cache: Any, **inputs: Any) -> tuple[Tensor, Any]:
         """The logits of the rows `kept`, and the cache with these tokens in it."""
-        ids, rows = upload([[tokens], kept], self.ops.device)
-        trims = "logits_to_keep" in self._parameters and len(kept) > 0
+        ids, rows = upload([[tokens], kept or [0]], self.ops.device)  # To transformers, no rows may mean all.
+        trims = "logits_to_keep" in self._parameters
         inputs |= {self._cache_name: cache, **({"logits_to_keep": rows} if trims else {})}
         output = self._module(input_ids=ids, use_cache=True, **inputs)
-        return output.logits[0] if trims else output.logits[0, rows], getattr(output, self._cache_name, cache)
+        logits = output.logits[0] if trims else output.logits[0, rows]
+        return logits[: len(kept)], getattr(output, self._cache_name, cache)
 
 
 class Adapter:
