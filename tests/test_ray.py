@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import socket
 import subprocess
 import sys
 
@@ -66,3 +67,10 @@ def test_replicas_serve_behind_one_front(checkpoint, llm, tmp_path):
         assert wait_for(lambda: server.call("/v1/completions", ask)[0] == 200)
         server.process.terminate()
         assert server.process.wait(60) == 0
+
+
+def test_a_cluster_that_is_not_there_is_refused_at_once(run):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert f"Cannot join Ray at {address}" in run("serve", "--port", "0", "--ray-address", address, status=2)[1]

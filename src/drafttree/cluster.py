@@ -2,16 +2,19 @@
 
 import logging
 import os
+import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 from drafttree.backends.machine import usable_cores
 from drafttree.errors import DrafttreeError, first_line, require_extra
 from drafttree.llm import LLM
 
 RESTARTS = 3  # Of each worker, and tries of each job.
+KNOCK_SECONDS = 10
 LOCAL_STORE_BYTES = 256 << 20  # Only text passes through Ray's object store.
 
 Job = TypeVar("Job")
@@ -22,6 +25,13 @@ class Workers(NamedTuple):
     number: int
     load: Callable[[], LLM]
     resources: dict[str, Any]  # Of each.
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a wrong address for many minutes."""
+    place = urlsplit(address if "://" in address else f"//{address}")
+    if place.port:
+        socket.create_connection((place.hostname, place.port), KNOCK_SECONDS).close()
 
 
 @contextmanager
@@ -37,6 +47,7 @@ def connect(address: str | None, count: int, load: Callable[..., LLM], threads: 
     import ray
 
     try:
+        _knock(address or "")
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
     except Exception as error:  # Its type depends on the kind of address.
         raise DrafttreeError(
