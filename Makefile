@@ -33,14 +33,14 @@ format: .venv/tools
 # Needs cmake, g++-aarch64-linux-gnu and qemu-user.
 check-neon:
 	cmake -S . -B build/neon -DDRAFTTREE_PYTHON=OFF -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	cmake --build build/neon -j2 -- -s
 	qemu-aarch64 -cpu max build/neon/check_kernels
 
 # Runs the kernel and model tests on emulated AVX-512 and VNNI. Needs libsimde-dev and a processor with AVX2.
 # -S keeps the editable install out of the way.
 check-avx512: emulated .venv/built .venv/tools
-	PYTHONPATH=build/emulated:$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
+	OMP_NUM_THREADS=1 PYTHONPATH=build/emulated:$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
 		$(BIN)/python -S -m pytest -q -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py
 
 emulated: | $(BIN)/pip

@@ -51,6 +51,14 @@ def test_a_model_that_takes_no_tree_mask_gets_chains(checkpoint):
     assert all([node.parent for node in step.nodes] == list(range(-1, len(step.nodes) - 1)) for step in steps)
 
 
+def test_faults_that_only_long_texts_show_are_known_by_name(checkpoint):
+    with pytest.warns(UserWarning, match="chains only.*attention_layers"):
+        load(checkpoint("gpt_neo", attention_types=[[["global", "local"], 1]], num_layers=2, num_heads=4), "torch")
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
+    folder = checkpoint("phi3", pad_token_id=1, rope_parameters=rope, original_max_position_embeddings=128)
+    assert load(folder, "torch").max_context == 128
+
+
 def test_the_check_catches_a_mask_that_is_silently_wrong(checkpoint, monkeypatch):
     masks = PagedAdapter._masks
     monkeypatch.setattr(

@@ -49,6 +49,14 @@ def test_a_batch_keeps_its_order_and_survives_bad_lines(run, llm, tmp_path):
     assert source.read_text() == before
 
 
+def test_an_answer_that_fails_costs_a_batch_only_its_line(run, tmp_path):
+    (tmp_path / "in.jsonl").write_text('"Hi"\n' + json.dumps("x" * 485))  # The second ends before it gets that far.
+    items = [{"enum": ["z" * 20 + "a", "z" * 20 + "b"]}, {"const": "c" * 5000}]
+    schema = json.dumps({"type": "array", "prefixItems": items, "minItems": 2})
+    text, _ = run("generate", "--input", tmp_path / "in.jsonl", "--response-format", schema, status=2)
+    assert ["error" in json.loads(line) for line in text.splitlines()] == [True, False]
+
+
 def test_chat_remembers_until_cleared(run, llm):
     first = llm.generate(chat("One"), PARAMS).text
     second = llm.generate(chat("One", first, "Two"), PARAMS).text

@@ -176,6 +176,13 @@ def test_learned_positions_are_used_to_the_last(pair_of, family):
         llm.generate(random_tokens(301))
 
 
+def test_older_checkpoints_keep_their_rules_in_the_models_config(checkpoint, tmp_path):
+    folder, params = edited_copy(checkpoint("bart"), tmp_path, **RULES), SamplingParams(temperature=0, max_tokens=3)
+    assert LLM(folder).generate(PROMPT, params).token_ids[0] != 9
+    (folder / "generation_config.json").unlink()
+    assert LLM(folder).generate(PROMPT, params).token_ids[::2] == [9, END]
+
+
 def test_what_cannot_work_is_refused(checkpoint, pair_of, tmp_path):
     with pytest.raises(DrafttreeError, match="has no encoder"):
         LLM(checkpoint("t5"), checkpoint())

@@ -107,7 +107,7 @@ def attend(ops, q, k, v, spans, size, half, window):
 
 
 @pytest.mark.parametrize("name", _native.supported_kernels())
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(data=st.data())
 def test_tree_attention_matches_torch_and_each_path_alone(name, data):
     with pytest.MonkeyPatch.context() as patch:

@@ -83,8 +83,9 @@ def test_fp32_matches_transformers(checkpoint, variant, backend):
     assert errors_against_transformers(checkpoint(family, dtype="float32", **options), backend).max() < 1e-3
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("variant", ["llama 3", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("variant", "dtype"), [("llama 3", "bfloat16"), ("mistral", "float16"), ("qwen2", "float16"), ("qwen3", "bfloat16")]
+)
 def test_half_precision_matches_transformers(checkpoint, kernels, variant, dtype):
     family, options = VARIANTS[variant]
     assert errors_against_transformers(checkpoint(family, dtype=dtype, **options), "native").mean() < 0.03

@@ -123,3 +123,12 @@ def test_prompt_logprobs_are_the_models_own_whatever_is_cached(llm, pair, checkp
     crowded = pair(cache_bytes=220_000).generate_batch([prompt[:40], prompt, prompt], params)
     assert outcome(first) == outcome(second) == outcome(crowded[1]) == outcome(crowded[2])
     assert llm.generate([5], params).prompt_logprobs == []
+
+
+def test_a_long_prompt_does_not_hold_up_a_short_one(checkpoint):
+    llm = LLM(checkpoint(max_position_embeddings=4096), None)
+    long, short = (llm._intake.request(prompt, PARAMS, PLAIN, None) for prompt in (random_tokens(2000), [1, 2]))
+    llm._engine.submit([long, short])
+    for _ in range(2):
+        llm._engine.advance()
+    assert (bool(long.outbox), bool(short.outbox)) == (False, True)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 from serving import Served, wait_for
 
 from drafttree import SamplingParams
@@ -45,6 +46,7 @@ def test_a_killed_worker_loses_and_repeats_no_prompt(checkpoint, llm, tmp_path):
     assert [(r["line"], r["token_ids"]) for r in records] == [(n, r.token_ids) for n, r in enumerate(expected, 1)]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_replicas_serve_behind_one_front(checkpoint, llm, tmp_path):
     model = "--model", checkpoint(max_position_embeddings=10**6), "--threads", "1"
     with Served(tmp_path, *model, "--replicas", "2", key="sesame") as server:

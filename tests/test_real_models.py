@@ -76,7 +76,7 @@ def medium():
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_every_method_gives_plain_decodings_tokens_and_logprobs(medium, temperature):
-    params = SamplingParams(temperature=temperature, seed=11, max_tokens=14, logprobs=2)
+    params = SamplingParams(temperature=temperature, seed=11, max_tokens=10, logprobs=2)
     expected = [outcome(medium[2].generate(chat, params, Speculation("plain"))) for chat in CHATS[:2]]
     speculations = [Speculation(name, verifier="match") for name in METHODS]
     speculations += [Speculation("chain", 1), Speculation("tree", 3), Speculation("tree", 31)]

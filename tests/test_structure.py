@@ -157,6 +157,22 @@ def test_a_schema_applies_after_the_reasoning(family, monkeypatch):
     assert (result.reasoning, result.content) == ("Why {not", "true")
 
 
+@pytest.mark.parametrize(("opening", "marker"), [("So:", "<tool_call>"), ("<think>Hm", "</think>")])
+def test_a_marker_cannot_be_spelled_in_ordinary_tokens(family, opening, marker):
+    llm = family("qwen")
+    grammar = llm._intake.request(CHAT, SamplingParams(tools=TOOLS), None, None).sampler.constraint
+    path = llm.encode(opening) + llm.encode(marker[:-1])
+    assert [grammar.allows(path, token) for token in llm.encode("!>")] == [True, False]
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(llm):
+    link = {number: {"$ref": f"#/$defs/{number // 400}/$defs/{number}"} for number in range(2400)}
+    arrays = {number: {"type": "array", "items": link.get(number + 1, {})} for number in link}
+    groups = {str(g): {"$defs": {str(n): arrays[n] for n in link if n // 400 == g}} for g in range(6)}
+    params = SamplingParams(max_tokens=3, response_format={**link[0], "$defs": groups})
+    assert llm.generate(CHAT, params).text.startswith("[")
+
+
 def test_a_call_that_is_cut_short_stays_as_content(family):
     params = SamplingParams(seed=0, tools=TOOLS, tool_choice="order", max_tokens=30)
     result = family("no tools").generate(CHAT, params)
@@ -171,6 +187,7 @@ def test_a_call_that_is_cut_short_stays_as_content(family):
         ("has begun", None, "a </thi", ("a </thi", "", 0)),
         ("no", calls.QWEN, "a <tool_call> b ", ("", "a <tool_call> b ", 0)),
         ("no", calls.QWEN, "a \n" + calls.QWEN.write([("f", '{"x": "}\\n</tool_call>"}')] * 2), ("", "a", 2)),
+        ("no", calls.MISTRAL_LIST._replace(lead=" ["), calls.MISTRAL_LIST.write([("f", "{}")]), ("", "", 1)),
         ("no", calls.LLAMA, '{"name": "Ada", "parameters": {}}', ("", '{"name": "Ada", "parameters": {}}', 0)),
         ("has begun", calls.LLAMA, 'a</think> {"name": "f", "parameters": {}}', ("a", "", 1)),
     ],
@@ -213,6 +230,9 @@ def nested(depth):
         ({"response_format": {"$ref": "#/$defs/missing"}}, "cannot be enforced"),
         ({"response_format": {"const": {1, 2}}}, "not JSON"),
         ({"response_format": nested(33)}, "deeper than 32"),
+        ({"response_format": {"properties": {str(key): {} for key in range(501)}}}, "500 keys"),
+        ({"response_format": {"anyOf": [{}] * 5000}}, "5000 objects"),
+        ({"response_format": {"const": "ab " * 2000}}, "4096 bytes in a row"),
         ({"response_format": SCHEMA, "ignore_eos": True}, "leave out ignore_eos"),
         ({"tools": TOOLS * 2}, "Two tools"),
         ({"tools": [{"name": "order"}]}, r"tools\[0\]"),

@@ -22,6 +22,10 @@ def require_extra(feature: str, extra: str, *modules: str) -> None:
         )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's is no MemoryError.
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

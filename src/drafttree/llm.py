@@ -27,7 +27,8 @@ from drafttree.trace import write_trace
 
 Location = str | os.PathLike[str]
 
-CACHE_SHARE = 0.5  # Of the memory that is free once the weights are loaded.
+# Of the memory that is free once the weights are loaded. On torch, growing the cache copies it.
+CACHE_SHARE = {"native": 0.5, "torch": 0.33}
 KEPT_TOKENS = 16384  # Of finished requests, unless the user has set memory aside with cache_bytes.
 
 
@@ -43,7 +44,7 @@ class LLM:
         threads: None uses the physical cores that the process may use.
         revision: A branch, tag or commit of a hub model.
         max_context: Tokens per request, prompt included. None is the model's own limit.
-        cache_bytes: The limit of the KV caches, which grow with use. None is half of the free memory.
+        cache_bytes: The limit of the KV caches, which grow with use. None is up to half of the free memory.
         calibration: A file from `drafttree calibrate`.
         corpus: Text or JSONL files that retrieval may draft from, for every request.
         prefix_cache: Whether a prompt may start from what earlier requests have read.
@@ -81,7 +82,7 @@ class LLM:
         page, spare = page_bytes(models), state_pages(models)
         kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
         if cache_bytes is None:
-            cache_bytes = max((spare + 1) * page, int(CACHE_SHARE * ops.free_bytes()))
+            cache_bytes = max((spare + 1) * page, int(CACHE_SHARE[ops.backend] * ops.free_bytes()))
         pages = check_integer("cache_bytes", cache_bytes, (spare + 1) * page) // page
         limit = target.max_context
         if max_context is not None:

@@ -122,7 +122,9 @@ class Speculation:
         width: The beam of rsd-s; the chains of spectr; the nodes expanded per pass in tree, staged and rasd.
         branching: For rsd-c, the children per node at each depth.
         threshold: For dyspec, draws every slot worth this much, with one draft pass per layer.
-        verifier: "match", or for sampled trees "rrs", "traversal" or "kseq".
+        verifier: "match", or for sampled trees "rrs", "traversal" or "kseq". "relaxed" is lossy.
+        beta: For "relaxed", a guess must be among this many of the target's top tokens...
+        tau: ...and its logit at most this far below the best.
         draft_temperature: For sampled trees, the temperature of the draws. By default, the request's.
         min_match: For retrieval, the fewest tokens that must match.
         prune: For rasd, a retrieved guess must start with one of this many of the drafter's top tokens.
@@ -147,6 +149,8 @@ class Speculation:
     trim: bool | int | None = None
     draft_model: bool | None = None
     share: bool | None = None
+    beta: int | None = None
+    tau: float | None = None
 
     def __post_init__(self) -> None:
         limits = {
@@ -158,6 +162,8 @@ class Speculation:
             "min_match": (1, 32),
             "prune": (1, MAX_BUDGET),
             "retrieved": (0, MAX_BUDGET),
+            "beta": (1, MAX_BUDGET),
+            "tau": (0.0, math.inf),
         }
         _check_fields(self, limits if isinstance(self.trim, bool) else {**limits, "trim": (1, math.inf)})
         for name in ("draft_model", "share"):
@@ -233,6 +239,7 @@ class Result:
     tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_logprobs: list[float] | None = None  # From the prompt's second token on.
     prompt_top_logprobs: list[dict[int, float]] | None = None
+    relaxed: bool = False  # Verification was lossy, so this may not be the target's own text.
 
     @property
     def message(self) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from drafttree.errors import DrafttreeError, first_line
 
 MAX_SCHEMA_DEPTH = 32  # Of nested objects and arrays.
+MAX_SCHEMA_PARTS = 5000  # Objects and arrays, in a response_format or in all tools.
+MAX_KEYS = 500  # Of one object. The time to compile grows with their square.
 MAX_TOOLS = 128
 TOOL_NAME = r"[\w.-]{1,64}"
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -27,16 +29,25 @@ class Structure(NamedTuple):
         return self.schema is not None or bool(self.callable)
 
 
+def _check_size(name: str, value: Any) -> None:
+    level, count = [value], 0
+    for _ in range(MAX_SCHEMA_DEPTH):
+        count += len(level)
+        if count > MAX_SCHEMA_PARTS or any(isinstance(part, Mapping) and len(part) > MAX_KEYS for part in level):
+            raise DrafttreeError(
+                f"{name} is too large; keep to {MAX_SCHEMA_PARTS} objects and arrays, and {MAX_KEYS} keys in each."
+            )
+        inner = (item for part in level for item in (part.values() if isinstance(part, Mapping) else part))
+        level = [item for item in inner if isinstance(item, Mapping | list | tuple)]
+    if level:
+        raise DrafttreeError(f"{name} nests deeper than {MAX_SCHEMA_DEPTH} levels; flatten it with $defs and $ref.")
+
+
 def _plain(name: str, value: Any) -> Schema:
     """A copy that is known to be JSON."""
     if not isinstance(value, Mapping):
         raise DrafttreeError(f"{name} is {value!r:.80}; give a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        inner = (item for part in level for item in (part.values() if isinstance(part, Mapping) else part))
-        level = list({id(item): item for item in inner if isinstance(item, Mapping | list | tuple)}.values())
-    if level:
-        raise DrafttreeError(f"{name} nests deeper than {MAX_SCHEMA_DEPTH} levels; flatten it with $defs and $ref.")
+    _check_size(name, value)
     try:
         return dict(json.loads(json.dumps(dict(value), allow_nan=False, ensure_ascii=False).encode()))
     except (TypeError, ValueError) as error:
@@ -82,6 +93,7 @@ def _choice(choice: Any, names: Sequence[str]) -> tuple[Sequence[str], bool]:
 def read_structure(response_format: Any, tools: Any, tool_choice: Any, parallel: bool | None) -> Structure:
     if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
         raise DrafttreeError(f"tools is {tools!r:.80}; give a list of at most {MAX_TOOLS} functions.")
+    _check_size("tools", tools or ())
     described, parameters = [], {}
     for index, tool in enumerate(tools or ()):
         name = _name(f"tools[{index}]", tool)

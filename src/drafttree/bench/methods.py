@@ -8,6 +8,7 @@ from typing import Any
 from drafttree.bench import report_header
 from drafttree.bench.prompts import encode
 from drafttree.bench.remote import Server
+from drafttree.errors import require_extra
 from drafttree.formats.prompts import Entry, as_chat
 from drafttree.llm import LLM
 from drafttree.params import Result, SamplingParams, Speculation, Stats, check_choice, parse_setting
@@ -79,6 +80,9 @@ def compare(
     encoded, filled = encode(llm, entries, template), llm._intake.defaults.fill(params)
     remote = {server.url: server for server in servers}
     as_sent = as_chat if llm.has_chat_template else lambda prompt: prompt
+    lossy = any(speculation.verifier == "relaxed" for speculation in contenders.values())
+    if lossy:
+        require_extra("Scoring relaxed verification", "score", "sacrebleu", "rouge_score")
     warm_up(llm, contenders.values())
     for server in servers:
         server.generate(as_sent(WARM_UP), dataclasses.replace(filled, max_tokens=8, min_tokens=0))
@@ -103,9 +107,19 @@ def compare(
                 stacklevel=2,
             )
 
+    given = [entry.reference for entry in entries if entry.reference]
+    references = given if len(given) == len(entries) else [result.text for result in results["plain"]]
+
     def table(indices: Sequence[int]) -> dict[str, Any]:
         picked = {label: [runs[index] for index in indices] for label, runs in results.items()}
         rows = {label: summarize(runs, picked["plain"]) for label, runs in picked.items()}
+        if lossy:
+            from drafttree.bench.scores import score
+
+            for label in contenders:
+                rows[label] |= score(
+                    [result.text for result in picked[label]], [references[index] for index in indices]
+                )
         return rows | {url: {key: rows[url][key] for key in SEEN_FROM_OUTSIDE} for url in remote}
 
     categories = dict.fromkeys(entry.category for entry in entries if entry.category)
@@ -113,6 +127,7 @@ def compare(
     return {
         **report_header(llm, "methods"),
         "params": dataclasses.asdict(params),
+        "scored_against": None if not lossy else "the references" if references is given else "plain's text",
         "methods": {label: overall[label] for label in contenders},
         "servers": {url: overall[url] for url in remote},
         "categories": {name: table([i for i, e in enumerate(entries) if e.category == name]) for name in categories},

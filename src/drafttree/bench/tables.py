@@ -46,6 +46,13 @@ def print_methods(report: dict[str, Any]) -> None:
         rows,
         f"Prefill {prefill:.0f} tokens/s. Peak memory {report['peak_memory_bytes'] / 1e9:.2f} GB.",
     )
+    if report.get("scored_against"):
+        scores = [
+            [label, f"{row['decode_speedup']:.2f}x", f"{row['bleu']:.1f}", f"{row['rouge_l']:.1f}"]
+            for label, row in report["methods"].items()
+        ]
+        _table(["method", "decode speed-up", "BLEU", "ROUGE-L"], scores)
+        print(f"Scored against {report['scored_against']}.")
     if report["servers"]:
         _print_servers(report)
 

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -64,13 +64,15 @@ class Batch:
             except DrafttreeError as error:
                 put(index, {"error": str(error)})
         indices = list(prompts)
-        llm.generate_batch(
-            list(prompts.values()),
-            self.params,
-            self.speculation,
-            chat_template_kwargs=self.template,
-            on_result=lambda place, result: put(indices[place], as_record(result)),
-        )
+        requests = [
+            llm._intake.request(prompt, self.params, self.speculation, self.template) for prompt in prompts.values()
+        ]
+        with closing(llm._engine.run(requests)) as items:
+            for place, item in items:
+                if isinstance(item, DrafttreeError):
+                    put(indices[place], {"error": str(item)})
+                elif item.result:
+                    put(indices[place], as_record(item.result))
 
     def collect(self, llm: "LLM", job: Job) -> dict[int, Record]:
         records: dict[int, Record] = {}

@@ -97,7 +97,9 @@ def model_flags(
     threads: Annotated[int | None, _model(help="By default, the usable physical cores.")] = None,
     revision: Annotated[str | None, _model(help="A branch, tag or commit of the model.")] = None,
     max_context: Annotated[int | None, _model(help="Tokens per request, prompt included.")] = None,
-    cache_bytes: Annotated[int | None, _model(help="The KV caches' limit. By default, half of free memory.")] = None,
+    cache_bytes: Annotated[
+        int | None, _model(help="The KV caches' limit. By default, up to half of free memory.")
+    ] = None,
     calibration: Annotated[str | None, _model(help="A file from `drafttree calibrate`.")] = None,
     corpus: Annotated[list[str] | None, _model(help="A text or JSONL file to draft from. May be repeated.")] = None,
     prefix_cache: Annotated[bool, _model(help="Start prompts from what earlier ones have read.")] = True,
@@ -137,7 +139,9 @@ def speculation_flags(
     width: Annotated[int | None, _speculation(help="The beam, the chains, or the nodes scored per pass.")] = None,
     branching: Annotated[str | None, _speculation(help="rsd-c: children per node at each depth, as 3x2x1.")] = None,
     threshold: Annotated[float | None, _speculation(help="dyspec: draw all slots worth this, by layers.")] = None,
-    verifier: Annotated[str | None, _speculation(help="match; for sampled trees also rrs, traversal, kseq.")] = None,
+    verifier: Annotated[
+        str | None, _speculation(help="match; rrs, traversal or kseq for sampled trees; relaxed (lossy).")
+    ] = None,
     draft_temperature: Annotated[float | None, _speculation(help="Sampled trees: the drafter's own.")] = None,
     min_match: Annotated[int | None, _speculation(help="Retrieval: the fewest tokens that must match.")] = None,
     prune: Annotated[int | None, _speculation(help="rasd: the drafter's top tokens that may start a guess.")] = None,
@@ -145,6 +149,8 @@ def speculation_flags(
     trim: Annotated[str | None, _speculation(help="The drafter's vocabulary: a size, true or false.")] = None,
     draft_model: Annotated[bool | None, _speculation(help="auto: whether to use the draft model.")] = None,
     share: Annotated[bool | None, _speculation(help="Draft from the text of earlier requests too.")] = None,
+    beta: Annotated[int | None, _speculation(help="relaxed: keep guesses among this many top tokens.")] = None,
+    tau: Annotated[float | None, _speculation(help="relaxed: keep guesses within this of the best logit.")] = None,
 ) -> Speculation:
     flags = dict(locals())
     return Speculation(**{name: parse_setting(name, v) if isinstance(v, str) else v for name, v in flags.items()})

@@ -51,6 +51,8 @@ def summary(result: Result) -> str:
         f"{len(result.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens per second, "
         f"{stats.tokens_per_pass:.2f} tokens per pass "
         f"(prefill {stats.prefill_seconds:.1f} s, seed {result.seed}, finish: {result.finish_reason})"
+        + ". Verification was relaxed, which is lossy."
+        * result.relaxed
     )
 
 

@@ -10,7 +10,7 @@ from drafttree.drafters.model import DraftModel
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Scheduler, Work
 from drafttree.engine.speculator import Proposal, Speculator
-from drafttree.errors import CutShort, DrafttreeError
+from drafttree.errors import CutShort, DrafttreeError, is_out_of_memory
 from drafttree.models.base import Feed, Model, chain
 from drafttree.params import Chunk
 from drafttree.sampling.verify import Scored, match
@@ -34,7 +34,7 @@ class Engine:
         self.speculator = Speculator(target, DraftModel(draft_model) if draft_model else None)
         for model in self.models:
             model.cache.limit(pages, idle_pages)
-        self.scheduler = Scheduler(pages, state_pages(self.models), self._open, self._release)
+        self.scheduler = Scheduler(pages, state_pages(self.models), target.cache.cached, self._open, self._release)
         self._lock = threading.Lock()
 
     def step(self) -> None:
@@ -77,9 +77,9 @@ class Engine:
         """Emits the accepted tokens and one of the target's own. Returns the accepted nodes' places in the proposal."""
         draft, nodes = proposal
         scored = Scored(draft.tree, dict(zip(nodes, rows, strict=True)), request.sampler)
-        verifier = request.method.verifier
+        verifier, walk = request.method.verifier, request.method.relaxed or match
         try:
-            tokens = verifier(scored, draft.draws) if verifier and draft.draws else match(scored)
+            tokens = verifier(scored, draft.draws) if verifier and draft.draws else walk(scored)
         except DrafttreeError as error:
             request.fail(error)
             return []
@@ -158,6 +158,6 @@ class Engine:
             self.scheduler.running = []
             for model in self.models:
                 model.cache.clear()
-            if isinstance(error, MemoryError):
+            if is_out_of_memory(error):
                 raise DrafttreeError("Memory ran out while generating; lower cache_bytes or max_context.") from error
             raise

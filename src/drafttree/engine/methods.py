@@ -14,7 +14,7 @@ from drafttree.drafters.trim import Shortlist
 from drafttree.engine import shapes
 from drafttree.errors import DrafttreeError
 from drafttree.params import Speculation, check_choice, check_integer
-from drafttree.sampling import verify
+from drafttree.sampling import relaxed, verify
 
 VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
 WIDTH = 6  # Of best-first trees: the nodes scored per pass, and the children given to each.
@@ -32,7 +32,8 @@ class Method:
     odds: OwnOdds | None = None  # If set, the controller sizes each tree, within the budget and the depth.
     shortlist: Shortlist | None = None
     window: int | None = None  # The tokens of a long text that the draft model reads; None for all.
-    verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens.
+    verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens...
+    relaxed: Callable[[verify.Scored], list[int]] | None = None  # ...unless this lossy rule takes its place.
 
 
 def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
@@ -147,18 +148,30 @@ METHODS = {
 }
 
 
+def _relaxed(settings: Speculation, greedy: bool) -> Callable[[verify.Scored], list[int]] | None:
+    if settings.verifier != "relaxed":
+        if (settings.beta, settings.tau) != (None, None):
+            raise DrafttreeError("beta and tau make verification lossy; add verifier='relaxed', or leave them out.")
+        return None
+    if not greedy:
+        raise DrafttreeError("The verifier 'relaxed' has no sampling form; set temperature=0, or leave it out.")
+    tau = relaxed.TAU if settings.tau is None else settings.tau
+    return partial(relaxed.relaxed, beta=settings.beta or relaxed.BETA, tau=tau)
+
+
 def build_method(settings: Speculation, knowledge: Knowledge, greedy: bool) -> Method:
     name = settings.method
     check_choice("method", name, list(METHODS))
     recipe = METHODS[name]
     for field in dataclasses.fields(settings):
-        own = ("method", "budget", "depth", "verifier", *recipe.settings)
+        own = ("method", "budget", "depth", "verifier", "beta", "tau", *recipe.settings)
         if getattr(settings, field.name) is not None and field.name not in own:
             takers = ", ".join(other for other, their in METHODS.items() if field.name in their.settings)
             raise DrafttreeError(f"The method {name!r} has no setting {field.name}; leave it out, or use: {takers}.")
     verifier = settings.verifier or recipe.verifiers[0]
-    check_choice("verifier", verifier, list(VERIFIERS))
-    if verifier not in recipe.verifiers:
+    check_choice("verifier", verifier, [*VERIFIERS, "relaxed"])
+    rule = _relaxed(settings, greedy)
+    if not rule and verifier not in recipe.verifiers:
         why = "drawn independently" if "rrs" in recipe.verifiers else "drawn at random from the drafter"
         raise DrafttreeError(
             f"The verifier {verifier!r} would bias the output of {name!r}: it is exact only for guesses that were "
@@ -170,4 +183,6 @@ def build_method(settings: Speculation, knowledge: Knowledge, greedy: bool) -> M
         return Method()
     method = recipe.build(settings, knowledge)
     shortlist = method.shortlist or knowledge.shortlist(settings.trim)
-    return dataclasses.replace(method, shortlist=shortlist, verifier=None if greedy else VERIFIERS[verifier])
+    return dataclasses.replace(
+        method, shortlist=shortlist, verifier=None if greedy else VERIFIERS[verifier], relaxed=rule
+    )

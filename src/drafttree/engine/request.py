@@ -139,6 +139,7 @@ class Request:
             tool_calls=self._reply.calls,
             prompt_logprobs=self.prompt_scores.logprobs,
             prompt_top_logprobs=self.prompt_scores.top_logprobs,
+            relaxed=self.method.relaxed is not None,
             stats=dataclasses.replace(
                 self.stats,
                 decode_tokens=self.sampler.generated - 1,

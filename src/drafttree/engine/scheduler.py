@@ -1,7 +1,7 @@
 """Decides who takes part in the next pass. It counts tokens and pages, and touches no tensor."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from drafttree.engine.request import Request
@@ -38,11 +38,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, pages: int, state_pages: int, open: Callable[[Request], None], release: Callable[[Request], None]
+        self,
+        pages: int,
+        state_pages: int,
+        cached: Callable[[Sequence[int]], int],
+        open: Callable[[Request], None],
+        release: Callable[[Request], None],
     ) -> None:
         self.pages, self._state_pages = pages, state_pages
-        self._open = open
-        self._release = release
+        self._cached, self._open, self._release = cached, open, release
+        self._shortest_first = False
         self.waiting: deque[Request] = deque()  # Any thread may append.
         self.running: list[Request] = []
         self.preemptions = 0
@@ -73,13 +78,22 @@ class Scheduler:
                 break
             self.running.append(self.waiting.popleft())
 
+    def _unread(self, request: Request) -> int:
+        return len(request.tokens) - (request.state.length if request.state else self._cached(request.reusable))
+
+    def _order(self, rows: int) -> list[Request]:
+        """While a prompt is taking whole passes, every other pass goes to the shortest, so that it blocks nobody."""
+        long = any(request.state and self._unread(request) > rows for request in self.running)
+        self._shortest_first = long and not self._shortest_first
+        return sorted(self.running, key=self._unread) if self._shortest_first else self.running
+
     def plan(self) -> list[Work]:
         self.retire()
         self._admit()
         decoding = any(request.sampler.generated for request in self.running)
         plan: list[Work] = []
         rows = MIXED_PREFILL_ROWS if decoding else PREFILL_ROWS
-        for request in self.running:
+        for request in self._order(rows):
             if not request.state and rows and not any(_reads_for(work, request) for work in plan):
                 self._open(request)
             if not request.state:

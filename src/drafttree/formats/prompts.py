@@ -18,6 +18,7 @@ class Entry:
     id: Any = None
     category: str | None = None
     error: str | None = None
+    reference: str | None = None  # A good answer.
 
 
 def _read(path: Path) -> str:
@@ -64,7 +65,10 @@ def _parse(number: int, line: str) -> Entry:
     identity, category = record.get("id", record.get("question_id")), record.get("category")
     if not isinstance(prompt, str | list):
         return Entry(number, id=identity, error='No prompt found; give "prompt", "messages" or "turns".')
-    return Entry(number, prompt, identity, None if category is None else str(category))
+    reference = record.get("reference")
+    reference = reference[0] if reference and isinstance(reference, list) else reference
+    category = None if category is None else str(category)
+    return Entry(number, prompt, identity, category, reference=reference if isinstance(reference, str) else None)
 
 
 def as_chat(prompt: Prompt) -> Prompt:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from drafttree.backends.ops import Ops
-from drafttree.errors import DrafttreeError
+from drafttree.errors import DrafttreeError, is_out_of_memory
 from drafttree.formats.checkpoint import Checkpoint, read_checkpoint
 from drafttree.formats.gguf_checkpoint import read_gguf_checkpoint
 from drafttree.formats.hub import locate
@@ -55,7 +55,9 @@ def load_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None) -> M
             return load_adapted(checkpoint, ops)  # type: ignore[arg-type]
         family = read_family(checkpoint.config)
         return family.build(Loader(checkpoint, ops, format, family.prefix, family.ignored))
-    except MemoryError as error:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         raise DrafttreeError(
             f"Memory ran out while loading {checkpoint.name}; use a smaller model or quantized weights."
         ) from error

@@ -32,9 +32,8 @@ NOT_APPLIED = {
 }
 
 
-# Those of them that an encoder-decoder gets. Older checkpoints have them in the model's own config.
+# Those of them that an encoder-decoder gets. Without a generation config, it has them in its own.
 ANSWER_KEYS = ("no_repeat_ngram_size", "min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id")
-OLDER_KEYS = (*ANSWER_KEYS, "decoder_start_token_id", "max_length", "num_beams")
 
 
 class AnswerRules(NamedTuple):
@@ -59,21 +58,22 @@ class GenerationDefaults:
 
 
 def _answer_rules(config: dict[str, Any], vocabulary: int) -> AnswerRules:
-    def token(key: str, default: int | None = None) -> int:
-        return check_integer(key, config.get(key, default), 0, vocabulary - 1)
+    def token(key: str) -> int:
+        return check_integer(key, config[key], 0, vocabulary - 1)
 
     def count(key: str) -> int:
         return check_integer(key, config.get(key, 0), 0)
 
     first, last = (token(key) if key in config else None for key in ("forced_bos_token_id", "forced_eos_token_id"))
     least = max(count("min_length"), count("min_new_tokens") + 1)
-    start = token("decoder_start_token_id", config.get("bos_token_id"))
+    start = token("bos_token_id" if config["decoder_start_token_id"] is None else "decoder_start_token_id")
     return AnswerRules(start, first, last, least, count("no_repeat_ngram_size"))
 
 
 def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None, model: Model) -> GenerationDefaults:
-    older = {key: checkpoint.config.get(key) for key in OLDER_KEYS if model.max_source}
-    config = {key: value for key, value in (*older.items(), *checkpoint.generation_config.items()) if value is not None}
+    settings = checkpoint.generation_config or (checkpoint.config if model.max_source else {})
+    config = {key: value for key, value in settings.items() if value is not None}
+    starts = {key: checkpoint.config.get(key) for key in ("decoder_start_token_id", "bos_token_id")}
     unapplied = {key: idle for key, idle in NOT_APPLIED.items() if not (model.max_source and key in ANSWER_KEYS)}
     if ignored := [f"{key}={config[key]}" for key, idle in unapplied.items() if config.get(key, idle) != idle]:
         warnings.warn(f"Decoding without {', '.join(ignored)}, which {checkpoint.name} asks for.", stacklevel=2)
@@ -90,7 +90,7 @@ def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None, model: Mode
         if model.max_source and "max_length" in config:
             fields["max_tokens"] = fields["max_tokens"] or check_integer("max_length", config["max_length"], 2) - 1
         SamplingParams(**fields)
-        answer = _answer_rules(config, model.vocab_size) if model.max_source else None
+        answer = _answer_rules({**starts, **config}, model.vocab_size) if model.max_source else None
         end_tokens = frozenset(check_integer("eos_token_id", end, 0) for end in ends if end is not None)
     except DrafttreeError as error:
         raise DrafttreeError(f"In the generation config of {checkpoint.name}: {error}") from error

@@ -87,12 +87,12 @@ class Loader:
         self, names: Sequence[str], size: int, width: int, tied: bool, bias: str = ""
     ) -> tuple[Weight, Head]:
         """The embedding, stored under one or more of `names`, and the output head, which may be the same weight."""
-        name, *copies = [name for name in names if f"{name}.weight" in self.unused] or names[:1]
-        tensor, own = self._take(f"{name}.weight", size, width), self.unused.get("lm_head.weight")
+        stored = [name for name in (*names, *["lm_head"] * tied) if f"{name}.weight" in self.unused]
+        name, *copies = stored or names[:1]
+        tensor = self._take(f"{name}.weight", size, width)
         self.half |= tensor.dtype != "f32"
         biases = self._take(bias, 1, size) if bias in self.unused else None
         biases = StoredTensor(biases.path, biases.offset, biases.size_bytes, biases.dtype, (size,)) if biases else None
-        copies += ["lm_head"] * (tied and own is not None)
         for copy in copies:
             if np.array_equal(self.unused[f"{copy}.weight"].raw(), tensor.raw()):
                 del self.unused[f"{copy}.weight"]

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 NOTHING = b"\0\0\0\0"  # Tokens beyond a mask's end are ruled out too.
+MOST_FORCED_BYTES = 4096  # Every call pays for the whole run, and the step waits.
 
 
 class Constraint(Protocol):
@@ -29,16 +30,22 @@ class Grammar:
     """Each path gets a copy of its parent's matcher. A wrong token would spoil one for good, so it is checked first."""
 
     def __init__(self, matcher: "LLMatcher") -> None:
+        self.error = ""
         self._text = matcher
         self._matchers: dict[tuple[int, ...], LLMatcher | None] = {(): matcher}
-
-    @property
-    def error(self) -> str:
-        return next((m.get_error() for m in self._matchers.values() if m and m.is_error()), "")
 
     def append(self, token: int) -> None:
         self._text.consume_token(token)
         self._matchers = {(): self._text}
+
+    def _sound(self, matcher: "LLMatcher") -> bool:
+        if len(matcher.compute_ff_bytes()) > MOST_FORCED_BYTES:
+            self.error = f"it forces more than {MOST_FORCED_BYTES} bytes in a row"
+        elif matcher.is_error():
+            self.error = matcher.get_error()
+        else:
+            return True
+        return False
 
     def _at(self, path: tuple[int, ...]) -> "LLMatcher | None":
         if path not in self._matchers:
@@ -54,9 +61,9 @@ class Grammar:
 
     def forced(self, path: Sequence[int]) -> list[int]:
         matcher = self._at(tuple(path))
-        return matcher.compute_ff_tokens() if matcher else []
+        return matcher.compute_ff_tokens() if matcher and self._sound(matcher) else []
 
     def mask(self, path: Sequence[int]) -> bytes:
         matcher = self._at(tuple(path))
         mask = matcher.compute_bitmask() if matcher else NOTHING
-        return NOTHING if matcher and matcher.is_error() else mask
+        return mask if matcher and self._sound(matcher) else NOTHING

@@ -1,5 +1,6 @@
 """Writes chunks and results as OpenAI's objects."""
 
+import codecs
 import secrets
 import time
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 from drafttree.engine.request import Request
 from drafttree.params import Chunk, Result
 from drafttree.server.bodies import Body, ChatBody, CompletionBody
-from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -53,7 +53,11 @@ class Answer:
     def _write(self, index: int, part: Chunk | Result, result: Result | None) -> Json:
         choice = {"index": index, **self._choice(index, part, index not in self._begun, result)}
         self._begun.add(index)
-        return choice | ({"seed": result.seed} if result else {})
+        return (
+            choice
+            | ({"seed": result.seed} if result else {})
+            | ({"relaxed": True} if result and result.relaxed else {})
+        )
 
     def add(self, index: int, chunk: Chunk) -> list[Json]:
         """What to send for this chunk. After the last one, that includes the usage or the whole answer."""
@@ -107,6 +111,17 @@ class ChatAnswer(Answer):
         return {"delta" if self._streams else "message": message, "logprobs": logprobs, "finish_reason": reason}
 
 
+class Offsets:
+    """Where each token starts in a text, in characters."""
+
+    def __init__(self, start: int) -> None:
+        self._next, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, data: bytes) -> int:
+        start, self._next = self._next, self._next + len(self._decoder.decode(data))
+        return max(0, start)
+
+
 class CompletionAnswer(Answer):
     prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
@@ -117,31 +132,33 @@ class CompletionAnswer(Answer):
             prompt if isinstance(prompt, str) else tokenizer.decode(request.tokens)
             for prompt, request in zip(body.prompts(), requests[:: self._n], strict=True)
         ]
-        self._texts = [TextStream(tokenizer, context=request.tokens) for request in requests]  # For offsets.
+        self._offsets = [Offsets(len(prompt)) for prompt in self._prompts for _ in range(self._n)]
 
     def _generated(self, result: Result) -> int:
         return 0 if self._silent else len(result.token_ids)
 
-    def _rows(self, tokens: Iterable[Scored], text: TextStream, offset: int) -> list[tuple[Any, ...]]:
+    def _rows(self, tokens: Iterable[Scored], offsets: Offsets) -> list[tuple[Any, ...]]:
         rows = []
         for token, logprob, top in tokens:
+            data = self._bytes(token)
             alternatives = {_name(self._bytes(t)): max(LEAST_LOGPROB, p) for t, p in {**top, token: logprob}.items()}
-            rows.append((_name(self._bytes(token)), offset + len(text.text), max(LEAST_LOGPROB, logprob), alternatives))
-            text.add(token)
+            offset = offsets.add(b"" if token in self._tokenizer.special_tokens else data)
+            rows.append((_name(data), offset, max(LEAST_LOGPROB, logprob), alternatives))
         return rows
 
-    def _prompt_rows(self, request: Request) -> list[tuple[Any, ...]]:
+    def _prompt_rows(self, request: Request, prompt: str) -> list[tuple[Any, ...]]:
         scores, tokens = request.prompt_scores, request.prompt
         tops: list[dict[int, float]] = [{}, *(scores.top_logprobs or ())]
-        scored = zip(tokens, [0.0, *(scores.logprobs or ())], tops, strict=True)
-        first, *rest = self._rows(scored, TextStream(self._tokenizer), 0)
+        opening = next((self._bytes(token) for token in tokens if token not in self._tokenizer.special_tokens), b"")
+        added = opening.startswith(b" ") and not prompt.startswith(" ")  # By SentencePiece.
+        first, *rest = self._rows(zip(tokens, [0.0, *(scores.logprobs or ())], tops, strict=True), Offsets(-added))
         return [(*first[:2], None, None), *rest]  # Nothing comes before the first token to predict it.
 
     def _choice(self, index: int, part: Chunk | Result, first: bool, result: Result | None) -> Json:
         prompt, echoes, logprobs = self._prompts[index // self._n], self._echo and first, None
         if part.logprobs is not None:
-            rows = self._prompt_rows(self._requests[index]) if echoes else []
-            rows += [] if self._silent else self._rows(self._scored(index, part), self._texts[index], len(prompt))
+            rows = self._prompt_rows(self._requests[index], prompt) if echoes else []
+            rows += [] if self._silent else self._rows(self._scored(index, part), self._offsets[index])
             fields = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
             logprobs = {name: [row[column] for row in rows] for column, name in enumerate(fields)}
         text = prompt * echoes + part.text * (not self._silent)

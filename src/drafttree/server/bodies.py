@@ -55,6 +55,10 @@ class Body(BaseModel):
     def choices(self) -> int:
         return (self.n or 1) * len(self.prompts())
 
+    @property
+    def has_schema(self) -> bool:
+        return bool(getattr(self, "response_format", None) or getattr(self, "tools", None))
+
     def check(self) -> None:
         for name, value in (self.model_extra or {}).items():
             if value is not None and name not in (*AS_NAMED, *IGNORED):

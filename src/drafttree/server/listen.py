@@ -16,12 +16,13 @@ KEEP_ALIVE_SECONDS = 30  # Longer than clients keep idle connections, so that th
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Takes the port before a model loads, which may be minutes. Connections are refused until the server runs."""
+    """Takes the port before a model loads, which may be minutes. Connections wait until the server runs."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        listener.listen()
     except (OSError, UnicodeError) as error:
         raise DrafttreeError(
             f"Cannot listen on {host!r}, port {port} ({first_line(error)}); give another --host or --port."
@@ -35,7 +36,6 @@ def url_of(listener: socket.socket) -> str:
 
 
 def make_server(listener: socket.socket, service: Service, settings: Settings) -> uvicorn.Server:
-    listener.listen()
     config = uvicorn.Config(
         create_app(service, settings),
         lifespan="off",

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import threading
 from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 from drafttree.engine.request import Request
@@ -65,8 +66,9 @@ class Replica:
     def __init__(self, llm: LLM, defaults: Defaults) -> None:
         """Also answers once, so that bad defaults are refused now and the first client pays for no set-up."""
         llm._intake.request([0], defaults.params, defaults.speculation, None)
-        llm.generate([0], SamplingParams(max_tokens=3, ignore_eos=True), defaults.speculation)
+        llm.generate([0], SamplingParams(temperature=0, max_tokens=3, ignore_eos=True), defaults.speculation)
         self._llm, self._defaults = llm, defaults
+        self._compilers = ThreadPoolExecutor(2)  # A slow schema then holds up no request without one.
         self._listeners: set[Callable[[], None]] = set()
         self._work, self._closed = threading.Event(), False
         self._thread = threading.Thread(target=self._take_steps, name="engine", daemon=True)
@@ -76,6 +78,7 @@ class Replica:
         self._closed = True
         self._work.set()
         self._thread.join()
+        self._compilers.shutdown(cancel_futures=True)
 
     def _take_steps(self) -> None:
         while self._work.wait():
@@ -113,7 +116,8 @@ class Replica:
                 loop.call_soon_threadsafe(ready.set)
 
         try:
-            requests = await asyncio.to_thread(self._requests, body)
+            pool = self._compilers if body.has_schema else None
+            requests = await loop.run_in_executor(pool, self._requests, body)
             answer, unfinished = begin_answer(body, requests, self._llm._tokenizer, model), len(requests)
             self._listeners.add(listener)
             self._llm._engine.submit(requests)

@@ -33,6 +33,8 @@ class CallForm(NamedTuple):
         head = re.compile(f"{re.escape(self.before)}({TOOL_NAME}){re.escape(self.between)}")
         calls, end = [], 0
         joint: str | None = self.opener + self.lead
+        if not text.startswith(self.opener + self.lead):  # SentencePiece drops the first space of a text.
+            joint = self.opener + self.lead.lstrip(" ")
         while joint is not None and text.startswith(joint, end):
             found = head.match(text, end + len(joint))
             if not found or found[1] not in names:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from drafttree.errors import DrafttreeError
@@ -71,15 +72,20 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _with_results_joined(messages: Sequence[Message]) -> Iterator[Message]:
+    for role, run in groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            texts = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            yield {"role": "user", "content": "\n".join(texts)}
+        else:
+            yield from run
+
+
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Message], role: str) -> list[Message]:
     """For a template that knows no tools. They are described in the first message, which must have this role."""
     result: list[Message] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            earlier = [result.pop()["content"]] if before.get("role") == "tool" else []
-            text = "\n".join([*earlier, f"<tool_response>\n{message['content']}\n</tool_response>"])
-            message = {"role": "user", "content": text}
-        elif "tool_calls" in message:
+    for message in _with_results_joined(messages):
+        if "tool_calls" in message:
             functions = [call["function"] for call in message["tool_calls"]]
             calls = QWEN.write([(function["name"], _json(function["arguments"])) for function in functions])
             message = {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip("\n")}

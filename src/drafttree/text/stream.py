@@ -31,6 +31,8 @@ class TextStream:
         self._known_characters = len(tokenizer.decode(self._window))
 
     def _decode(self, token: int) -> str:
+        if token in self._tokenizer.special_tokens:
+            return ""
         self._window.append(token)
         decoded = self._tokenizer.decode(self._window)
         fresh = decoded.rstrip(UNFINISHED)[self._known_characters :]

@@ -67,6 +67,11 @@ class Tokenizer:
     def _anchor(self) -> int:
         return self.encode("a", add_special_tokens=False)[-1]
 
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        """Those that `decode` skips."""
+        return frozenset(id for id, token in self._core.get_added_tokens_decoder().items() if token.special)
+
     def token_id(self, piece: str) -> int | None:
         token: int | None = self._core.token_to_id(piece)
         return token

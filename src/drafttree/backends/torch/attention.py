@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from drafttree.backends.ops import PAGE_TOKENS, Span
-from drafttree.backends.torch.transfer import upload
+from drafttree.backends.torch.transfer import send, upload
 
 KEY_STEP = 128
 
@@ -92,7 +92,7 @@ def _group(members: Sequence[tuple[int, Shape]], rows: int, device: torch.device
         columns.append([first + own, shape.origins[own], shape.slots[seen], shape.positions[seen]])
         visible[index, :, : len(shape.slots)] = shape.visible[own]
     indices = upload([np.stack(column) for column in zip(*columns, strict=True)], device)
-    return Group._make([*indices, torch.from_numpy(visible).to(device, non_blocking=True)])
+    return Group._make([*indices, send(visible, device)])
 
 
 class TorchTree(NamedTuple):
@@ -121,10 +121,7 @@ class TorchLayout:
 
     @cached_property
     def trees(self) -> list[TorchTree]:
-        return [
-            TorchTree(shape.parents, shape.fresh, torch.from_numpy(shape.ancestors).to(self._device, non_blocking=True))
-            for shape in self._shapes
-        ]
+        return [TorchTree(shape.parents, shape.fresh, send(shape.ancestors, self._device)) for shape in self._shapes]
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:

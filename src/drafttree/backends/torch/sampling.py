@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from drafttree.backends.ops import Ranking, Row, Rule
-from drafttree.backends.torch.transfer import upload
+from drafttree.backends.torch.transfer import send, upload
 
 WORD = 0xFFFFFFFF
 COLDEST = 1e-30
@@ -49,11 +49,11 @@ def apply_rule(row: Row, rule: Rule) -> torch.Tensor:
         seen, penalty = scores[ids], rule.repetition_penalty
         scores[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
     if rule.biased:
-        biases = torch.tensor(rule.biases).to(scores.device, non_blocking=True)
+        biases = send(np.array(rule.biases, np.float32), scores.device)
         scores[upload([rule.biased], scores.device)[0]] += biases
     if rule.allowed:
         bits = np.unpackbits(np.frombuffer(rule.allowed, np.uint8), count=rule.vocabulary, bitorder="little")
-        scores = scores.masked_fill(torch.from_numpy(bits == 0).to(scores.device, non_blocking=True), -math.inf)
+        scores = scores.masked_fill(send(bits == 0, scores.device), -math.inf)
     if rule.temperature == 0:
         return scores
     if rule.top_k:

@@ -1,15 +1,21 @@
-"""Indices on their way to the device."""
+"""Small arrays on their way to the device."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+
+
+def send(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """CUDA stages the array at once, and need not wait for its earlier work. MPS could read it after it is freed."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def upload(arrays: Sequence[ArrayLike], device: torch.device) -> list[torch.Tensor]:
-    """One copy for all of them, which does not wait for the device's earlier work."""
+    """Indices, in one copy."""
     parts = [np.asarray(array, np.int64) for array in arrays]
-    whole = torch.from_numpy(np.concatenate([part.ravel() for part in parts])).to(device, non_blocking=True)
+    whole = send(np.concatenate([part.ravel() for part in parts]), device)
     pieces = torch.split(whole, [part.size for part in parts])
     return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from drafttree.backends.ops import PAGE_TOKENS
 from drafttree.backends.torch.attention import Shape, grown
-from drafttree.backends.torch.transfer import upload
+from drafttree.backends.torch.transfer import send, upload
 from drafttree.models.adapter.wrapped import Adapter, Wrapped
 from drafttree.models.base import Feed, Verifies
 from drafttree.models.paged import PagedCache
 
 Indices = NDArray[np.int64]
+
+BY_INDEX = ("attention_layers", "attn_temperature_tuning")  # GPT-Neo's and Llama 4's. No small tree would show it.
 
 
 def _tensors(cache: Any) -> list[Tensor]:
@@ -45,6 +47,9 @@ class PagedAdapter(Adapter):
     def __init__(self, wrapped: Wrapped, verifies: Verifies) -> None:
         super().__init__(wrapped)
         self.verifies = verifies
+        for key in BY_INDEX if verifies == "trees" else ():
+            if getattr(wrapped.config, key, None):
+                raise ValueError(f"its {key} goes by the order of the keys, not by their positions")
         samples = _tensors(wrapped.run([0, 0], [1], transformers.DynamicCache())[1])
         if not samples or any(len(sample) != 2 for sample in samples):
             raise ValueError("it caches more than keys and values")
@@ -85,7 +90,7 @@ class PagedAdapter(Adapter):
                 own = visible & (queries[:, None] // chunk == keys // chunk)
             elif kind != "full_attention":
                 raise ValueError(f"it has layers of the kind {kind}")
-            hidden = torch.from_numpy(~own).to(self.ops.device, non_blocking=True)
+            hidden = send(~own, self.ops.device)
             masks[kind] = (hidden.to(dtype) * torch.finfo(dtype).min)[None, None]
         return masks if len(kinds) > 1 else masks[kinds.pop()]
 

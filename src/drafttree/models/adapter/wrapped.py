@@ -25,6 +25,11 @@ class Wrapped:
         self.vocab_size: int = self.config.vocab_size
         limits = (getattr(self.config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
         self.max_context: int = next((limit for limit in limits if limit and limit > 0), UNLIMITED)
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # Past this, transformers turns every key in the pass differently.
+            self.max_context = (
+                rope.get("original_max_position_embeddings") or self.config.original_max_position_embeddings
+            )
         self.weights: int = sum(parameter.numel() for parameter in module.parameters())
 
     @torch.no_grad()

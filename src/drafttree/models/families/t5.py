@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from drafttree.backends.ops import Activation, Matrix, Weight
+from drafttree.errors import DrafttreeError
 from drafttree.models.blocks import Attention, Block, CrossAttention, Embedding, EncoderAttention, Mlp
 from drafttree.models.config import Config, refuse
 from drafttree.models.decoder import Parts
@@ -34,6 +35,7 @@ class T5:
         if not 2 <= self.buckets // 2 < self.reach:
             refuse("relative_attention_num_buckets", self.buckets, [f"4 to {2 * self.reach - 1}"])
         self.mlp, self.epsilon = config.get("feed_forward_proj", "relu"), config.number("layer_norm_epsilon", 1e-6)
+        self.activation = config.activation("dense_act_fn") if config.get("dense_act_fn") else MLPS[self.mlp]
         scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
         self.output_scale = self.width**-0.5 if scaled else 1.0
 
@@ -69,7 +71,7 @@ class T5:
             gate=loader.linear(f"{own}.wi_0", self.inner, self.width) if gated else None,
             up=loader.linear(f"{own}.wi_1" if gated else f"{own}.wi", self.inner, self.width),
             output=loader.linear(f"{own}.wo", self.width, self.inner),
-            activation=MLPS[self.mlp],
+            activation=self.activation,
         )
 
     def build(self, loader: Loader) -> EncoderDecoder:
@@ -86,6 +88,8 @@ class T5:
                 self._mlp(loader, f"{name}.2"),
             )
 
+        if loader.ops.remote and any(tensor.dtype == "f16" for tensor in loader.unused.values()):
+            raise DrafttreeError("T5's activations overflow fp16 on a GPU; use an fp32 or bf16 checkpoint, or the CPU.")
         names = ["shared", "encoder.embed_tokens", "decoder.embed_tokens"]
         tokens, head = loader.vocabulary(names, self.vocab_size, self.width, tied=True)
         encoder_bias, decoder_bias = self._bias(loader, "encoder"), self._bias(loader, "decoder")
