@@ -66,7 +66,7 @@ def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend):
 def test_a_preempted_request_resumes_with_the_same_tokens(pair_of, family, monkeypatch):
     llm, params = pair_of(family), [vary(seed=seed, max_tokens=70) for seed in range(3)]
     expected = [outcome(llm.generate(PROMPT, own, PLAIN)) for own in params]
-    scheduler, results = llm._engine.scheduler, []
+    scheduler = llm._engine.scheduler
     before = scheduler.preemptions
     monkeypatch.setattr(scheduler, "pages", 3 * scheduler._state_pages + 6)
     results = llm.generate_batch([PROMPT] * 3, params, TREE)

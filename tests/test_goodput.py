@@ -10,7 +10,7 @@ from tiny import outcome
 from drafttree import LLM, Speculation
 from drafttree.drafters.draft import Draft, Guess
 from drafttree.drafters.odds import Odds, OwnOdds
-from drafttree.engine.controller import Controller
+from drafttree.engine.controller import Controller, Record
 from drafttree.engine.costs import PassCost
 
 AUTO = Speculation()
@@ -71,6 +71,13 @@ def test_guessing_rests_while_it_only_costs_time_and_comes_back():
     assert 0 < share_of_steps(0.01) < 0.1
     share_of_steps(0.6)
     assert share_of_steps(0.6) == 1
+
+
+def test_one_stall_does_not_put_guessing_to_rest():
+    record = Record()
+    for step in range(20):
+        record.add(2.0, 500.0 if step == 8 else 1.3)
+        assert not record.rests()
 
 
 def test_rows_that_prompts_take_are_not_free():

@@ -48,6 +48,8 @@ def test_model_text_stays_text(page, tmp_path):
     markup = "</script><img src=x onerror=\"document.title='hit'\"><!-- TRACE_DATA &amp; \u2028"
 
     class Markup:
+        special_tokens = ()
+
         def decode(self, tokens, **options):
             return markup * len(tokens)
 

@@ -23,6 +23,16 @@ from drafttree.server.settings import Defaults, Settings
 LOADS = (0.2, 0.7, 1.5, 4.0)  # The default rates, in requests per time that plain decoding takes for one.
 
 
+class Levels(NamedTuple):
+    rates: Sequence[float]
+    clients: Sequence[int]
+    requests: int  # At each level.
+
+    @property
+    def number(self) -> int:
+        return len(self.rates) + len(self.clients) or len(LOADS)
+
+
 class Timing(NamedTuple):
     start: float
     first_token_seconds: float
@@ -80,9 +90,7 @@ def measure(
     params: SamplingParams,
     contenders: dict[str, Speculation],
     servers: Sequence[Server],
-    rates: Sequence[float] | None,
-    clients: Sequence[int],
-    requests: int,
+    levels: Levels,
     advance: Callable[[], None],
 ) -> dict[str, Any]:
     """With a rate, requests arrive at random. With clients, each sends its next request when its last has ended."""
@@ -90,7 +98,8 @@ def measure(
     as_sent = as_chat if llm.has_chat_template else lambda prompt: prompt
     for server in servers:
         server.generate(as_sent(WARM_UP), dataclasses.replace(filled, max_tokens=8, min_tokens=0))
-    if rates is None:
+    rates, clients, requests = levels
+    if not rates and not clients:
         stats = llm.generate(encoded[0].prompt, params, Speculation("plain")).stats
         rates = [float(f"{load / (stats.prefill_seconds + stats.decode_seconds):.2g}") for load in LOADS]
 

@@ -22,8 +22,8 @@ from drafttree.errors import DrafttreeError, require_extra
 from drafttree.params import SamplingParams, Speculation, check_number, parse_setting
 
 
-def _parse_rates(text: str) -> list[float]:
-    return [check_number("A rate", parse_setting("", rate), 1e-6, 1e6) for rate in text.split(",")]
+def _parse_rates(text: str | None) -> list[float]:
+    return [check_number("A rate", parse_setting("", rate), 1e-6, 1e6) for rate in text.split(",")] if text else []
 
 
 def _check_plot(path: Path, drawable: bool) -> None:
@@ -118,16 +118,12 @@ def bench(
         count = len(contenders) + len(servers)
         if under_load:
             require_extra("--load", "serve", "fastapi", "uvicorn", "prometheus_client")
-            from drafttree.bench.load import LOADS, measure
+            from drafttree.bench.load import Levels, measure
 
-            arrivals, clients = _parse_rates(rates) if rates else [] if clients else None, clients or []
+            load_levels = Levels(_parse_rates(rates), clients or [], requests)
             llm, show = load(), tables.print_load
-            with progress(
-                "Measuring", count * (len(LOADS if arrivals is None else arrivals) + len(clients))
-            ) as advance:
-                report = measure(
-                    llm, entries, template, params, contenders, servers, arrivals, clients, requests, advance
-                )
+            with progress("Measuring", count * load_levels.number) as advance:
+                report = measure(llm, entries, template, params, contenders, servers, load_levels, advance)
             if plot:
                 from drafttree.bench.plots import plot_load
 

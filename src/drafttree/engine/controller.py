@@ -33,6 +33,7 @@ class Record:
     rest: int = 0  # Steps to come without any guessing.
 
     def add(self, tokens: float, time: float) -> None:
+        time = min(time, tokens + 1)  # One stall of the machine must not put guessing to rest.
         self.tokens, self.time = MEMORY * self.tokens + tokens, MEMORY * self.time + time
         self.tries += 1
         loss = self.time / self.tokens - 1

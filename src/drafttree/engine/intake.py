@@ -11,7 +11,7 @@ from drafttree.engine.methods import Method, build_method
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError, PromptTooLong
 from drafttree.models.base import Model
-from drafttree.models.generation import GenerationDefaults
+from drafttree.models.generation import AnswerRules, GenerationDefaults
 from drafttree.params import Prompt, SamplingParams, Speculation, check_integer
 from drafttree.sampling.constraint import Grammar
 from drafttree.sampling.conventions import Conventions
@@ -91,6 +91,14 @@ class Intake:
             raise DrafttreeError(f"This model cannot verify drafts, so {speculation.method!r} cannot run; use 'plain'.")
         return Method()
 
+    def _rules(self, params: SamplingParams, limit: int) -> AnswerRules | None:
+        """The checkpoint's, without its forced end if the caller has ruled that out."""
+        rules = self.defaults.answer
+        if rules is None or rules.last_token is None:
+            return rules
+        banned = (params.logit_bias or {}).get(rules.last_token) == -math.inf
+        return rules._replace(last_token=None) if banned or params.ignore_eos or params.min_tokens >= limit else rules
+
     def _thinking(self, tokens: Sequence[int]) -> Thinking:
         if not self._tokenizer.template or not self._tokenizer.template.mentions(END_THINK):
             return "no"
@@ -115,24 +123,17 @@ class Intake:
         thinking, form = self._thinking(tokens) if chat else "no", (template and template.form) or QWEN
 
         method = self._method(speculation or Speculation(), params)
-        target, rules = self._target, self.defaults.answer
-        whole = self.with_start(tokens)
-        sampler = Sampler(
-            target.ops, params, whole, target.vocab_size, self.defaults.end_tokens, len(tokens) * bool(rules)
-        )
-        limit = min(
-            self.max_context - len(whole), params.max_tokens or self.max_context, target.max_source or self.max_context
-        )
+        target, whole = self._target, self.with_start(tokens)
+        source = len(tokens) if target.max_source else 0
+        sampler = Sampler(target.ops, params, whole, target.vocab_size, self.defaults.end_tokens, source)
+        limit = min(filter(None, (self.max_context - len(whole), params.max_tokens, target.max_source)))
+        rules = None if structure.constrains else self._rules(params, limit)
         if structure.constrains:
-            sampler.constraint, rules = Grammar(self._grammars.compile(structure, form, thinking)), None
+            sampler.constraint = Grammar(self._grammars.compile(structure, form, thinking))
         elif rules:
-            banned = (params.logit_bias or {}).get(rules.last_token or 0) == -math.inf
-            rules = (
-                rules._replace(last_token=None) if params.ignore_eos or params.min_tokens >= limit or banned else rules
-            )
             sampler.constraint = Conventions(rules, target.vocab_size, sampler.end_tokens, limit)
         markers = (THINK, END_THINK) * (thinking != "no") + form.markers * bool(structure.callable and form.opener)
-        text = TextStream(self._tokenizer, params.stop or (), () if chat or target.max_source else tokens, markers)
+        text = TextStream(self._tokenizer, params.stop or (), () if chat or source else tokens, markers)
         salt = f"{sampler.seed} {hash(tuple(tokens))}"
         reply = Reply(thinking, form if structure.callable else None, structure.callable, salt)
         request = Request(sampler, method, text, reply, len(whole) + limit, started)

@@ -88,7 +88,8 @@ class Replica:
             try:
                 more = self._llm._engine.advance()
             except Exception as error:  # The engine has failed the requests of that step, and goes on with the rest.
-                more = bool(unexpected(error))
+                unexpected(error)
+                more = True
             if more:
                 self._work.set()
             for listener in self._listeners.copy():
