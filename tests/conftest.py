@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from tiny import make_checkpoint
+from training import train
 
 from drafttree import LLM
 from drafttree.backends import _native
@@ -38,6 +39,18 @@ def pair(checkpoint):
 @pytest.fixture(scope="session")
 def llm(pair):
     return pair()
+
+
+@pytest.fixture(scope="session")
+def trained(checkpoint, tmp_path_factory):
+    """Trains a drafter for a tiny model, once. Returns its folder and the report."""
+
+    @functools.cache
+    def make(kind, family):
+        folder = tmp_path_factory.mktemp(kind) / "drafter"
+        return folder, train(checkpoint(family), kind, folder)
+
+    return lambda kind, family="llama": make(kind, family)
 
 
 @pytest.fixture(params=_native.supported_kernels())

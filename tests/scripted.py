@@ -5,8 +5,10 @@ from tiny import VOCABULARY
 from drafttree.engine.methods import METHODS, Method
 from drafttree.tree import ROOT
 
-SAMPLED = [name for name, recipe in METHODS.items() if "rrs" in recipe.verifiers]
-COUPLED = [name for name in METHODS if name not in SAMPLED]
+TRAINED = [name for name, recipe in METHODS.items() if recipe.kind]
+UNTRAINED = [name for name in METHODS if name not in TRAINED]
+SAMPLED = [name for name in UNTRAINED if "rrs" in METHODS[name].verifiers]
+COUPLED = [name for name in UNTRAINED if name not in SAMPLED]
 KINDS = ("oracle", "wrong at 0", "wrong at 2", "second child")
 
 

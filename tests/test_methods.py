@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import pytest
-from scripted import SAMPLED
+from scripted import SAMPLED, UNTRAINED
 from tiny import END, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
@@ -17,7 +17,7 @@ GREEDY = dataclasses.replace(PARAMS, temperature=0)
 LOOPING = dataclasses.replace(GREEDY, max_tokens=150, logit_bias=dict.fromkeys(range(40, 44), 30.0))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "plain"])
+@pytest.mark.parametrize("method", [name for name in UNTRAINED if name != "plain"])
 @pytest.mark.parametrize(("budget", "depth"), [(None, None), (1, None), (7, None), (None, 3), (9, 2), (2, 5)])
 def test_budget_and_depth_alone_pick_a_shape_within_them(llm, method, budget, depth):
     chunks = list(llm.stream(PROMPT, dataclasses.replace(LOOPING, max_tokens=40), Speculation(method, budget, depth)))

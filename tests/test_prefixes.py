@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from scripted import UNTRAINED
 from test_controller import with_costs
 from tiny import outcome, pages_in_use, random_tokens, reference_logprobs, reference_model
 
@@ -25,7 +26,7 @@ def count_rows(model, monkeypatch):
     return rows
 
 
-@pytest.mark.parametrize("method", list(methods.METHODS))
+@pytest.mark.parametrize("method", UNTRAINED)
 def test_a_repeated_prompt_hits_the_cache_and_equals_a_cold_run(llm, cold, method):
     prompt = random_tokens(70, 5)
     llm.reset()

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import transformers
 from gguf_files import write_gguf
+from scripted import UNTRAINED
 from tiny import log_softmax, outcome, read_text, reference_logprobs, reference_model
 
 from drafttree import LLM, SamplingParams, Speculation
 from drafttree.bench.quality import divergence
-from drafttree.engine.methods import METHODS
 from drafttree.models import open_checkpoint
 
 pytestmark = pytest.mark.real
@@ -78,7 +78,7 @@ def medium():
 def test_every_method_gives_plain_decodings_tokens_and_logprobs(medium, temperature):
     params = SamplingParams(temperature=temperature, seed=11, max_tokens=10, logprobs=2)
     expected = [outcome(medium[2].generate(chat, params, Speculation("plain"))) for chat in CHATS[:2]]
-    speculations = [Speculation(name, verifier="match") for name in METHODS]
+    speculations = [Speculation(name, verifier="match") for name in UNTRAINED]
     speculations += [Speculation("chain", 1), Speculation("tree", 3), Speculation("tree", 31)]
     alone, batched = medium[1 if temperature else 2], medium[2 if temperature else 1]
     own = speculations[

@@ -143,7 +143,7 @@ def make_checkpoint(
     return folder
 
 
-def edited_copy(folder, target, file="config.json", **changes):
+def edited_copy(folder, target, /, file="config.json", **changes):
     shutil.copytree(folder, target, dirs_exist_ok=True)
     (target / file).write_text(json.dumps(json.loads((target / file).read_text()) | changes))
     return target

@@ -9,8 +9,10 @@ from typing import Any, cast
 
 from drafttree.backends import open_backend
 from drafttree.backends.ops import PAGE_TOKENS
+from drafttree.drafters.drafter import Drafter
 from drafttree.drafters.knowledge import Knowledge
-from drafttree.engine.engine import Engine, page_bytes, state_pages
+from drafttree.drafters.loading import load_drafter
+from drafttree.engine.engine import Engine, networks, page_bytes, state_pages
 from drafttree.engine.intake import Intake
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
@@ -37,7 +39,8 @@ class LLM:
 
     Args:
         model: A hub name, a folder, a GGUF file, or "owner/repository:file.gguf".
-        draft: The same for the draft model; "auto" for the model's usual partner, if it has one; None for none.
+        draft: The same for a draft model, or for a drafter from `drafttree train`; "auto" for the model's usual
+            partner, if it has one; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.
         backend: "native", "torch", or "auto": torch if it can use CUDA or the model needs transformers, else native.
         device: "auto", "cpu", or a torch device such as "cuda" or "mps".
@@ -76,9 +79,9 @@ class LLM:
         self._ops, self._name, self._tokenizer = ops, checkpoint.name, load_tokenizer(checkpoint)
         target = load_model(checkpoint, ops, None if weights == "auto" else weights)
         defaults = read_defaults(checkpoint, self._tokenizer.end_token, target)
-        self._draft_name, draft_model = self._load_draft(checkpoint, target, draft)
+        self._draft_name, drafter = self._load_draft(checkpoint, target, draft)
 
-        models = [target, draft_model] if draft_model else [target]
+        models = networks(target, drafter)
         page, spare = page_bytes(models), state_pages(models)
         kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
         if cache_bytes is None:
@@ -89,14 +92,14 @@ class LLM:
             limit = check_integer("max_context", max_context, 2, limit)
         limited_by = "max_context" if limit <= (pages - spare) * PAGE_TOKENS else "cache_bytes"
         limit = min(limit, (pages - spare) * PAGE_TOKENS)
-        self._knowledge = self._load_knowledge(target, draft_model, defaults.end_tokens, calibration, corpus)
+        self._knowledge = self._load_knowledge(target, drafter, defaults.end_tokens, calibration, corpus)
         self._intake = Intake(target, self._tokenizer, defaults, self._knowledge, limit, limited_by)
-        self._engine = Engine(target, draft_model, pages, (kept_pages or pages) if prefix_cache else 0)
+        self._engine = Engine(target, drafter, pages, (kept_pages or pages) if prefix_cache else 0)
 
     def _load_knowledge(
         self,
         target: Model,
-        draft_model: Model | None,
+        drafter: Drafter | None,
         end_tokens: frozenset[int],
         calibration: Location | None,
         corpus: Location | Sequence[Location],
@@ -107,24 +110,14 @@ class LLM:
             calibrated = read_calibration(_path("calibration", calibration), tokenizer.fingerprint(), size)
         files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
         texts = [text for file in files for text in read_corpus(_path("corpus", file))]
-        return Knowledge(size, draft_model, tokenizer, end_tokens, calibrated, texts)
+        return Knowledge(size, drafter, tokenizer, end_tokens, calibrated, texts)
 
-    def _load_draft(self, target: Checkpoint, model: Model, draft: Location | None) -> tuple[str | None, Model | None]:
+    def _load_draft(
+        self, target: Checkpoint, model: Model, draft: Location | None
+    ) -> tuple[Location | None, Drafter | None]:
         name = find_partner(target) if draft == "auto" else draft
-        if name is None:
-            return None, None
         try:
-            checkpoint = open_checkpoint(name, backend=self._ops.backend)
-            if difference := self._tokenizer.difference(load_tokenizer(checkpoint)):
-                raise DrafttreeError(
-                    f"The drafter {name} has another tokenizer than {target.name} ({difference}); "
-                    "use a drafter of the same family."
-                )
-            drafter = load_model(checkpoint, self._ops, "int8" if "int8" in self._ops.formats else None)
-            if drafter.verifies == "nothing" or bool(drafter.max_source) != bool(model.max_source):
-                why = "cannot take a guess back" if drafter.verifies == "nothing" else "or its target has no encoder"
-                raise DrafttreeError(f"The drafter {name} {why}; use a drafter of the same family as {target.name}.")
-            return checkpoint.name, drafter
+            return name, None if name is None else load_drafter(name, model, target.name, self._tokenizer)
         except DrafttreeError as error:
             if draft != "auto":
                 raise

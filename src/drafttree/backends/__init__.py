@@ -8,13 +8,17 @@ from drafttree.errors import DrafttreeError, require_extra
 from drafttree.params import check_choice, check_integer
 
 
-def open_backend(backend: str, device: str, threads: int | None) -> Ops:
+def choose_backend(backend: str, device: str) -> str:
     check_choice("backend", backend, ("auto", "native", "torch"))
+    if backend != "auto":
+        return backend
+    return "native" if device == "cpu" or (device == "auto" and not _has_cuda()) else "torch"
+
+
+def open_backend(backend: str, device: str, threads: int | None) -> Ops:
     if threads is not None:
         threads = check_integer("threads", threads, 1, 1024)
-    if backend == "auto":
-        backend = "native" if device == "cpu" or (device == "auto" and not _has_cuda()) else "torch"
-    if backend == "native":
+    if choose_backend(backend, device) == "native":
         if device not in ("auto", "cpu"):
             raise DrafttreeError(f"The native back end runs on the CPU, not on {device!r}; use backend='torch'.")
         from drafttree.backends.native import NativeOps

@@ -116,6 +116,9 @@ class NativeOps:
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix:
         return self._device.take(x, rows)
 
+    def concat(self, parts: Sequence[Matrix], axis: int) -> Matrix:
+        return parts[0] if len(parts) == 1 else _native.Matrix(np.concatenate([part.numpy() for part in parts], axis))
+
     def linear(
         self,
         x: Matrix,

@@ -117,6 +117,8 @@ class Ops(Protocol):
 
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix: ...
 
+    def concat(self, parts: Sequence[Matrix], axis: int) -> Matrix: ...
+
     def linear(
         self,
         x: Matrix,

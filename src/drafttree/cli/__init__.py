@@ -18,6 +18,7 @@ from drafttree.cli.chat import chat
 from drafttree.cli.generate import generate
 from drafttree.cli.output import note
 from drafttree.cli.serve import serve
+from drafttree.cli.train import train
 from drafttree.errors import DrafttreeError
 
 app = typer.Typer(
@@ -25,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, serve, bench, calibrate):
+for command in (generate, chat, serve, bench, calibrate, train):
     app.command()(command)
 
 

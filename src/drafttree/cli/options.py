@@ -90,7 +90,9 @@ def model_flags(
     model: Annotated[
         str, _model(help="A hub name, a folder, a GGUF file, or owner/repository:file.gguf.")
     ] = DEFAULT_MODEL,
-    draft: Annotated[str, _model(help="The draft model; 'auto' for the usual partner; 'none' for none.")] = "auto",
+    draft: Annotated[
+        str, _model(help="A draft model or a trained drafter; 'auto' for the usual partner; 'none' for none.")
+    ] = "auto",
     weights: Annotated[str, _model(help="'auto' keeps the model's values; or 'int8', 'int4'.")] = "auto",
     backend: Annotated[str, _model(help="'auto', 'native' or 'torch'.")] = "auto",
     device: Annotated[str, _model(help="'auto', 'cpu', 'cuda' or 'mps'.")] = "auto",
@@ -132,7 +134,11 @@ def sampling_flags(
 
 def speculation_flags(
     method: Annotated[
-        str, _speculation(help="auto, plain, chain, tree, staged, lookup, rasd, sd, spectr, rsd-c, rsd-s or dyspec.")
+        str,
+        _speculation(
+            help="auto, plain, chain, tree, staged, lookup, rasd, redrafter, specdec, "
+"sd, spectr, rsd-c, rsd-s or dyspec."
+        ),
     ] = "auto",
     budget: Annotated[int | None, _speculation(help="Draft nodes per pass.")] = None,
     depth: Annotated[int | None, _speculation(help="The longest guess.")] = None,

@@ -71,6 +71,26 @@ def _prefetch(draft: Draft, source: Source, node: int, top_chance: float) -> lis
     return nodes
 
 
+def grow_beam(draft: Draft, width: int) -> Growth:
+    """Beam search. The tree is what the last beams spell, so a prefix that they share is verified once."""
+    sampler, tree, beams = draft.sampler, draft.tree, [ROOT]
+    softness = SOFTNESS if sampler.params.temperature else 1.0
+    while live := [node for node in beams if draft.can_score(node)]:
+        yield live
+        ranked = sampler.ranks(((draft.rows[node], tree.paths[node]) for node in live), width, softness)
+        children = [
+            draft.add(node, token, share)
+            for node, ranking in zip(live, ranked, strict=True)
+            for token, share in zip(*ranking, strict=True)
+        ]
+        ended = [node for node in beams if node not in live]
+        beams = sorted([*ended, *children], key=draft.chances.__getitem__, reverse=True)[:width] or beams
+    kept = {node for beam in beams for node in tree.follow(tree.paths[beam])}
+    for node in range(1, len(tree)):
+        if node not in kept and tree.parents[node] in kept:
+            draft.add(tree.parents[node], tree.tokens[node], 0.0)
+
+
 def grow_lookup(draft: Draft, sources: Sequence[Source], odds: OwnOdds | None = None) -> Growth:
     Fusion(draft, sources, odds).sprout()
     yield from ()
@@ -116,7 +136,7 @@ def _worth_scoring(draft: Draft, odds: OwnOdds, width: int) -> list[int]:
         hope = hopes[node] = max(chance, hopes.get(tree.parents[node], 0.0) * CONFIRMED)
         guessed = max((draft.rates[child] for child in tree.children[node].values()), default=0.0)
         gain += chance / hope * odds.gain(hope, hurdle) * (1 - guessed)
-        profits.append(gain - draft.market.pass_price(rows))
+        profits.append(gain - (0.0 if draft.prepaid else draft.market.pass_price(rows)))
     count = profits.index(max(profits))
     if (
         nodes

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from drafttree.backends.ops import Row
+from drafttree.backends.ops import Matrix, Row
+from drafttree.models.base import State
 from drafttree.sampling.draws import Draws
 from drafttree.sampling.sampler import Sampler
 from drafttree.sampling.verify import Scored
@@ -33,6 +34,15 @@ class Source(Protocol):
         """Called after each pass of the target, once `tokens` have joined the text."""
 
 
+class Reader(Protocol):
+    """Wants the target's hidden states of one request."""
+
+    whole: bool  # Whether those of all tokens, or only the last that each pass leaves in the text.
+
+    def read(self, state: State, text: Sequence[int], hidden: Matrix, rows: Sequence[int]) -> None:
+        """These rows of `hidden` belong to the last tokens of `text` that `state` has committed."""
+
+
 class Market(Protocol):
     """What guesses cost in this step. The unit is tokens: those that the same time would otherwise yield."""
 
@@ -54,6 +64,7 @@ class Draft:
         self.market = market  # None if the size is fixed.
         self.backlog = 0  # Tokens that the drafter must read before it can score the root.
         self.passes = 0
+        self.prepaid = False  # The drafter has guessed at every depth already, so more nodes cost it nothing.
         self.single = False  # Only one branch is to be verified.
 
         self.tree = Tree(sampler.tokens[-1])
@@ -80,6 +91,11 @@ class Draft:
             self.chances[below] = self.chances[self.tree.parents[below]] * self.rates[below]
             stale += self.tree.children[below].values()
         return node
+
+    def scored(self, nodes: Sequence[int], rows: Sequence[Row]) -> None:
+        """Takes the logits from one pass of the drafter."""
+        self.rows.update(zip(nodes, rows, strict=True))
+        self.passes += 1
 
     def force(self, node: int) -> None:
         """Adds the tokens that the grammar forces after a node. They need no guess."""

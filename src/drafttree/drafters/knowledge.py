@@ -5,13 +5,13 @@ from functools import cached_property
 from importlib import resources
 
 from drafttree.drafters.draft import Source
+from drafttree.drafters.drafter import Drafter
 from drafttree.drafters.katz import Katz, NGrams
 from drafttree.drafters.odds import Odds
 from drafttree.drafters.recycling import Recycling, Successors
 from drafttree.drafters.retrieval import CorpusIndex, LiveRetrieval, Retrieval, TextIndex
 from drafttree.drafters.trim import Shortlist, TrimmedHead, default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
-from drafttree.models.base import Model
 from drafttree.text.tokenizer import Tokenizer
 
 SHARED_ENTRIES = 1_000_000  # Shared text is forgotten when a table outgrows this: some 150,000 tokens.
@@ -22,13 +22,13 @@ class Knowledge:
     def __init__(
         self,
         vocabulary: int,
-        draft_model: Model | None,
+        drafter: Drafter | None,
         tokenizer: Tokenizer,
         end_tokens: Collection[int],
         calibration: Calibration | None,
         corpus: Sequence[str],
     ) -> None:
-        self.draft_model = draft_model
+        self.drafter = drafter
         self.odds = Odds()
         self.odds_without_drafter = Odds()
         self._tokenizer = tokenizer
@@ -71,7 +71,9 @@ class Knowledge:
         return NGrams(self.katz, Katz(self._vocabulary) if with_own_text else None)
 
     def shortlist(self, trim: bool | int | None) -> Shortlist | None:
-        model = self.draft_model
+        if self.drafter and self.drafter.own_head and (trim is None or trim is True):
+            return Shortlist(self.drafter.own_head)
+        model = self.drafter.model if self.drafter else None
         if not trim or not model or model.head is None:
             return None
         size = (len(self._calibrated) or default_size(model.vocab_size)) if trim is True else trim
@@ -80,6 +82,6 @@ class Knowledge:
         head = self._heads.get(size)
         if head is None:
             kept = kept_tokens(size, model.vocab_size, [*self.special_tokens, *self._calibrated])
-            head = TrimmedHead(model.ops, model.head, model.norm, model.vocab_size, kept)
+            head = TrimmedHead(model, kept)
             self._heads = dict([*self._heads.items(), (size, head)][-HEADS_KEPT:])
         return Shortlist(head)

@@ -1,15 +1,14 @@
 """A small language model as the drafter."""
 
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import NamedTuple
 
 from drafttree.drafters.draft import Draft
-from drafttree.drafters.trim import Shortlist
-from drafttree.models.base import Feed, Model, State, chain, split_rows
+from drafttree.drafters.drafter import Job, View, apply_head
+from drafttree.drafters.trim import Shortlist, TrimmedHead
+from drafttree.models.base import Feed, Model, State, chain
 from drafttree.tree import ROOT
 
 CHUNK_TOKENS = 192
@@ -33,15 +32,10 @@ class Follower:
         return self.state.length + self.skipped
 
 
-class View(NamedTuple):
-    """What the drafter will have of a text, once it has caught up."""
-
-    length: int
-    backlog: int  # Tokens to read before the last.
-    restarts: bool = False
-
-
 class DraftModel:
+    kind, reads = "model", False
+    own_head: TrimmedHead | None = None
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self._skips: deque[tuple[int, int]] = deque(maxlen=SKIPS_KEPT)  # Where recent windows were cut, and how much.
@@ -72,8 +66,8 @@ class DraftModel:
             limit = min(SLACK * window, self.model.max_context * 7 // 8)
             window = min(window, max(2, limit // 2))
             if length - position > window or length - skipped > max(window, limit):
-                return View(window, window - 1, restarts=True)
-        return View(length - skipped, length - 1 - position)
+                return View(window, window - 1, self.model.max_context - window + 1, restarts=True)
+        return View(length - skipped, length - 1 - position, self.model.max_context - length + skipped + 1)
 
     def catch_up(self, follower: Follower, draft: Draft, window: int | None) -> float:
         """Returns the seconds that it spent on the prompt. A short backlog rides along with the root."""
@@ -108,24 +102,12 @@ class DraftModel:
         parents = [*chain(len(backlog)), *tree.pack(nodes, follower.places, len(state.parents) + len(backlog))]
         return Feed(state, self._known(backlog + [tree.tokens[node] for node in nodes]), parents, len(nodes))
 
-    def score(self, jobs: Sequence[tuple[Follower, Draft, Sequence[int]]]) -> int:
-        """Scores some nodes of each draft, in one pass. Returns the number of rows that it ran."""
-        model, ops = self.model, self.model.ops
+    def score(self, jobs: Sequence[Job]) -> int:
         feeds = [self._feed(*job) for job in jobs]
-        hidden = model.hidden(feeds)
-        starts = list(accumulate((feed.scored for feed in feeds), initial=0))
-        groups = defaultdict(list)
-        for index, (follower, _, _) in enumerate(jobs):
-            groups[follower.shortlist.head if follower.shortlist else None].append(index)
-        for head, indices in groups.items():
-            own = ops.take(hidden, [row for index in indices for row in range(starts[index], starts[index + 1])])
-            counts = [feeds[index].scored for index in indices]
-            shortlists = [shortlist for index in indices if (shortlist := jobs[index][0].shortlist)]
-            logits = head.logits(own, shortlists, counts) if head else model.logits(own)
-            for index, rows in zip(indices, split_rows(logits, counts), strict=True):
-                _, draft, nodes = jobs[index]
-                draft.rows.update(zip(nodes, rows, strict=True))
-                draft.passes += 1
+        shortlists, counts = [follower.shortlist for follower, _, _ in jobs], [feed.scored for feed in feeds]
+        logits = apply_head(self.model, self.model.hidden(feeds), shortlists, counts)
+        for (_, draft, nodes), rows in zip(jobs, logits, strict=True):
+            draft.scored(nodes, rows)
         return sum(len(feed.tokens) for feed in feeds)
 
     def keep(self, follower: Follower, path: Sequence[int]) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from drafttree.backends.ops import Ids, Matrix, Norm, Ops, Rule, Weight
+from drafttree.backends.ops import Ids, Matrix, Rule, Weight
+from drafttree.models.base import Network
 from drafttree.sampling.verify import Scored
 
 # A request goes back to the whole head when more of its tokens than this were missing: another language, perhaps.
@@ -24,11 +25,12 @@ def kept_tokens(size: int, vocabulary: int, preferred: Sequence[int]) -> Ids:
 
 
 class TrimmedHead:
-    def __init__(self, ops: Ops, head: Weight, norm: Norm, vocabulary: int, kept: Ids) -> None:
-        self.ops, self.whole, self.norm, self.vocabulary = ops, head, norm, vocabulary
+    def __init__(self, model: Network, kept: Ids, weight: Weight = None) -> None:
+        """`weight` has the rows of the kept tokens, in rising order. By default, they are cut from the whole head."""
+        self.ops, self.whole, self.norm, self.vocabulary = model.ops, model.head, model.norm, model.vocab_size
         self.kept = np.sort(kept)
         self.members = frozenset(kept.tolist())
-        self._weight = ops.subset(head, self.kept)
+        self._weight = self.ops.subset(self.whole, self.kept) if weight is None else weight
 
     def logits(self, hidden: Matrix, shortlists: Sequence["Shortlist"], counts: Sequence[int]) -> Matrix:
         """`hidden` holds `counts[i]` rows of the request with `shortlists[i]`."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from drafttree.models.base import Model
+from drafttree.models.base import Network
 
 PROBE_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 PROBE_SWEEPS = 3
@@ -23,7 +23,7 @@ class PassCost:
         self._speed = 1.0
 
     @classmethod
-    def measure(cls, model: Model) -> "PassCost":
+    def measure(cls, model: Network) -> "PassCost":
         model.probe(1, 0)  # Wakes the threads.
         seconds: dict[int, float] = {}
         for _ in range(PROBE_SWEEPS):

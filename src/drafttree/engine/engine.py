@@ -3,35 +3,40 @@
 import threading
 import time
 from collections.abc import Generator, Sequence
+from itertools import accumulate
 
-from drafttree.backends.ops import PAGE_TOKENS, Row
+from drafttree.backends.ops import PAGE_TOKENS, Matrix, Row
 from drafttree.drafters.draft import Draft
-from drafttree.drafters.model import DraftModel
+from drafttree.drafters.drafter import Drafter
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Scheduler, Work
 from drafttree.engine.speculator import Proposal, Speculator
 from drafttree.errors import CutShort, DrafttreeError, is_out_of_memory
-from drafttree.models.base import Feed, Model, chain
+from drafttree.models.base import Feed, Model, Network, chain, split_rows
 from drafttree.params import Chunk
 from drafttree.sampling.verify import Scored, match
 from drafttree.trace import record_step
 from drafttree.tree import ROOT
 
 
-def page_bytes(models: Sequence[Model]) -> int:
+def networks(target: Model, drafter: Drafter | None) -> list[Network]:
+    return [target, drafter.model] if drafter else [target]
+
+
+def page_bytes(models: Sequence[Network]) -> int:
     return PAGE_TOKENS * sum(model.token_bytes for model in models)
 
 
-def state_pages(models: Sequence[Model]) -> int:
+def state_pages(models: Sequence[Network]) -> int:
     """The room that each request takes beside its tokens."""
     return -(-sum(model.state_bytes for model in models) // page_bytes(models))
 
 
 class Engine:
-    def __init__(self, target: Model, draft_model: Model | None, pages: int, idle_pages: int) -> None:
+    def __init__(self, target: Model, drafter: Drafter | None, pages: int, idle_pages: int) -> None:
         self.target = target
-        self.models = [target, draft_model] if draft_model else [target]
-        self.speculator = Speculator(target, DraftModel(draft_model) if draft_model else None)
+        self.models = networks(target, drafter)
+        self.speculator = Speculator(target, drafter)
         for model in self.models:
             model.cache.limit(pages, idle_pages)
         self.scheduler = Scheduler(pages, state_pages(self.models), target.cache.cached, self._open, self._release)
@@ -44,13 +49,17 @@ class Engine:
         start = time.perf_counter()
         proposals = [drafted.get(work.request) or Proposal(Draft(work.request.sampler), [ROOT]) for work in plan]
         feeds = [self._feed(work, proposal) for work, proposal in zip(plan, proposals, strict=True)]
-        scores = self.target.forward(feeds) if feeds else []
-        for work, proposal, feed, rows in zip(plan, proposals, feeds, scores, strict=True):
+        hidden, scores = self._score(plan, feeds)
+        for work, proposal, feed, (end, rows) in zip(plan, proposals, feeds, scores, strict=True):
             known = work.end - work.start
             root = len(rows) - len(proposal.nodes) * work.samples
             work.request.score_prompt(work.start, rows[:root])
             accepted = self._verify(work.request, proposal, rows[root:]) if work.samples else []
-            self.target.commit(feed.state, [*range(known), *(known - 1 + place for place in accepted)])
+            path = [*range(known), *(known - 1 + place for place in accepted)]
+            self.target.commit(feed.state, path)
+            if reader := work.request.reader:
+                first, present = end - len(feed.tokens), len(feed.tokens) - self._states(work, feed)
+                reader.read(feed.state, work.request.tokens, hidden, [first + node for node in path if node >= present])
 
         seconds = time.perf_counter() - start
         for request in drafted:
@@ -72,6 +81,26 @@ class Engine:
         parents = [*chain(known - 1), *tree.pack(proposal.nodes, {}, known - 1)]
         scored = len(tokens) if request.scores_prompt else len(proposal.nodes) * work.samples
         return Feed(request.state, tokens, parents, scored)
+
+    def _states(self, work: Work, feed: Feed) -> int:
+        """How many of a feed's last rows need their hidden states. An encoder's tokens have none."""
+        request = work.request
+        if not request.reader:
+            return feed.scored
+        every = max(0, len(feed.tokens) - max(0, request.sampler.source - work.start))
+        return every if request.reader.whole else max(feed.scored, min(1, every))
+
+    def _score(self, plan: list[Work], feeds: list[Feed]) -> tuple[Matrix, list[tuple[int, list[Row]]]]:
+        """The pass's hidden states and, for each feed, where its own end among them, and its logits."""
+        if not feeds:
+            return None, []
+        counts, scored = list(map(self._states, plan, feeds)), [feed.scored for feed in feeds]
+        hidden = self.target.hidden([feed._replace(scored=count) for feed, count in zip(feeds, counts, strict=True)])
+        ends, wanted = list(accumulate(counts)), hidden
+        if counts != scored:
+            rows = [row for end, count in zip(ends, scored, strict=True) for row in range(end - count, end)]
+            wanted = self.target.ops.take(hidden, rows)
+        return hidden, list(zip(ends, split_rows(self.target.logits(wanted), scored), strict=True))
 
     def _verify(self, request: Request, proposal: Proposal, rows: list[Row]) -> list[int]:
         """Emits the accepted tokens and one of the target's own. Returns the accepted nodes' places in the proposal."""
@@ -95,7 +124,7 @@ class Engine:
         return [nodes.index(node) for node in path[1:]]
 
     def _open(self, request: Request) -> None:
-        request.state = self.target.open(request.reusable, request.prompt)
+        request.state = self.target.open(self.speculator.open(request), request.prompt)
         if not request.sampler.generated:
             request.stats.cached_tokens = request.state.length
 

@@ -13,6 +13,7 @@ from drafttree.drafters.odds import OwnOdds
 from drafttree.drafters.trim import Shortlist
 from drafttree.engine import shapes
 from drafttree.errors import DrafttreeError
+from drafttree.formats.drafter import MOST_DEPTH
 from drafttree.params import Speculation, check_choice, check_integer
 from drafttree.sampling import relaxed, verify
 
@@ -32,6 +33,7 @@ class Method:
     odds: OwnOdds | None = None  # If set, the controller sizes each tree, within the budget and the depth.
     shortlist: Shortlist | None = None
     window: int | None = None  # The tokens of a long text that the draft model reads; None for all.
+    scores: bool = False  # Whether the policy asks the drafter for logits.
     verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens...
     relaxed: Callable[[verify.Scored], list[int]] | None = None  # ...unless this lossy rule takes its place.
 
@@ -39,10 +41,19 @@ class Method:
 def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
     budget, depth, share = settings.budget or 63, settings.depth or 32, bool(settings.share)
     sources = [*knowledge.retrieval(settings.min_match or 1, share), knowledge.ngrams(with_own_text=False)]
-    if knowledge.draft_model and settings.draft_model is not False:
+    if knowledge.drafter and settings.draft_model is not False:
         odds = OwnOdds(knowledge.odds)
         policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=odds)
-        return Method(policy, budget, depth, sources, odds, knowledge.shortlist(settings.trim is None), WINDOW)
+        return Method(
+            policy,
+            budget,
+            depth,
+            sources,
+            odds,
+            knowledge.shortlist(settings.trim is None or settings.trim),
+            WINDOW,
+            True,
+        )
     sources, odds = [*sources, knowledge.recycling(share)], OwnOdds(knowledge.odds_without_drafter)
     return Method(partial(best_first.grow_lookup, sources=sources, odds=odds), budget, depth, sources, odds)
 
@@ -87,6 +98,18 @@ def _rasd(settings: Speculation, knowledge: Knowledge) -> Method:
     return Method(policy, budget, settings.depth or budget, sources)
 
 
+def _redrafter(settings: Speculation, knowledge: Knowledge) -> Method:
+    width, depth = shapes.beam(settings)
+    return Method(partial(best_first.grow_beam, width=width), settings.budget or width * depth, depth)
+
+
+def _specdec(settings: Speculation, knowledge: Knowledge) -> Method:
+    """Its block is a chain. A budget or a width lets runners-up widen that into a tree."""
+    if settings.budget or (settings.width or 1) > 1:
+        return _tree(settings, knowledge)
+    return _chain(dataclasses.replace(settings, depth=settings.depth or MOST_DEPTH), knowledge)
+
+
 def _drawn(
     settings: Speculation, grow: Callable[[sampled.Drawing], Growth], budget: int, depth: int, replacement: bool = False
 ) -> Method:
@@ -126,6 +149,7 @@ class Recipe(NamedTuple):
     settings: tuple[str, ...] = ()  # Beyond budget, depth and verifier.
     verifiers: tuple[str, ...] = ("match",)  # Those that are exact for its trees. The first is the default.
     needs_drafter: bool = True
+    kind: str | None = None  # Of the trained drafter that it needs, if not just any drafter will do.
 
 
 DRAWN = ("trim", "draft_temperature")
@@ -140,6 +164,8 @@ METHODS = {
     "staged": Recipe(_staged, ("trim", "width")),
     "lookup": Recipe(_lookup, RETRIEVED, needs_drafter=False),
     "rasd": Recipe(_rasd, ("trim", "width", "prune", "retrieved", *RETRIEVED)),
+    "redrafter": Recipe(_redrafter, ("trim", "width"), kind="redrafter"),
+    "specdec": Recipe(_specdec, ("trim", "width"), kind="specdec"),
     "sd": Recipe(_sd, DRAWN, (*REJECTION, "kseq")),
     "spectr": Recipe(_spectr, ("width", *DRAWN), ("kseq", *REJECTION)),
     "rsd-c": Recipe(_rsd_c, ("branching", *DRAWN), REJECTION),
@@ -177,12 +203,18 @@ def build_method(settings: Speculation, knowledge: Knowledge, greedy: bool) -> M
             f"The verifier {verifier!r} would bias the output of {name!r}: it is exact only for guesses that were "
             f"{why}, and these are not. Use: {', '.join(recipe.verifiers)}."
         )
-    if (recipe.needs_drafter or settings.draft_model) and not knowledge.draft_model:
+    if recipe.kind and recipe.kind != (knowledge.drafter and knowledge.drafter.kind):
+        raise DrafttreeError(
+            f"The method {name!r} needs a drafter from `drafttree train --kind {recipe.kind}`; give its folder with "
+            "`draft`, or use 'auto'."
+        )
+    if (recipe.needs_drafter or settings.draft_model) and not knowledge.drafter:
         raise DrafttreeError(f"The method {name!r} needs a draft model; give one with `draft`, or use 'auto'.")
     if settings.budget == 0 or settings.depth == 0:
         return Method()
     method = recipe.build(settings, knowledge)
-    shortlist = method.shortlist or knowledge.shortlist(settings.trim)
+    scores = method.scores or recipe.needs_drafter
+    shortlist = method.shortlist or (knowledge.shortlist(settings.trim) if scores else None)
     return dataclasses.replace(
-        method, shortlist=shortlist, verifier=None if greedy else VERIFIERS[verifier], relaxed=rule
+        method, shortlist=shortlist, scores=scores, verifier=None if greedy else VERIFIERS[verifier], relaxed=rule
     )

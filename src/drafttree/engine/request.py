@@ -4,10 +4,10 @@ import dataclasses
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from drafttree.backends.ops import Ops, Row
-from drafttree.drafters.model import Follower
+from drafttree.drafters.draft import Reader
 from drafttree.engine.methods import Method
 from drafttree.errors import DrafttreeError
 from drafttree.models.base import State
@@ -48,9 +48,11 @@ class Request:
         self.closed = False  # Finished, failed or cancelled.
         self.reuses = True  # Whether it may start from a cached prefix.
 
+        self.reader: Reader | None = None
+
         # Both are None while the request waits for its turn.
         self.state: State | None = None
-        self.follower: Follower | None = None
+        self.follower: Any = None  # The drafter's own state.
         self.draft_prefill_seconds = 0.0
 
         self._text, self._reply = text, reply

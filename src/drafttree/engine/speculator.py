@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from drafttree.drafters.draft import Draft, Growth
-from drafttree.drafters.model import DraftModel, View
+from drafttree.drafters.drafter import Drafter, View
 from drafttree.engine.controller import Controller, Prices
 from drafttree.engine.costs import PassCost
 from drafttree.engine.request import Request
@@ -22,7 +22,7 @@ class Proposal(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, target: Model, drafter: DraftModel | None) -> None:
+    def __init__(self, target: Model, drafter: Drafter | None) -> None:
         self.drafter = drafter
         self.controller: Controller | None = None
         self._target = target
@@ -72,17 +72,28 @@ class Speculator:
 
     def _view(self, request: Request) -> View:
         method = request.method
-        if not self.drafter or not method.policy:
-            return View(0, 0)
-        if not request.follower:
+        if not self.drafter or not method.scores:
+            return View()
+        return self.drafter.view(self._follower(request), len(request.tokens), method.window)
+
+    def _follower(self, request: Request) -> Any:
+        method = request.method
+        if self.drafter and not request.follower:
             request.follower = self.drafter.open(method.shortlist, request.reusable, request.prompt, method.window)
-        return self.drafter.view(request.follower, len(request.tokens), method.window)
+        return request.follower
+
+    def open(self, request: Request) -> Sequence[int]:
+        """What the target may take from its cache: not a token whose hidden state the drafter still needs."""
+        if not (self.drafter and self.drafter.reads and request.method.scores):
+            return request.reusable
+        follower = request.reader = self._follower(request)
+        return request.reusable[: follower.position]
 
     def _begin(self, request: Request, view: View, prices: Prices) -> Draft:
         method, remaining = request.method, request.max_length - len(request.tokens)
         if self._rests(request):
             return Draft(request.sampler)
-        reach = self.drafter.model.max_context - view.length + 1 if self.drafter else 0
+        reach = view.reach
         if reach and method.odds and view.backlog > LONG_BACKLOG and prices.pass_price(view.backlog) > remaining:
             reach = 0  # The request would be over in the time that the drafter takes to read it.
         depth = min(method.depth, remaining - 1)  # The target adds one token of its own.

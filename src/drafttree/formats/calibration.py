@@ -10,7 +10,6 @@ shapes and bytes, in the order below), and these arrays:
 """
 
 import hashlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from drafttree.errors import DrafttreeError, first_line
+from drafttree.formats.writing import write_whole
 
 FORMAT, VERSION = "drafttree-calibration", 1
 ARRAYS = ("vocabulary", "ngrams", "corpus", "order")
@@ -56,16 +56,9 @@ class Calibration:
 
 
 def write_calibration(path: Path, calibration: Calibration) -> None:
-    """Whatever happens, `path` holds either what it held before or the whole new file."""
     metadata = {"format": FORMAT, "version": str(VERSION), "sha256": calibration.checksum()}
     metadata.update(model=calibration.model, tokenizer=calibration.tokenizer)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(safetensors.numpy.save({name: getattr(calibration, name) for name in ARRAYS}, metadata))
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise DrafttreeError(f"Cannot write {path} ({first_line(error)}); free some space or name another.") from error
+    write_whole(path, safetensors.numpy.save({name: getattr(calibration, name) for name in ARRAYS}, metadata))
 
 
 def read_calibration(path: Path, tokenizer: str, vocab_size: int) -> Calibration:

@@ -8,6 +8,7 @@ from typing import Any
 
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.checkpoint import INDEX_FILE, read_json, weight_files
+from drafttree.formats.drafter import is_drafter
 from drafttree.formats.gguf import shard_names
 
 REQUIRED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -40,8 +41,13 @@ def locate(name: str, revision: str | None, check_config: Callable[[dict[str, An
 
 
 def _is_whole(folder: Path) -> bool:
-    """A tokenizer's config holds the chat template. Encoder-decoders have none, and are often published without it."""
+    """A tokenizer's config holds the chat template. Encoder-decoders have none, and are often published without it.
+
+    A trained drafter has no tokenizer at all.
+    """
     missing = {file for file in REQUIRED_FILES + weight_files(folder) if not (folder / file).exists()}
+    if missing == set(REQUIRED_FILES[1:]):
+        return is_drafter(read_json(folder / "config.json"))
     if missing == {"tokenizer_config.json"}:
         return bool(read_json(folder / "config.json").get("is_encoder_decoder"))
     return not missing

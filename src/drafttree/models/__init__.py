@@ -3,12 +3,12 @@
 import importlib.util
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from drafttree.backends.ops import Ops
 from drafttree.errors import DrafttreeError, is_out_of_memory
 from drafttree.formats.checkpoint import Checkpoint, read_checkpoint
+from drafttree.formats.drafter import is_drafter
 from drafttree.formats.gguf_checkpoint import read_gguf_checkpoint
 from drafttree.formats.hub import locate
 from drafttree.models.base import Model
@@ -23,6 +23,8 @@ def needs_adapter(config: Mapping[str, Any], backend: str) -> bool:
     "auto" takes the adapter for other families, but not for a feature that one of ours lacks: that model would be
     much slower than its relatives, so its user should choose.
     """
+    if is_drafter(config):
+        raise DrafttreeError("The model is a trained drafter; give it as `draft`, and its target as the model.")
     try:
         read_family(config)
         return False
@@ -43,7 +45,7 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None, 
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise DrafttreeError(f"The model is {model!r}; give a hub name such as owner/model, a folder or a GGUF file.")
     name = os.fspath(model)
-    path = locate(name, revision, partial(needs_adapter, backend=backend))
+    path = locate(name, revision, lambda config: is_drafter(config) or needs_adapter(config, backend))
     return read_checkpoint(name, path) if path.is_dir() else read_gguf_checkpoint(name, path)
 
 

@@ -56,15 +56,32 @@ class Memory(Protocol):
         """Frees every state too."""
 
 
-class Model(Protocol):
-    verifies: Verifies
+class NoPages:
+    """The memory of something whose states go with their requests, outside the limit."""
+
+    pages_in_use = idle_pages = 0
+
+    def limit(self, pages: float, idle_pages: int) -> None:
+        pass
+
+    def cached(self, text: Sequence[int]) -> int:
+        return 0
+
+    def forget(self) -> None:
+        pass
+
+    def clear(self) -> None:
+        pass
+
+
+class Network(Protocol):
+    """What it takes to give a model or a trained head its memory, to price its passes, and to trim its vocabulary."""
+
     norm: Norm  # Logits are head(norm(hidden state)), unless the head is None.
     head: Weight
     vocab_size: int
     max_context: int
-    max_source: int  # Of an encoder-decoder: the most tokens in a source, and in an answer. Otherwise 0.
-    pass_weights: int  # The weights that one pass reads...
-    pass_bytes: int  # ...and their size.
+    pass_bytes: int  # The size of the weights that one pass reads.
     token_bytes: int  # The cache that one token takes...
     state_bytes: int  # ...and that one sequence takes beside its tokens.
 
@@ -73,6 +90,17 @@ class Model(Protocol):
 
     @property
     def cache(self) -> Memory: ...
+
+    def logits(self, hidden: Matrix) -> Matrix: ...
+
+    def probe(self, rows: int, context: int) -> float:
+        """Estimates the seconds that a pass takes, by timing a small part of one."""
+
+
+class Model(Network, Protocol):
+    verifies: Verifies
+    max_source: int  # Of an encoder-decoder: the most tokens in a source, and in an answer. Otherwise 0.
+    pass_weights: int  # The number of weights that one pass reads.
 
     def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> State:
         """A state that has already read as much of `text` as is cached. An encoder needs the whole `prompt` too."""
@@ -83,12 +111,7 @@ class Model(Protocol):
     def hidden(self, feeds: Sequence[Feed]) -> Matrix:
         """The same pass, stopping before the norm and the head."""
 
-    def logits(self, hidden: Matrix) -> Matrix: ...
-
     def commit(self, state: Any, path: Sequence[int]) -> None:
         """Keeps the tentative nodes of one path, and forgets the others."""
 
     def free(self, state: Any) -> None: ...
-
-    def probe(self, rows: int, context: int) -> float:
-        """Estimates the seconds that a pass takes, by timing a small part of one."""

@@ -39,6 +39,7 @@ class Decoder:
         self.ops, self.parts = loader.ops, parts
         self.vocab_size, self.max_context = parts.vocab_size, parts.max_context
         self.head, self.norm = parts.head.weight, parts.norm if parts.projection is None else None
+        self.embedding = parts.embedding.tokens
         self.pass_bytes = parts.head.bytes + sum(layer.bytes for layer in parts.layers)
         self.pass_weights = parts.head.weights + sum(layer.weights for layer in parts.layers)
         self.blocks = [block for layer in parts.layers for block in layer.blocks]
@@ -61,6 +62,14 @@ class Decoder:
 
     def logits(self, hidden: Matrix) -> Matrix:
         return self.ops.linear(hidden, self.head, self.norm)
+
+    def features(self, hidden: Matrix) -> Matrix:
+        """What the head reads, and so what a trained drafter does."""
+        return hidden if self.norm is None else self.ops.normalize(hidden, self.norm)
+
+    def source_features(self, state: Any) -> Matrix:
+        """The encoder's output, if it has run for this state."""
+        return None
 
     def hidden(self, feeds: Sequence[Feed]) -> Matrix:
         states: list[Any] = [feed.state for feed in feeds]

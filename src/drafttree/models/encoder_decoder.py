@@ -30,6 +30,7 @@ class SourcedState:
     paged: PagedState  # The source's pages, padded to whole ones, and then the decoder's.
     length: int = 0
     parents: list[int] = field(default_factory=list)
+    encoded: Matrix = None  # Before the encoder's last norm. None if the source came from the cache.
 
     @property
     def unread(self) -> int:
@@ -37,7 +38,7 @@ class SourcedState:
         return max(0, len(self.source) - self.length)
 
 
-def _as_cached(source: Sequence[int]) -> list[int]:
+def as_cached(source: Sequence[int]) -> list[int]:
     """Every key depends on the whole source, so its first token stands for all of it: no mere prefix can match."""
     whole = int.from_bytes(np.array([1, *source], ">u4").tobytes(), "big")
     return [whole, *[0] * (pages_for(len(source)) * PAGE_TOKENS - 1)]
@@ -56,7 +57,7 @@ class EncoderDecoder(Decoder):
     def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> SourcedState:
         source = prompt[:-1]
         assert source, "an encoder-decoder needs a source"
-        padded = _as_cached(source)
+        padded = as_cached(source)
         known = [*padded, *text[len(source) :]]
         if len(text) < len(source) or self.cache.cached(known) < len(padded):
             return SourcedState(source, self.cache.open())
@@ -64,15 +65,19 @@ class EncoderDecoder(Decoder):
         return SourcedState(source, paged, paged.length - len(padded) + len(source))
 
     def _encode(self, state: SourcedState) -> None:
-        ops, encoder, count, padded = self.ops, self._encoder, len(state.source), _as_cached(state.source)
+        ops, encoder, count, padded = self.ops, self._encoder, len(state.source), as_cached(state.source)
         pages = self.cache.extend(state.paged, padded, chain(len(padded))).pages
         layout = ops.layout([Span(pages, 0, list(chain(count)), count)])
         run = Pass(ops, self.cache.store, layout, sources=ops.layout([Span(pages, count, [], count)]))
-        x = run_layers(encoder.layers, encoder.embedding(state.source, run), run)
+        x = state.encoded = run_layers(encoder.layers, encoder.embedding(state.source, run), run)
         for layer, projections in enumerate(encoder.projections):
             keys, values = ops.linears(x, projections, encoder.norm)
             ops.attend(None, keys, values, None, run.store, layout, layer, 1.0)
         self.cache.commit(state.paged, range(len(padded)))
+
+    def source_features(self, state: SourcedState) -> Matrix:
+        encoded, norm = state.encoded, self._encoder.norm
+        return encoded if encoded is None or norm is None else self.ops.normalize(encoded, norm)
 
     def hidden(self, feeds: Sequence[Feed]) -> Matrix:
         own, self._sources = [], []

@@ -52,7 +52,7 @@ class Sampler:
         self.vocabulary = vocabulary
         self.seed = secrets.randbits(32) if params.seed is None else params.seed
         self.tokens = list(prompt)
-        self.prompt_length = len(prompt)
+        self.prompt_length, self.source = len(prompt), source
         self.end_tokens = frozenset() if params.ignore_eos else frozenset(t for t in end_tokens if t < vocabulary)
         self.constraint: Constraint | None = None
         self._seen = set(prompt[source:])
@@ -89,12 +89,13 @@ class Sampler:
 
     def rank(self, row: Row, path: Path, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
         """The likeliest samples after `path`, under the noise that the target will use there."""
-        key = noise_key(self.seed, len(self.tokens) + len(path))
-        return self.ops.rank(row, self.rule(path), key, count, softness)
+        return self.ops.rank(row, self.rule(path), self._key(path), count, softness)
 
     def ranks(self, nodes: Iterable[tuple[Row, Path]], count: int, softness: float = 0.0) -> list[Ranking]:
-        asked = [(row, self.rule(path), noise_key(self.seed, len(self.tokens) + len(path))) for row, path in nodes]
-        return self.ops.ranks(asked, count, softness)
+        return self.ops.ranks([(row, self.rule(path), self._key(path)) for row, path in nodes], count, softness)
+
+    def _key(self, path: Path) -> int:
+        return noise_key(self.seed, len(self.tokens) + len(path))
 
     def probabilities(self, row: Row, path: Path, temperature: float | None = None) -> Probabilities:
         rule = self.rule(path)

@@ -31,11 +31,19 @@ ON_SUBJECTS = (
     "Write two sentences about {subject} in {language}, and translate them into English.",
     "Write a function in {code} that {program}, and explain it.",
 )
+OPENINGS = """
+    | Who | What | When did | Where | Why | How | Which | Can you | I | My | Write a | Write a story about | Explain |
+    Describe | Imagine you are | Give me | Compare | Tell me about | What is the history of | Write a program that |
+    Write an email | Write a news article about | Write about {subject} and | A question about {subject}: |
+    Summarize this news report: | Summarize this text about {subject}: | Read the passage and answer the question. In |
+    Translate this: | A shop sells {a} | There are {a} | If {a} | Solve this problem: | Who was | What happened |
+    Rewrite this:
+"""
 
 
 def own_prompts(seed: int) -> Iterator[str]:
     dice = random.Random(seed)
-    subjects, programs = ([" ".join(item.split()) for item in text.split(",")] for text in (SUBJECTS, PROGRAMS))
+    subjects, programs = _items(SUBJECTS), _items(PROGRAMS)
     while True:
         for form in ON_SUBJECTS:
             subject, other = dice.sample(subjects, 2)
@@ -48,3 +56,15 @@ def own_prompts(seed: int) -> Iterator[str]:
                 code=dice.choice(["Python", "Python", "JavaScript", "C++"]),
                 program=dice.choice(programs),
             )
+
+
+def own_openings(seed: int) -> Iterator[str]:
+    """The first words of a user's turn. Left to itself, a model asks much the same thing each time."""
+    dice, subjects, openings = random.Random(seed), _items(SUBJECTS), OPENINGS.strip().split("|")
+    while True:
+        for opening in dice.sample(openings, len(openings)):
+            yield opening.strip().format(subject=dice.choice(subjects), a=dice.randrange(2, 90))
+
+
+def _items(text: str) -> list[str]:
+    return [" ".join(item.split()) for item in text.split(",")]

@@ -19,6 +19,7 @@ from drafttree.backends.torch.recurrent import TorchMixer, TorchRecurrent
 from drafttree.backends.torch.transfer import upload
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.tensors import StoredTensor
+from drafttree.params import check_integer
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -59,8 +60,8 @@ class TorchOps:
             raise DrafttreeError(
                 f"torch cannot use the device {device!r} ({first_line(error)}); use 'auto', 'cpu', 'cuda' or 'mps'."
             ) from error
-        if threads:
-            torch.set_num_threads(threads)
+        if threads is not None:
+            torch.set_num_threads(check_integer("threads", threads, 1, 1024))
         self.name = f"torch ({self.device})"
         self.remote = self.device.type != "cpu"
         self._frequencies: dict[tuple[float, ...], Tensor] = {}
@@ -121,6 +122,9 @@ class TorchOps:
 
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x[upload([rows], self.device)[0]]
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(parts), axis)
 
     def linear(
         self,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drafttree.models.adapter.wrapped import Adapter, Wrapped
-from drafttree.models.base import Feed
+from drafttree.models.base import Feed, NoPages
 
 
 @dataclass(eq=False)
@@ -16,22 +16,6 @@ class OpaqueState:
     length: int = 0
     parents: list[int] = field(default_factory=list)
     cache: Any = None
-
-
-class NoPages:
-    pages_in_use = idle_pages = 0
-
-    def limit(self, pages: float, idle_pages: int) -> None:
-        """The model's own caches are outside the limit."""
-
-    def cached(self, text: Sequence[int]) -> int:
-        return 0
-
-    def forget(self) -> None:
-        """It keeps no prefix."""
-
-    def clear(self) -> None:
-        """Each state goes with its request."""
 
 
 class OpaqueAdapter(Adapter):

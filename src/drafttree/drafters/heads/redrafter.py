@@ -1,0 +1,109 @@
+"""ReDrafter: a small recurrent network on the hidden state that produced the last token."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from drafttree.backends.ops import Matrix, Ops, Weight
+from drafttree.drafters.drafter import Job, View, apply_head
+from drafttree.drafters.heads.base import Follower, Shape, TrainedHead
+from drafttree.drafters.trim import Shortlist
+from drafttree.formats.drafter import Blueprint
+from drafttree.params import MAX_DEPTH
+from drafttree.tree import ROOT
+
+
+@dataclass
+class Recurrence:
+    """The network, for training and drafting alike."""
+
+    ops: Ops
+    weights: Mapping[str, Weight]
+    layers: int
+
+    def begin(self, features: Matrix) -> Matrix:
+        """What stays the same for a whole draft."""
+        return self.ops.linear(features, self.weights["hidden"])
+
+    def advance(self, state: Matrix, embedded: Matrix) -> Matrix:
+        """The state after one more token. Before the first, it is None."""
+        ops, weights = self.ops, self.weights
+        token = ops.linear(embedded, weights["token"])
+        if state is None:
+            return ops.linear(token, weights["first"], activation="silu")
+        return ops.linear(ops.concat([token, state], 1), weights["next"], activation="silu")
+
+    def predict(self, hidden: Matrix, state: Matrix) -> Matrix:
+        ops, x = self.ops, self.ops.concat([hidden, state], 1)
+        for layer in range(self.layers):
+            x = ops.linear(x, self.weights[f"block.{layer}"], None, x, "silu")
+        return ops.linear(x, self.weights["output"])
+
+
+@dataclass(eq=False)
+class Beams(Follower):
+    hidden: Matrix = None
+    states: dict[int, Matrix] = field(default_factory=dict)  # Of the nodes that were scored in this step.
+
+
+class ReDrafter(TrainedHead):
+    kind = "redrafter"
+
+    @staticmethod
+    def shapes(blueprint: Blueprint) -> dict[str, Shape]:
+        width, embedding = blueprint.target.width, blueprint.target.embedding_width
+        return {
+            "hidden": Shape(width, width, fixed=True),
+            "token": Shape(embedding, embedding, fixed=True),
+            "first": Shape(width, embedding),
+            "next": Shape(width, embedding + width),
+            **{f"block.{layer}": Shape(2 * width, 2 * width) for layer in range(blueprint.layers)},
+            "output": Shape(width, 2 * width),
+        }
+
+    @cached_property
+    def _network(self) -> Recurrence:
+        return Recurrence(self.ops, self.weights, self.blueprint.layers)
+
+    def open(
+        self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None
+    ) -> Beams:
+        return Beams(self.target, shortlist, len(self._reusable(text, prompt)))
+
+    def view(self, follower: Beams, length: int, window: int | None) -> View:
+        return View(reach=MAX_DEPTH)
+
+    def _advance(self, jobs: Sequence[Job]) -> None:
+        """A pass may hold a node with its parent, so this goes by generations. Roots have the first to themselves."""
+        ops, network = self.ops, self._network
+        waiting = [(follower, draft.tree, node) for follower, draft, nodes in jobs for node in nodes]
+        while waiting:
+            if ready := [(follower, tree, node) for follower, tree, node in waiting if node == ROOT]:
+                before, hidden = None, network.begin(ops.concat([follower.features for follower, _, _ in ready], 0))
+                for row, (follower, _, _) in enumerate(ready):
+                    follower.hidden = ops.take(hidden, [row])
+            else:
+                ready = [(f, tree, node) for f, tree, node in waiting if tree.parents[node] in f.states]
+                before = ops.concat([follower.states[tree.parents[node]] for follower, tree, node in ready], 0)
+            tokens = [tree.tokens[node] for _, tree, node in ready]
+            states = network.advance(before, ops.embed(self.target.embedding, tokens))
+            for row, (follower, _, node) in enumerate(ready):
+                follower.states[node] = ops.take(states, [row])
+            waiting = [(follower, tree, node) for follower, tree, node in waiting if node not in follower.states]
+
+    def score(self, jobs: Sequence[Job]) -> int:
+        self._advance(jobs)
+        hidden = self.ops.concat([follower.hidden for follower, _, nodes in jobs for _ in nodes], 0)
+        states = self.ops.concat([follower.states[node] for follower, _, nodes in jobs for node in nodes], 0)
+        shortlists, counts = [follower.shortlist for follower, _, _ in jobs], [len(nodes) for _, _, nodes in jobs]
+        logits = apply_head(self, self._network.predict(hidden, states), shortlists, counts)
+        for (_, draft, nodes), rows in zip(jobs, logits, strict=True):
+            draft.scored(nodes, rows)
+        return sum(counts)
+
+    def keep(self, follower: Beams, path: Sequence[int]) -> None:
+        follower.states.clear()
+
+    def _rehearse(self, features: Matrix, rows: int, context: int) -> Matrix:
+        state = self._network.advance(features, self.ops.embed(self.target.embedding, [0] * rows))
+        return self._network.predict(features, state)

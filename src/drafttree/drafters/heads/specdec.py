@@ -1,0 +1,194 @@
+"""SpecDec's drafter: a shallow decoder that fills a block of masks in one pass. The target is its deep encoder."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from drafttree.backends.ops import PAGE_TOKENS, Matrix, Ops, Row, Span, Weight
+from drafttree.drafters.drafter import Job, View, apply_head
+from drafttree.drafters.heads.base import Follower, Shape, TrainedHead
+from drafttree.drafters.trim import Shortlist
+from drafttree.formats.checkpoint import Checkpoint
+from drafttree.formats.drafter import Blueprint
+from drafttree.models.base import State, chain
+from drafttree.models.decoder import Decoder
+from drafttree.models.encoder_decoder import as_cached
+from drafttree.models.paged import PagedCache, PagedState, pages_for
+
+HEAD_SIZE = 64
+SCORE_SCALE = HEAD_SIZE**-0.5
+FREQUENCIES = [1000 ** (-pair / (HEAD_SIZE // 2)) for pair in range(HEAD_SIZE // 2)]
+
+# Given a layer and queries, attends to the source. Given keys and values too, attends to the text and the whole block.
+Attend = Callable[..., Matrix]
+
+
+def count_heads(blueprint: Blueprint) -> int:
+    return max(1, blueprint.target.width // (2 * HEAD_SIZE))
+
+
+class MaskFiller:
+    """The network, for training and drafting alike."""
+
+    def __init__(self, ops: Ops, weights: Mapping[str, Weight], blueprint: Blueprint) -> None:
+        self._ops, self._weights, self._blueprint = ops, weights, blueprint
+        self._norm = ops.norm(np.ones(blueprint.target.width, np.float32), 1e-6)
+
+    def _layer(self, layer: int, *names: str) -> list[Weight]:
+        return [self._weights[f"layer.{layer}.{name}"] for name in names]
+
+    def memory(self, features: Matrix, side: str) -> list[list[Matrix]]:
+        """Each layer's keys and values for the target's states. The side is "hidden" for the text, or "source"."""
+        x, layers = self._ops.linear(features, self._weights[side]), range(self._blueprint.layers)
+        return [self._ops.linears(x, self._layer(layer, f"{side}.key", f"{side}.value")) for layer in layers]
+
+    def masks(self, features: Matrix, embedded: Matrix, blocks: int) -> Matrix:
+        """Block after block. Each mask is its own view of the last token, and of the state that produced that."""
+        ops, weights, depth = self._ops, self._weights, self._blueprint.depth
+        last = ops.concat([ops.linear(features, weights["hidden"]), ops.linear(embedded, weights["token"])], 1)
+        x = ops.concat(ops.linears(last, [weights[f"mask.{mask}"] for mask in range(depth)]), 0)
+        return ops.take(x, [mask * blocks + block for block in range(blocks) for mask in range(depth)])
+
+    def fill(self, x: Matrix, attend: Attend) -> Matrix:
+        ops, norm = self._ops, self._norm
+        for layer in range(self._blueprint.layers):
+            *projections, output = self._layer(layer, "query", "key", "value", "output")
+            x = ops.linear(attend(layer, *ops.linears(x, projections, norm)), output, None, x)
+            if self._blueprint.target.has_encoder:
+                query, output = self._layer(layer, "source.query", "source.output")
+                x = ops.linear(attend(layer, ops.linear(x, query, norm)), output, None, x)
+            gate, up, down = self._layer(layer, "gate", "up", "down")
+            x = ops.linear(ops.gated(x, gate, up, norm), down, None, x)
+        return ops.linear(x, self._weights["output"])
+
+
+@dataclass(eq=False, kw_only=True)
+class Context(Follower):
+    """The keys and values that were made of the target's states: those of a source, if any, and those after it."""
+
+    drafter: "SpecDrafter"
+    source: Sequence[int]
+    source_state: PagedState
+    state: PagedState
+    block: list[Row] = field(default_factory=list)  # This step's logits, by depth.
+    whole = True
+
+    def read(self, state: State, text: Sequence[int], hidden: Matrix, rows: Sequence[int]) -> None:
+        super().read(state, text, hidden, rows)
+        target, known = self.target, len(self.source) + self.state.length
+        if rows and self.source and not self.source_state.length:
+            features = target.source_features(state)
+            self.drafter.remember(self.source_state, as_cached(self.source), features, len(self.source), "source")
+        if (count := state.length - known) > 0:
+            features = target.features(target.ops.take(hidden, rows[-count:]))
+            tokens = text[known : state.length] if self.state.length else _after(self.source, text[: state.length])
+            self.drafter.remember(self.state, tokens, features, count, "hidden")
+
+
+def _after(source: Sequence[int], text: Sequence[int]) -> Sequence[int]:
+    """What follows the source, as the cache knows it: a decoder's start token stands for the whole source."""
+    return [-as_cached(source)[0], *text[len(source) + 1 :]] if 0 < len(source) < len(text) else text[len(source) :]
+
+
+class SpecDrafter(TrainedHead):
+    kind, whole = "specdec", True
+    cache: PagedCache
+
+    @staticmethod
+    def shapes(blueprint: Blueprint) -> dict[str, Shape]:
+        target = blueprint.target
+        width, embedding, inner = target.width, target.embedding_width, count_heads(blueprint) * HEAD_SIZE
+        sides = ["hidden", "source"][: 1 + target.has_encoder]
+        reading = ["query", "key", "value", *(f"{side}.{part}" for side in sides for part in ("key", "value"))]
+        layer = dict.fromkeys(reading, Shape(inner, width)) | {"output": Shape(width, inner)}
+        layer |= {"gate": Shape(2 * width, width), "up": Shape(2 * width, width), "down": Shape(width, 2 * width)}
+        if target.has_encoder:
+            layer |= {"source.query": Shape(inner, width), "source.output": Shape(width, inner)}
+        return {
+            **dict.fromkeys(sides, Shape(width, width, fixed=True)),
+            "token": Shape(embedding, embedding, fixed=True),
+            **{f"mask.{mask}": Shape(width, width + embedding) for mask in range(blueprint.depth)},
+            **{f"layer.{index}.{name}": shape for index in range(blueprint.layers) for name, shape in layer.items()},
+            "output": Shape(width, width),
+        }
+
+    def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint, target: Decoder) -> None:
+        super().__init__(checkpoint, blueprint, target)
+        self._network = MaskFiller(self.ops, self.weights, blueprint)
+        self.cache = PagedCache(self.ops, self.ops.cache(blueprint.layers, count_heads(blueprint), HEAD_SIZE, True))
+        self.token_bytes = self.cache.store.page_bytes // PAGE_TOKENS
+        self.state_bytes = (1 + blueprint.target.has_encoder) * self.cache.store.page_bytes
+
+    def open(
+        self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None
+    ) -> Context:
+        source = prompt[:-1] if self.target.max_source else []
+        padded = as_cached(source) if source else []
+        text = self._reusable(text, prompt) if self.cache.cached(padded) == len(padded) else []
+        source_state, state = self.cache.open(padded if text else ()), self.cache.open(_after(source, text))
+        position = min(len(text), len(source) + state.length)
+        return Context(
+            self.target, shortlist, position, drafter=self, source=source, source_state=source_state, state=state
+        )
+
+    def free(self, follower: Context) -> None:
+        self.cache.free(follower.state)
+        self.cache.free(follower.source_state)
+
+    def view(self, follower: Context, length: int, window: int | None) -> View:
+        return View(length, reach=self.blueprint.depth)
+
+    def remember(self, state: PagedState, tokens: Sequence[int], features: Matrix, count: int, side: str) -> None:
+        ops, pages = self.ops, self.cache.extend(state, tokens, chain(len(tokens))).pages
+        layout = ops.layout([Span(pages, state.length, list(chain(count)), count)])
+        rotation = ops.rotation(layout, FREQUENCIES) if side == "hidden" else None
+        for layer, (keys, values) in enumerate(self._network.memory(features, side)):
+            ops.attend(None, keys, values, rotation, self.cache.store, layout, layer, 1.0)
+        self.cache.commit(state, range(len(tokens)))
+
+    def _fill(self, features: Matrix, roots: Sequence[int], spans: Sequence[Span], sources: Sequence[Span]) -> Matrix:
+        """The masks are written as a chain, and then read everything, which lets them see each other."""
+        ops, store = self.ops, self.cache.store
+        written = ops.layout(spans)
+        rotation, source = ops.rotation(written, FREQUENCIES), ops.layout(sources) if self.target.max_source else None
+        whole = ops.layout([Span(span.pages, span.committed + span.fresh, [], span.fresh) for span in spans])
+
+        def attend(layer: int, queries: Matrix, keys: Matrix = None, values: Matrix = None) -> Matrix:
+            if keys is None:
+                return ops.attend(queries, None, None, None, store, source, layer, SCORE_SCALE)
+            ops.attend(None, keys, values, rotation, store, written, layer, 1.0)
+            return ops.attend(queries, None, None, rotation, store, whole, layer, SCORE_SCALE)
+
+        masks = self._network.masks(features, ops.embed(self.target.embedding, roots), len(roots))
+        return self._network.fill(masks, attend)
+
+    def score(self, jobs: Sequence[Job]) -> int:
+        """A mask's logits serve every node of its depth, so only a step's first call runs the network."""
+        fresh, depth = [(follower, draft) for follower, draft, _ in jobs if not follower.block], self.blueprint.depth
+        if fresh:
+            followers = [follower for follower, _ in fresh]
+            outputs = self._fill(
+                self.ops.concat([follower.features for follower in followers], 0),
+                [draft.tree.tokens[0] for _, draft in fresh],
+                [self.cache.extend(follower.state, [0] * depth, chain(depth)) for follower in followers],
+                [Span(follower.source_state.pages, len(follower.source), [], depth) for follower in followers],
+            )
+            blocks = apply_head(self, outputs, [follower.shortlist for follower in followers], [depth] * len(fresh))
+            for (follower, draft), block in zip(fresh, blocks, strict=True):
+                self.cache.commit(follower.state, [])
+                follower.block, draft.passes, draft.prepaid = block, 1, True
+        for follower, draft, nodes in jobs:
+            draft.rows.update((node, follower.block[draft.tree.depth(node)]) for node in nodes)
+        return len(fresh)
+
+    def keep(self, follower: Context, path: Sequence[int]) -> None:
+        follower.block = []
+
+    def _rehearse(self, features: Matrix, rows: int, context: int) -> Matrix:
+        state, depth = self.cache.open(), self.blueprint.depth
+        page = self.cache.extend(state, [0], [-1]).pages  # One page stands in for every context.
+        span = Span(page * pages_for(context + depth), context, list(chain(depth)), depth)
+        outputs = self._fill(features, [0] * rows, [span] * rows, [Span(page, 1, [], depth)] * rows)
+        self.cache.free(state)
+        return outputs

@@ -1,0 +1,46 @@
+"""Opens the drafter that a user names, and checks that it suits the target."""
+
+import os
+
+from drafttree.drafters.drafter import Drafter
+from drafttree.drafters.heads import HEADS
+from drafttree.drafters.heads.base import describe, readable
+from drafttree.drafters.model import DraftModel
+from drafttree.errors import DrafttreeError
+from drafttree.formats.checkpoint import Checkpoint
+from drafttree.formats.drafter import is_drafter, read_blueprint
+from drafttree.models import load_model, open_checkpoint
+from drafttree.models.base import Model
+from drafttree.params import check_choice
+from drafttree.text.tokenizer import Tokenizer, load_tokenizer
+
+
+def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:
+    checkpoint = open_checkpoint(name, backend=target.ops.backend)
+    load = _load_head if is_drafter(checkpoint.config) else _load_model
+    return load(checkpoint, target, target_name, tokenizer)
+
+
+def _load_head(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:
+    blueprint, decoder = read_blueprint(checkpoint), readable(target, target_name)
+    check_choice(f"The kind of the drafter {checkpoint.name}", blueprint.kind, list(HEADS))
+    if difference := blueprint.target.difference(describe(decoder, target_name, tokenizer)):
+        raise DrafttreeError(
+            f"The drafter {checkpoint.name} was trained for {blueprint.target.name!s:.200}, and {target_name} has "
+            f"{difference}; use that model, or make a drafter for this one with `drafttree train`."
+        )
+    return HEADS[blueprint.kind](checkpoint, blueprint, decoder)
+
+
+def _load_model(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:
+    name, ops = checkpoint.name, target.ops
+    if difference := tokenizer.difference(load_tokenizer(checkpoint)):
+        raise DrafttreeError(
+            f"The drafter {name} has another tokenizer than {target_name} ({difference}); "
+            "use a drafter of the same family."
+        )
+    model = load_model(checkpoint, ops, "int8" if "int8" in ops.formats else None)
+    if model.verifies == "nothing" or bool(model.max_source) != bool(target.max_source):
+        why = "cannot take a guess back" if model.verifies == "nothing" else "or its target has no encoder"
+        raise DrafttreeError(f"The drafter {name} {why}; use a drafter of the same family as {target_name}.")
+    return DraftModel(model)

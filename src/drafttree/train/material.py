@@ -1,0 +1,107 @@
+"""The stored features as tensors, with the target's rows for the tokens in them, and the loss against the target."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from drafttree.drafters.trim import default_size, kept_tokens
+from drafttree.models.decoder import Decoder
+from drafttree.train.features import Features
+
+Rows = NDArray[np.int64]
+
+COMMON = 2048  # The loss compares with the target on this many common tokens, and on the batch's own.
+SAMPLE = 16384  # Rows that the whitening is fitted to.
+FLOOR = 0.05  # Whitening treats no direction as having less than this share of the typical variance.
+SHARPNESS = 1.0
+REGRESSION = 1.0
+
+
+class Whitening(NamedTuple):
+    """A few directions hold most of the variance of hidden states, and gradient descent is slow to see past them."""
+
+    mean: Tensor
+    matrix: Tensor
+    inverse: Tensor
+
+    @classmethod
+    def fit(cls, values: Tensor, floor: float) -> "Whitening":
+        mean = values.mean(0)
+        centered = values - mean
+        variances, axes = torch.linalg.eigh((centered.T @ centered / len(values)).cpu().double())
+        typical = max(variances.median(), variances.mean() / 10)  # With few values, most variances are zero.
+        spread = (variances.clamp(min=0) + floor * typical + 1e-9).sqrt()
+        return cls(mean, *(((axes * scale) @ axes.T).to(values) for scale in (1 / spread, spread)))
+
+    def layer(self) -> tuple[Tensor, Tensor]:
+        return self.matrix, -self.matrix @ self.mean
+
+
+class Material:
+    def __init__(self, features: Features, target: Decoder, special: Sequence[int], device: torch.device) -> None:
+        self._states, self.device, ops = features.states, device, target.ops
+        self.texts = [text for text in features.texts if not text.held_out]
+        self.held_out = [text for text in features.texts if text.held_out and text.end - text.answer > 1]
+        rows = np.concatenate([np.arange(text.start, text.end) for text in self.texts])
+        counts = np.bincount(features.tokens[rows], minlength=target.vocab_size)
+        seen = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+        self.kept = kept_tokens(default_size(target.vocab_size), target.vocab_size, [*special, *seen])
+
+        # Our own numbering: the kept tokens, most common first, and then the others that occur.
+        ids = np.concatenate([self.kept, np.setdiff1d(features.tokens, self.kept)]).astype(np.int32)
+        numbers = np.zeros(target.vocab_size, np.int64)
+        numbers[ids] = np.arange(len(ids))
+        self._tokens = numbers[features.tokens]
+        zeros = ops.from_numpy(np.zeros((1, self._states.shape[1]), np.float32))
+        self.bias = self._tensor(ops.to_numpy(ops.linear(zeros, target.head))[0, ids])
+        self.head, self._embedding = (
+            self._tensor(ops.to_numpy(ops.embed(weight, ids.tolist()))) for weight in (target.head, target.embedding)
+        )
+
+        sample = rows[:: -(-len(rows) // SAMPLE)]
+        self.whitenings = {
+            "hidden": Whitening.fit(self.states(sample), FLOOR),
+            "token": Whitening.fit(self.embedded(sample), 1.0),
+        }
+        if len(sources := np.concatenate([np.arange(text.source, text.start) for text in self.texts])):
+            self.whitenings["source"] = Whitening.fit(self.states(sources[:: -(-len(sources) // SAMPLE)]), FLOOR)
+        # Students predict whitened states. This is the target's head for those.
+        hidden = self.whitenings["hidden"]
+        self._white_head, self._white_bias = self.head @ hidden.inverse, self.head @ hidden.mean + self.bias
+
+    def _tensor(self, values: NDArray[np.floating]) -> Tensor:
+        return torch.tensor(values, device=self.device).float()
+
+    def states(self, rows: Rows) -> Tensor:
+        return self._tensor(self._states[rows])
+
+    def tokens(self, rows: Rows) -> Tensor:
+        return torch.tensor(self._tokens[rows], device=self.device)
+
+    def embedded(self, rows: Rows) -> Tensor:
+        return self._embedding[self.tokens(rows)]
+
+    def logits(self, predicted: Tensor, size: int | None = None) -> Tensor:
+        """Of the kept tokens, or of the `size` most common."""
+        size = min(size or len(self.kept), len(self.kept))
+        return functional.linear(predicted, self._white_head[:size], self._white_bias[:size])
+
+    def is_right(self, predicted: Tensor, rows: Rows, size: int | None = None) -> Tensor:
+        """Whether each prediction's best guess is the token that came."""
+        return self.logits(predicted, size).argmax(1) == self.tokens(rows)
+
+    def loss(self, predicted: Tensor, rows: Rows) -> Tensor:
+        """For each row: the cross-entropy against the target's whole distribution, plus the error in its state."""
+        common = torch.arange(min(COMMON, len(self.kept)), device=self.device)
+        compared = torch.unique(torch.cat([common, self.tokens(rows)]))
+        head, bias = self._white_head[compared], self._white_bias[compared]
+        with torch.no_grad():
+            actual = functional.linear(self.states(rows), *self.whitenings["hidden"].layer())
+            labels = (functional.linear(actual, head, bias) * SHARPNESS).softmax(1)
+        entropy = functional.cross_entropy(functional.linear(predicted, head, bias), labels, reduction="none")
+        return entropy + REGRESSION * (predicted - actual).square().mean(1)

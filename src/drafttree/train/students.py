@@ -1,0 +1,217 @@
+"""Each kind of head in training: which rows a batch holds, and how the network's attention sees them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from drafttree.backends.torch.attention import rotate
+from drafttree.backends.torch.ops import TorchOps
+from drafttree.drafters.heads import HEADS
+from drafttree.drafters.heads.redrafter import Recurrence
+from drafttree.drafters.heads.specdec import FREQUENCIES, HEAD_SIZE, SCORE_SCALE, MaskFiller
+from drafttree.formats.drafter import Blueprint
+from drafttree.train.features import Text
+from drafttree.train.material import COMMON, Material, Rows
+
+GLANCING = 0.5, 0.3  # Of the masks that are wrong, this share is revealed: at the start of training, and at its end.
+BLOCKS_PER_TEXT = 24
+DECAY = 0.5  # A guess matters only if those before it were right, so each depth counts this much less.
+DROPOUT = 0.0
+
+
+class Batch(NamedTuple):
+    """Each guess predicts the state in one row, from what was known `depth + 1` rows before it."""
+
+    predicted: Tensor
+    rows: Rows
+    depths: Rows
+    weights: Tensor  # In the loss.
+
+
+class Student:
+    depth: int  # Unless the user says otherwise.
+    layers: int
+    learning_rate = 2e-3
+
+    def __init__(self, blueprint: Blueprint, material: Material, ops: TorchOps, seed: int) -> None:
+        self.blueprint, self.material, self.ops = blueprint, material, ops
+        self.weights: dict[str, Any] = {name: own.layer() for name, own in material.whitenings.items()}
+        self.parameters: dict[str, Tensor] = {}
+        self._dice = torch.Generator().manual_seed(seed)
+        for name, shape in HEADS[blueprint.kind].shapes(blueprint).items():
+            if not shape.fixed:
+                self.weights[name] = self._new_layer(name, shape.outputs, shape.inputs)
+
+    def _new_layer(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        """What adds to the residual stream, or leaves the network, starts small."""
+        scale = (0.1 if name.endswith(("output", "down")) else 0.5) * inputs**-0.5
+        drawn = scale * torch.randn(outputs, inputs, generator=self._dice)
+        matrix, bias = (values.to(self.ops.device).requires_grad_() for values in (drawn, torch.zeros(outputs)))
+        self.parameters |= {f"{name}.weight": matrix, f"{name}.bias": bias}
+        return matrix, bias
+
+    def draw(self, dice: np.random.Generator, size: int, progress: float) -> Batch:
+        """About `size` guesses at the training texts."""
+        raise NotImplementedError
+
+    def guess(self, text: Text, roots: Rows) -> Tensor:
+        """[root, depth, width], as in drafting along the text itself. Guesses past its end mean nothing."""
+        raise NotImplementedError
+
+    def _weights(self, depths: Rows) -> Tensor:
+        return torch.tensor(DECAY**depths, dtype=torch.float32, device=self.ops.device)
+
+    def export(self) -> dict[str, Any]:
+        """The tensors of a drafter's folder."""
+        material, hidden = self.material, self.material.whitenings["hidden"]
+        order = np.argsort(material.kept)
+        layers = {name: self.weights[name] for name in HEADS[self.blueprint.kind].shapes(self.blueprint)}
+        matrix, bias = layers["output"]
+        layers["output"] = hidden.inverse @ matrix, hidden.inverse @ bias + hidden.mean
+        layers["head"] = material.head[order], material.bias[order]
+        parts = {
+            f"{name}.{part}": values.detach().clamp(-6e4, 6e4).half().cpu().numpy()
+            for name, layer in layers.items()
+            for part, values in zip(("weight", "bias"), layer, strict=True)
+        }
+        return {"vocabulary": material.kept[order], **parts}
+
+
+class RecurrentStudent(Student):
+    depth, layers = 3, 2
+
+    def __init__(self, blueprint: Blueprint, material: Material, ops: TorchOps, seed: int) -> None:
+        super().__init__(blueprint, material, ops, seed)
+        self._network = Recurrence(ops, self.weights, blueprint.layers)
+        self._roots = np.concatenate([np.arange(text.start, text.end - 1) for text in material.texts])
+        self._ends = np.concatenate([np.full(text.end - 1 - text.start, text.end) for text in material.texts])
+
+    def _unroll(self, roots: Rows, counts: Sequence[int], last: int, dropout: float = 0.0) -> Tensor:
+        """Teacher forcing. The first `counts[depth]` roots go on to each depth."""
+        network, material, states = self._network, self.material, list[Tensor]()
+        hidden = functional.dropout(network.begin(material.states(roots)), dropout)
+        for depth, count in enumerate(counts):
+            embedded = material.embedded((roots[:count] + depth).clip(max=last))
+            states.append(network.advance(states[-1][:count] if depth else None, embedded))
+        predicted: Tensor = network.predict(torch.cat([hidden[:count] for count in counts]), torch.cat(states))
+        return predicted
+
+    def draw(self, dice: np.random.Generator, size: int, progress: float) -> Batch:
+        """Instead of counting less, each depth has fewer rows."""
+        shares = DECAY ** np.arange(self.blueprint.depth)
+        counts = np.ceil(size * shares / shares.sum()).astype(int).tolist()
+        picked = dice.integers(len(self._roots), size=counts[0])
+        roots = self._roots[picked]
+        depths = np.repeat(np.arange(len(counts)), counts)
+        owners = np.concatenate([picked[:count] for count in counts])
+        rows = self._roots[owners] + depths + 1
+        inside = rows < self._ends[owners]
+        predicted = self._unroll(roots, counts, self._ends[-1] - 1, DROPOUT)[torch.tensor(inside)]
+        return Batch(predicted, rows[inside], depths[inside], self._weights(0 * depths[inside]))
+
+    def guess(self, text: Text, roots: Rows) -> Tensor:
+        depth = self.blueprint.depth
+        return self._unroll(roots, [len(roots)] * depth, text.end - 1).view(depth, len(roots), -1).transpose(0, 1)
+
+
+class Scene:
+    """Attention for many blocks in each of several texts. A block sees its text up to its root, and itself."""
+
+    def __init__(self, network: MaskFiller, material: Material, texts: Sequence[Text], roots: Rows, depth: int) -> None:
+        """`roots` is [text, block]."""
+        self._device, self._texts = material.device, len(texts)
+        starts = np.array([text.start for text in texts])
+        places = self._tensor(roots - starts[:, None]).repeat_interleave(depth, 1)  # [text, mask]
+        blocks = self._tensor(np.arange(roots.shape[1])).repeat_interleave(depth)
+        self._positions = places + 1 + self._tensor(np.arange(depth)).repeat(roots.shape[1])
+
+        memory, _ = self._memory(network, material, starts, roots.max(1) + 1, "hidden")
+        positions = self._tensor(np.arange(memory[0][0].shape[1]))
+        self._memory_of_text = [(self._rotate(keys, positions), values) for keys, values in memory]
+        together = (blocks[:, None] == blocks).expand(len(texts), -1, -1)
+        self._visible = torch.cat([positions <= places[..., None], together], 2)
+        if texts[0].source < texts[0].start:
+            sources = np.array([text.source for text in texts])
+            self._memory_of_source, self._in_source = self._memory(network, material, sources, starts, "source")
+
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def _memory(
+        self, network: MaskFiller, material: Material, starts: Rows, ends: Rows, side: str
+    ) -> tuple[list[list[Tensor]], Tensor]:
+        """Each layer's keys and values as [text, position, width], and which of them are no padding."""
+        lengths, steps = ends - starts, np.arange((ends - starts).max())
+        inside = steps < lengths[:, None]
+        places = self._tensor(np.where(inside, (lengths.cumsum() - lengths)[:, None] + steps, 0))
+        layers = network.memory(material.states((starts[:, None] + steps)[inside]), side)
+        return [[functional.embedding(places, part) for part in layer] for layer in layers], self._tensor(inside)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        angles = positions.expand(x.shape[:2]).reshape(-1, 1) * torch.tensor(FREQUENCIES, device=self._device)
+        return rotate(x.reshape(len(angles), -1, HEAD_SIZE), angles).reshape(x.shape)
+
+    def __call__(self, layer: int, *parts: Tensor) -> Tensor:
+        queries, *own = (part.view(self._texts, -1, part.shape[1]) for part in parts)
+        if own:
+            queries, own[0] = (self._rotate(part, self._positions) for part in (queries, own[0]))
+            keys, values = (torch.cat(pair, 1) for pair in zip(self._memory_of_text[layer], own, strict=True))
+            visible = self._visible
+        else:
+            (keys, values), visible = self._memory_of_source[layer], self._in_source[:, None]
+        queries, keys, values = (part.view(*part.shape[:2], -1, HEAD_SIZE).transpose(1, 2) for part in (queries, keys, values))
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, visible[:, None], scale=SCORE_SCALE)
+        return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+class MaskStudent(Student):
+    depth, layers = 4, 1
+
+    def __init__(self, blueprint: Blueprint, material: Material, ops: TorchOps, seed: int) -> None:
+        super().__init__(blueprint, material, ops, seed)
+        self._network = MaskFiller(ops, self.weights, blueprint)
+        self._glance = self._new_layer("glance", blueprint.target.width, blueprint.target.embedding_width)
+        self._texts = [text for text in material.texts if text.end - text.answer > 1]
+        lengths = np.array([text.end - text.answer - 1 for text in self._texts])
+        self._shares, self._blocks = lengths / lengths.sum(), int(min(BLOCKS_PER_TEXT, np.ceil(lengths.mean() / 2)))
+
+    def prepare(self, texts: Sequence[Text], roots: Rows) -> tuple[Tensor, Scene]:
+        material, rows = self.material, roots.ravel()
+        masks = self._network.masks(material.states(rows), material.embedded(rows), len(rows))
+        return masks, Scene(self._network, material, texts, roots, self.blueprint.depth)
+
+    def draw(self, dice: np.random.Generator, size: int, progress: float) -> Batch:
+        """Glancing: the more masks of a block are wrong at first sight, the more are replaced by their labels."""
+        material, depth = self.material, self.blueprint.depth
+        picked = dice.choice(len(self._texts), -(-size // (depth * self._blocks)), p=self._shares)
+        texts = [self._texts[index] for index in picked]
+        roots = np.array([np.resize(dice.permutation(np.arange(t.answer, t.end - 1)), self._blocks) for t in texts])
+        last = np.repeat([text.end - 1 for text in texts], self._blocks)[:, None]
+        rows = roots.reshape(-1, 1) + 1 + np.arange(depth)
+        inside, rows = rows <= last, rows.clip(max=last).ravel()
+        masks, scene = self.prepare(texts, roots)
+        with torch.no_grad():
+            right = (
+                material.is_right(self._network.fill(masks, scene), rows, COMMON).cpu().numpy().reshape(inside.shape)
+            )
+        counts = np.interp(progress, (0, 1), GLANCING) * (inside & ~right).sum(1, keepdims=True)
+        revealed = ((dice.random(inside.shape) - inside).argsort(1).argsort(1) < np.floor(counts)).ravel()
+        labels = self.ops.linear(material.embedded(rows[revealed]), self.weights["token"])
+        masks = masks.index_put((torch.tensor(revealed, device=masks.device),), self.ops.linear(labels, self._glance))
+        learnt = inside.ravel() & ~revealed
+        depths = np.tile(np.arange(depth), len(inside))[learnt]
+        return Batch(
+            self._network.fill(masks, scene)[torch.tensor(learnt)], rows[learnt], depths, self._weights(depths)
+        )
+
+    def guess(self, text: Text, roots: Rows) -> Tensor:
+        predicted: Tensor = self._network.fill(*self.prepare([text], roots[None]))
+        return predicted.view(len(roots), self.blueprint.depth, -1)
+
+
+STUDENTS: dict[str, type[Student]] = {"redrafter": RecurrentStudent, "specdec": MaskStudent}

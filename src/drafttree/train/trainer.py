@@ -1,0 +1,78 @@
+"""Gradient descent on a student, its checkpoints, and its acceptance on held-out texts."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from drafttree.errors import DrafttreeError, first_line
+from drafttree.formats.writing import write_whole
+from drafttree.train.students import Student
+
+BATCH = {"cpu": 512}  # Guesses per step. Anything else has GPU_BATCH.
+GPU_BATCH = 4096
+WARM_UP = 0.03
+WEIGHT_DECAY = 0.1
+REFERENCE_WIDTH = 512  # The learning rate is for this width, and falls for wider layers.
+
+
+class Trainer:
+    def __init__(self, student: Student, seed: int) -> None:
+        self.student, self._seed = student, seed
+        self.steps = 0
+        self.batch = BATCH.get(student.ops.device.type, GPU_BATCH)
+        self._rate = student.learning_rate * min(4.0, REFERENCE_WIDTH / student.blueprint.target.width)
+        self._optimizer = torch.optim.AdamW(
+            student.parameters.values(), betas=(0.9, 0.98), weight_decay=WEIGHT_DECAY, fused=True
+        )
+
+    def step(self, progress: float) -> None:
+        """The learning rate follows the progress, from 0 to 1, so that it has come down when the time is up."""
+        student, optimizer = self.student, self._optimizer
+        optimizer.param_groups[0]["lr"] = self._rate * min(0.1 + progress / WARM_UP, 1.0, 1.5 * (1 - progress))
+        batch = student.draw(np.random.default_rng([self._seed, self.steps]), self.batch, progress)
+        loss = student.material.loss(batch.predicted, batch.rows) @ batch.weights / batch.weights.sum()
+        optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        if torch.nn.utils.clip_grad_norm_(student.parameters.values(), 1.0).isfinite():
+            optimizer.step()
+        self.steps += 1
+
+    @torch.no_grad()
+    def acceptance(self, roots: int) -> list[float]:
+        """For each depth, how often a chain of best guesses is right that far, from about this many roots."""
+        material, depth = self.student.material, self.student.blueprint.depth
+        stride = max(1, sum(text.end - text.answer for text in material.held_out) // roots)
+        accepted, offered = np.zeros(depth), np.zeros(depth)
+        for text in material.held_out:
+            own = np.arange(text.answer, text.end - 1, stride)
+            rows = own[:, None] + 1 + np.arange(depth)
+            predicted = self.student.guess(text, own).flatten(0, 1)
+            right = material.is_right(predicted, rows.clip(max=text.end - 1).ravel()).cpu().numpy().reshape(rows.shape)
+            accepted += (right & (rows < text.end)).cumprod(1).sum(0)
+            offered += (rows < text.end).sum(0)
+        return [float(share) for share in accepted / offered.clip(min=1)]
+
+    def save(self, path: Path) -> None:
+        tensors = {"steps": torch.tensor(self.steps)}
+        for name, parameter in self.student.parameters.items():
+            moments = {f"{name}:{key}": value for key, value in self._optimizer.state[parameter].items()}
+            tensors |= {name: parameter.detach(), **moments}
+        write_whole(path, safetensors.torch.save(tensors))
+
+    @torch.no_grad()
+    def restore(self, path: Path) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                self.steps, names = int(file.get_tensor("steps")), file.keys()
+                for name, parameter in self.student.parameters.items():
+                    parameter.copy_(file.get_tensor(name))
+                    for key in (key for key in names if key.startswith(f"{name}:")):
+                        moment = file.get_tensor(key).to(parameter.device, copy=True)
+                        self._optimizer.state[parameter][key.partition(":")[2]] = moment
+        except (SafetensorError, RuntimeError) as error:
+            raise DrafttreeError(
+                f"The checkpoint {path} is damaged ({first_line(error)}); remove it to train again from the features."
+            ) from error
