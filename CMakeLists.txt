@@ -3,9 +3,10 @@ project(drafttree LANGUAGES CXX)
 
 option(DRAFTTREE_PYTHON "Build the Python module" ON)
 option(DRAFTTREE_EMULATE "Emulate the AVX-512 and VNNI kernels with SIMDe, to check them on a processor with AVX2" OFF)
+option(DRAFTTREE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
-if(MSVC)
-  message(FATAL_ERROR "drafttree needs GCC or Clang. On Windows, install it inside WSL.")
+if(WIN32)
+  message(FATAL_ERROR "drafttree needs Linux or macOS. On Windows, install it inside WSL.")
 endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -15,6 +16,11 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
+
+if(DRAFTTREE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 # The compiler may not fuse multiplies and adds on its own: it would choose differently for different tile sizes.
 set(strict -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers)

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 PROMPT ?= Explain how a hash table works, with a short example in Python.
 FLAGS ?= --temperature 0 --max-tokens 256
+TIMES ?= 20
+SANITIZED ?= tests/test_kernels.py tests/test_quantized.py tests/test_shapes.py tests/test_traffic.py
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
@@ -11,7 +13,11 @@ export PROMPT
 # The tools are installed without bytecode. Few of their modules are used, and each is compiled on its first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint format check-neon check-avx512 emulated
+# Tests another build. -S keeps the editable install out of the way.
+pytest_on = OMP_NUM_THREADS=1 PYTHONPATH=$(1):$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
+	$(BIN)/python -S -m pytest -q
+
+.PHONY: run test lint format check-neon check-avx512 check-sanitizers fuzz emulated
 
 run: .venv/built
 	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
@@ -38,10 +44,19 @@ check-neon:
 	qemu-aarch64 -cpu max build/neon/check_kernels
 
 # Runs the kernel and model tests on emulated AVX-512 and VNNI. Needs libsimde-dev and a processor with AVX2.
-# -S keeps the editable install out of the way.
 check-avx512: emulated .venv/built .venv/tools
-	OMP_NUM_THREADS=1 PYTHONPATH=build/emulated:$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
-		$(BIN)/python -S -m pytest -q -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py
+	$(call pytest_on,build/emulated) -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py
+
+# Runs the kernel, model and engine tests under AddressSanitizer and UBSan. Python's own leaks are not ours to find.
+check-sanitizers: .venv/built .venv/tools
+	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized -Ccmake.define.DRAFTTREE_SANITIZE=ON \
+		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		$(call pytest_on,build/sanitized) --capture=sys $(SANITIZED)
+
+# The property tests and the parsers' fuzzing, with this many times their usual examples.
+fuzz: .venv/built .venv/tools
+	OMP_NUM_THREADS=1 DRAFTTREE_FUZZ=$(TIMES) $(BIN)/pytest -q -n 2 tests/test_fuzz.py tests/test_traffic.py
 
 emulated: | $(BIN)/pip
 	$(BIN)/pip install -q --no-deps --upgrade --target build/emulated -Ccmake.define.DRAFTTREE_EMULATE=ON \

@@ -4,11 +4,18 @@
 
 #include <algorithm>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace drafttree {
 
 void Buffer::grow(size_t size) {
   data_.reset(new std::byte[size + 64]);
   size_ = size;
+#ifdef __SANITIZE_ADDRESS__  // The slack for alignment must not hide an overrun.
+  ASAN_POISON_MEMORY_REGION(data() + size, data_.get() + 64 - data());
+#endif
 }
 
 Matrix::Matrix(int rows, int columns) : rows_(rows), columns_(columns) {

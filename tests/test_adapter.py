@@ -85,7 +85,7 @@ def test_the_native_back_end_names_what_would_work(checkpoint, monkeypatch):
     with pytest.raises(DrafttreeError, match=r"mixtral.*backend='torch'"):
         LLM(folder, backend="native")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(DrafttreeError, match=r"mixtral.*pip install '\.\[torch\]'"):
+    with pytest.raises(DrafttreeError, match=r"mixtral.*pip install 'drafttree\[torch\]'"):
         LLM(folder)
 
 

@@ -1,13 +1,18 @@
 """Faults that speculative decoders are known for. Drafts must never change anything that a user can see."""
 
 import dataclasses
+import functools
+import json
 import math
 
 import pytest
-from scripted import COUPLED, KINDS, SAMPLED, run_scripted, scripted
+from scripted import COUPLED, KINDS, SAMPLED, TRAINED, run_scripted, scripted
+from test_controller import with_costs
 from tiny import END, VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
+from training import load_student
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
+from drafttree.formats.drafter import write_drafter
 
 PLAIN = Speculation("plain")
 PROMPT = random_tokens(25)
@@ -30,22 +35,50 @@ OPTIONS = {
     "ignore_eos": {"ignore_eos": True, "logit_bias": {END: 4.0}},
 }
 
+_load = functools.cache(LLM)
+
 
 def vary(**changes):
     return dataclasses.replace(BASE, **changes)
 
 
+def speculations_for(llm):
+    """Those that verify by matching, and those that reject."""
+    kind = llm._engine.speculator.drafter.kind
+    if kind not in TRAINED:
+        return SPECULATIONS, REJECTING
+    return [Speculation(kind), Speculation(kind, 60, 4, width=20), Speculation()], [Speculation("rsd-s")]
+
+
+@pytest.fixture(params=["model", *TRAINED])
+def drafter(request, checkpoint, trained):
+    """Gives the drafter of each kind for a family."""
+    kind = request.param
+    return lambda family="llama": trained(kind, family)[0] if kind in TRAINED else checkpoint(family, disturb=0.015)
+
+
+@pytest.fixture
+def pair(checkpoint, drafter):
+    return lambda **options: _load(checkpoint(), drafter(), **options)
+
+
+@pytest.fixture
+def llm(pair):
+    return pair()
+
+
 def check_against_plain(llm, params, answer=None, prompt=PROMPT):
     """Runs every scripted drafter and every method, and returns plain decoding's result."""
+    coupled, rejecting = speculations_for(llm)
     plain = llm.generate(prompt, params, PLAIN)
-    for kind in KINDS:
+    for kind in KINDS if coupled is SPECULATIONS else ():  # They use no drafter, so once is enough.
         result, pieces = run_scripted(llm, prompt, params, scripted(kind, answer or plain.token_ids))
         assert outcome(result) == outcome(plain), kind
         assert "".join(pieces) == plain.text
         assert result.stats.accepted_tokens + result.stats.decode_passes == len(plain.token_ids) - 1
         if kind in ("oracle", "second child"):
             assert result.stats.decode_passes == math.ceil((len(plain.token_ids) - 1) / 7)
-    for speculation in SPECULATIONS + REJECTING * (params.temperature == 0):
+    for speculation in coupled + rejecting * (params.temperature == 0):
         chunks = list(llm.stream(prompt, params, speculation))
         assert outcome(chunks[-1].result) == outcome(plain), speculation
         assert "".join(chunk.text for chunk in chunks) == plain.text
@@ -123,7 +156,7 @@ def test_a_drafter_equal_to_the_target_guesses_every_sample(checkpoint):
 def test_a_request_is_the_same_alone_and_in_a_batch(llm, pair, options):
     prompts = [random_tokens(length, length) for length in (1, 230, 7, 33, 64, 2, 90, 15, 31, 5)]
     params = [vary(**changes, seed=seed, max_tokens=20 + 9 * seed) for seed, changes in enumerate(OPTIONS.values())]
-    speculations = (SPECULATIONS * len(prompts))[: len(prompts)]
+    speculations = (speculations_for(llm)[0] * len(prompts))[: len(prompts)]
     batch = pair(**options).generate_batch(prompts, params, speculations)
     assert [outcome(r) for r in batch] == [
         outcome(llm.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)
@@ -169,6 +202,44 @@ def test_a_tree_stops_at_the_end_of_the_targets_context(llm, pair):
     assert len(short.generate(random_tokens(39), BASE).token_ids) == 1
 
 
-def test_a_tree_larger_than_the_sliding_window(checkpoint):
-    folders = (checkpoint("mistral", sliding_window=4, disturb=disturb) for disturb in (0.0, 0.015))
-    assert len(check_against_plain(LLM(*folders), vary(max_tokens=70)).token_ids) == 70
+def test_a_tree_larger_than_the_sliding_window(checkpoint, drafter, tmp_path):
+    """Mistral is Llama with a window, so the same drafters suit it."""
+
+    def windowed(folder, name):
+        is_model = (folder / "tokenizer.json").exists()
+        return edited_copy(folder, tmp_path / name, model_type="mistral", sliding_window=4) if is_model else folder
+
+    llm = LLM(windowed(checkpoint(), "target"), windowed(drafter(), "drafter"))
+    assert llm._engine.target.blocks[0].window == 4
+    assert len(check_against_plain(llm, vary(max_tokens=70)).token_ids) == 70
+
+
+@pytest.mark.parametrize("kind", TRAINED)
+def test_rejected_guesses_of_a_trained_drafter_leave_no_trace_in_a_recurrent_state(checkpoint, tmp_path, kind):
+    student, _ = load_student(checkpoint("mamba2"), kind, tmp_path)
+    write_drafter(tmp_path, student.blueprint, student.export())
+    llm, params = LLM(checkpoint("mamba2"), tmp_path), vary(temperature=2.0)
+    check_against_plain(llm, params)
+    stats = llm.generate(PROMPT, params, Speculation(kind, 12)).stats
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens and stats.cached_tokens == len(PROMPT) - 1
+
+
+def test_a_schema_holds_inside_accepted_runs(llm):
+    schema = {"type": "array", "prefixItems": [{"enum": ["abc", "abd", "x"]}, {"type": "boolean"}], "maxItems": 2}
+    for seed in range(3):
+        params = vary(response_format=schema | {"minItems": 2}, seed=seed, logit_bias=None, max_tokens=60)
+        plain = llm.generate(PROMPT, params, PLAIN)
+        assert json.loads(plain.text)[0] in ("abc", "abd", "x")
+        results = [llm.generate(PROMPT, params, speculation) for speculation in speculations_for(llm)[0]]
+        assert all(outcome(result) == outcome(plain) for result in results)
+        assert max(result.stats.tokens_per_pass for result in results) > 2
+
+
+@pytest.mark.parametrize("kind", TRAINED)
+def test_auto_leaves_a_trained_drafter_idle_until_it_pays(checkpoint, trained, kind):
+    params, rates = vary(temperature=0.5, max_tokens=200), []
+    for draft_seconds in (0.01, 2.0):
+        llm = with_costs(LLM(checkpoint(), trained(kind)[0]), 8, draft_seconds)
+        stats = llm.generate(PROMPT, params).stats
+        rates.append(stats.draft_passes / stats.decode_passes)
+    assert rates[0] > 0.8 and rates[1] < 0.05

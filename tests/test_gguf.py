@@ -18,7 +18,7 @@ from drafttree.backends.torch.ops import TorchOps
 from drafttree.formats.gguf import TENSOR_TYPES
 from drafttree.formats.tensors import BLOCKS
 from drafttree.models import load_model, open_checkpoint, partners
-from drafttree.text.tokenizer import load_tokenizer
+from drafttree.text.loading import load_tokenizer
 
 CHAT = [{"role": "user", "content": "Héllo, wörld 123!"}]
 PARAMS = SamplingParams(temperature=0.8, seed=1, max_tokens=30, logprobs=2, ignore_eos=True)

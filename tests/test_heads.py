@@ -1,11 +1,15 @@
 """Trained drafters at work: one definition for training and drafting, and the tokens of plain decoding."""
 
 import functools
+import json
+import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 from tiny import VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
 from training import load_student
 
@@ -217,3 +221,33 @@ def test_a_drafter_loads_from_the_hub_and_then_from_its_cache(checkpoint, traine
     for _ in range(2):
         assert LLM(checkpoint(), "owner/drafter").generate(PROMPT, GREEDY, Speculation("redrafter")).stats.draft_passes
         assert asked == ["owner/drafter"] * 2
+
+
+def fixed_target(checkpoint, folder, family):
+    """A narrow model whose weights follow a formula, so that stored samples suit it for ever."""
+    source = checkpoint(family, dtype="float32", **{"d_model" if family == "t5" else "hidden_size": 8})
+    path = edited_copy(source, folder) / "model.safetensors"
+    weights = load_file(path)
+    for name, values in weights.items():
+        steps = np.arange(values.size).reshape(values.shape) + zlib.crc32(name.encode()) % 1000
+        weights[name] = np.float32(0.4 * np.sin(steps**2 % 997) + (values.ndim == 1))
+    save_file(weights, path)
+    return folder
+
+
+@pytest.mark.parametrize(("kind", "family"), [("redrafter", "llama"), ("specdec", "t5")])
+def test_version_1_still_means_the_same(checkpoint, tmp_path, kind, family):
+    """The samples have random weights."""
+    sample = SAMPLES / f"{kind}-v1"
+    llm = LLM(fixed_target(checkpoint, tmp_path, family), sample, backend="torch", device="cpu")
+    (draft, *_), _ = drafts_of(llm, [5, 6, 7], functools.partial(best_first.grow_beam, width=1))
+    logits = [logits_of(draft, node)[:4].tolist() for node in range(3)]
+    assert np.array(logits) == pytest.approx(np.array(json.loads((sample / "logits.json").read_text())), abs=0.01)
+
+
+def test_an_unfinished_run_of_version_1_resumes(checkpoint, tmp_path):
+    folder, lines = shutil.copytree(SAMPLES / "run-v1", tmp_path / "run"), []
+    target, data = fixed_target(checkpoint, tmp_path / "target", "llama"), tmp_path / "data.txt"
+    data.write_text("One.\nTwo.\n")
+    assert train(target, "redrafter", folder, lines.append, steps=2, data=data)["steps"] == 2
+    assert "Resuming" in lines[0] and "Training" in lines[1]

@@ -10,7 +10,8 @@ from tiny import byte_tokenizer, edited_copy
 from drafttree import DrafttreeError
 from drafttree.text.stream import TextStream
 from drafttree.text.template import ChatTemplate
-from drafttree.text.tokenizer import Tokenizer, read_tokenizer
+from drafttree.text.loading import read_tokenizer
+from drafttree.text.tokenizer import Tokenizer
 
 BYTES = Tokenizer(byte_tokenizer(), {}, None)
 WORDS = ["<s>", "▁Hello", "▁world", "▁", "ly", "!\n\nNext", "<0xE2>", "<0x82>", "<0xAC>"]
@@ -58,6 +59,7 @@ def test_sentencepiece_keeps_its_spaces(groups):
 
 def test_a_continuation_keeps_its_leading_space():
     assert "".join(stream(sentencepiece(), [2, 4], context=[0, 1])) == " worldly"
+    assert "".join(stream(sentencepiece(), [2, 4], context=[1, 6, 7, 8, 6, 7, 8])) == " worldly"
 
 
 def test_a_stop_string_may_end_inside_a_token():

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers, and ways to look at them."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.stats import chisquare
 
 from drafttree.models.base import Feed, chain
 
+FUZZ = int(os.environ.get("DRAFTTREE_FUZZ", "1"))  # Random tests run this many times their usual examples.
 END = 0
 VOCABULARY = 258  # The end token, a start token and one token per byte.
 TEMPLATE = (

@@ -37,7 +37,7 @@ def _knock(address: str) -> None:
 @contextmanager
 def connect(address: str | None, count: int, load: Callable[..., LLM], threads: int | None) -> Iterator[Workers]:
     """Unless `threads` is given, the workers divide the cluster's cores."""
-    require_extra("--replicas", "ray", "ray")
+    require_extra("--replicas", "ray")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     options: dict[str, Any] = {}
     if address is None:

@@ -15,11 +15,22 @@ class CutShort(DrafttreeError):
     """A request that failed through no fault of its own."""
 
 
-def require_extra(feature: str, extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise DrafttreeError(
-            f"{feature} needs {', '.join(missing)}; install it with `pip install '.[{extra}]'` in the checkout."
-        )
+EXTRAS = {
+    "plot": ("matplotlib",),
+    "ray": ("ray",),
+    "score": ("sacrebleu", "rouge_score"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client"),
+    "torch": ("torch",),
+}
+
+
+def install_hint(extra: str) -> str:
+    return f"`pip install 'drafttree[{extra}]'`"
+
+
+def require_extra(feature: str, extra: str) -> None:
+    if missing := [module for module in EXTRAS[extra] if importlib.util.find_spec(module) is None]:
+        raise DrafttreeError(f"{feature} needs {', '.join(missing)}; install it with {install_hint(extra)}.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -24,7 +24,7 @@ from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
 from drafttree.models.partners import find_partner
 from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation, check_choice, check_integer
-from drafttree.text.tokenizer import load_tokenizer
+from drafttree.text.loading import load_tokenizer
 from drafttree.trace import write_trace
 
 Location = str | os.PathLike[str]

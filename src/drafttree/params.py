@@ -181,7 +181,7 @@ def parse_setting(name: str, text: str) -> Any:
         return [parse_setting("", factor) for factor in re.split("[x,]", text)]
     try:
         return json.loads(text.lower())
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 

@@ -24,7 +24,7 @@ def open_backend(backend: str, device: str, threads: int | None) -> Ops:
         from drafttree.backends.native import NativeOps
 
         return NativeOps(threads)
-    require_extra("The torch back end", "torch", "torch")
+    require_extra("The torch back end", "torch")
     from drafttree.backends.torch.ops import TorchOps
 
     return TorchOps(device, threads)

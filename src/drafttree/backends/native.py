@@ -3,11 +3,13 @@
 import os
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 import drafttree.backends._native as _native
+from drafttree.backends import forks
 from drafttree.backends.machine import free_memory_bytes, usable_cores
 from drafttree.backends.ops import (
     Activation,
@@ -64,12 +66,18 @@ def _held_as(tensor: StoredTensor, format: str | None) -> str:
 
 class NativeOps:
     formats = tuple(QUANTIZED)
-    backend, remote = "native", False
+    backend, remote, survives_fork = "native", False, True
 
     def __init__(self, threads: int | None = None) -> None:
         kernels, threads = choose_kernels(), threads or usable_cores()
         self.name = f"native ({kernels}, {threads} thread{'s' * (threads > 1)})"
-        self._device = _native.Device(kernels, threads)
+        self._open = partial(_native.Device, kernels, threads)
+        self._device = self._open()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        """Weights and caches outlive the device that made them."""
+        self._device = self._open()
 
     def read_bandwidth(self, size_bytes: int) -> float:
         """Bytes per second."""

@@ -86,6 +86,7 @@ class Ops(Protocol):
     name: str  # For people: the back end, and its kernels or device.
     formats: tuple[str, ...]  # The formats that weights can be quantized to.
     remote: bool  # Whether each result is waited for, so that it pays to ask for many at once.
+    survives_fork: bool
 
     def free_bytes(self) -> int: ...
 

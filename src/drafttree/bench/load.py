@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drafttree.bench import report_header
-from drafttree.bench.methods import WARM_UP
+from drafttree.bench.methods import in_turn, warm_servers
 from drafttree.bench.prompts import encode
 from drafttree.bench.remote import Server
-from drafttree.formats.prompts import Entry, as_chat
+from drafttree.formats.prompts import Entry, as_asked
 from drafttree.llm import LLM
 from drafttree.params import Prompt, SamplingParams, Speculation
 from drafttree.server.listen import serving_in_thread
@@ -68,7 +68,8 @@ def drive(send: Callable[[int], Timing], gaps: Sequence[float], clients: int) ->
     timings = [future.result() for future in futures]
     seconds = max(timing.start + timing.seconds for timing in timings) - start + skipped
     row = {"tokens": sum(timing.tokens for timing in timings), "seconds": seconds}
-    for name, values in (("first_token", [t[1] for t in timings]), ("latency", [t.seconds for t in timings])):
+    waits = {"first_token": [t.first_token_seconds for t in timings], "latency": [t.seconds for t in timings]}
+    for name, values in waits.items():
         row[f"{name}_mean"] = float(np.mean(values))
         row |= {f"{name}_p{share}": float(np.percentile(values, share)) for share in (50, 90, 99)}
     return row | {"tokens_per_second": row["tokens"] / seconds}
@@ -95,9 +96,7 @@ def measure(
 ) -> dict[str, Any]:
     """With a rate, requests arrive at random. With clients, each sends its next request when its last has ended."""
     encoded, filled = encode(llm, entries, template), llm._intake.defaults.fill(params)
-    as_sent = as_chat if llm.has_chat_template else lambda prompt: prompt
-    for server in servers:
-        server.generate(as_sent(WARM_UP), dataclasses.replace(filled, max_tokens=8, min_tokens=0))
+    warm_servers(llm, servers, filled)
     rates, clients, requests = levels
     if not rates and not clients:
         stats = llm.generate(encoded[0].prompt, params, Speculation("plain")).stats
@@ -106,7 +105,7 @@ def measure(
     def run(server: Server, rate: float | None, count: int | None) -> dict[str, Any]:
         def send(index: int) -> Timing:
             own = dataclasses.replace(filled, seed=((params.seed or 0) + index) % 2**32)
-            return _timed(server, as_sent(entries[index % len(entries)].prompt), own)
+            return _timed(server, as_asked(entries[index % len(entries)].prompt, llm.has_chat_template), own)
 
         total = max(requests, count or 0)
         gaps = [gap / rate if rate else 0.0 for gap in arrival_gaps(total, abs(params.seed or 0))]
@@ -116,7 +115,7 @@ def measure(
     labels, rows = [*contenders, *remote], []
     for turn, (rate, count) in enumerate([*((rate, None) for rate in rates), *((None, count) for count in clients)]):
         measured = {}
-        for label in labels[turn % len(labels) :] + labels[: turn % len(labels)]:  # Nobody always goes first.
+        for label in in_turn(labels, turn):
             if label in remote:
                 measured[label] = run(remote[label], rate, count)
             else:

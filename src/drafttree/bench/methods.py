@@ -9,7 +9,7 @@ from drafttree.bench import report_header
 from drafttree.bench.prompts import encode
 from drafttree.bench.remote import Server
 from drafttree.errors import require_extra
-from drafttree.formats.prompts import Entry, as_chat
+from drafttree.formats.prompts import Entry, as_asked
 from drafttree.llm import LLM
 from drafttree.params import Result, SamplingParams, Speculation, Stats, check_choice, parse_setting
 
@@ -68,6 +68,16 @@ def warm_up(llm: LLM, speculations: Iterable[Speculation], tokens: int = 8) -> N
         llm.generate(WARM_UP, SamplingParams(temperature=0, max_tokens=tokens), speculation)
 
 
+def warm_servers(llm: LLM, servers: Iterable[Server], params: SamplingParams) -> None:
+    for server in servers:
+        server.generate(as_asked(WARM_UP, llm.has_chat_template), dataclasses.replace(params, max_tokens=8, min_tokens=0))
+
+
+def in_turn(labels: list[str], turn: int) -> list[str]:
+    """Nobody always goes first."""
+    return labels[turn % len(labels) :] + labels[: turn % len(labels)]
+
+
 def compare(
     llm: LLM,
     entries: list[Entry],
@@ -79,21 +89,18 @@ def compare(
 ) -> dict[str, Any]:
     encoded, filled = encode(llm, entries, template), llm._intake.defaults.fill(params)
     remote = {server.url: server for server in servers}
-    as_sent = as_chat if llm.has_chat_template else lambda prompt: prompt
     lossy = any(speculation.verifier == "relaxed" for speculation in contenders.values())
     if lossy:
-        require_extra("Scoring relaxed verification", "score", "sacrebleu", "rouge_score")
+        require_extra("Scoring relaxed verification", "score")
     warm_up(llm, contenders.values())
-    for server in servers:
-        server.generate(as_sent(WARM_UP), dataclasses.replace(filled, max_tokens=8, min_tokens=0))
+    warm_servers(llm, servers, filled)
     labels = [*contenders, *remote]
     results: dict[str, list[Result]] = {label: [] for label in labels}
     for index, (entry, own) in enumerate(zip(entries, encoded, strict=True)):
-        first = index % len(labels)  # Nobody always goes first.
-        for label in labels[first:] + labels[:first]:
+        for label in in_turn(labels, index):
             llm.reset()
             if label in remote:
-                result = remote[label].generate(as_sent(entry.prompt), filled)
+                result = remote[label].generate(as_asked(entry.prompt, llm.has_chat_template), filled)
             else:
                 result = llm.generate(own.prompt, params, contenders[label])
             results[label].append(result)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from drafttree.errors import DrafttreeError
-from drafttree.formats.prompts import Entry, as_chat, read_prompts
+from drafttree.formats.prompts import Entry, as_asked, read_prompts
 from drafttree.llm import LLM
 
 BUILT_IN = {
@@ -43,7 +43,7 @@ def encode(llm: LLM, entries: list[Entry], template: dict[str, Any] | None) -> l
     for entry in entries:
         try:
             tokens = llm.encode(
-                as_chat(entry.prompt) if llm.has_chat_template else entry.prompt, chat_template_kwargs=template
+                as_asked(entry.prompt, llm.has_chat_template), chat_template_kwargs=template
             )
         except DrafttreeError as error:
             raise DrafttreeError(f"Line {entry.line}: {error}") from error

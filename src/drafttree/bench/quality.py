@@ -19,7 +19,7 @@ from drafttree.llm import LLM
 from drafttree.models import open_checkpoint
 from drafttree.models.base import Feed, Model, chain
 from drafttree.params import SamplingParams
-from drafttree.text.tokenizer import load_tokenizer
+from drafttree.text.loading import load_tokenizer
 
 
 def _logits(model: Model, tokens: Sequence[int], first: int) -> Iterator[NDArray[np.float32]]:

@@ -14,6 +14,7 @@ import numpy as np
 from drafttree.bench import report_header
 from drafttree.bench.journal import Journal
 from drafttree.bench.methods import warm_up
+from drafttree.errors import install_hint
 from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM
 from drafttree.params import SamplingParams, Speculation, check_choice
@@ -98,7 +99,7 @@ def run(
 
         plot_study(report, folder / f"{name}.png")
     else:
-        warnings.warn("Plots need matplotlib: `pip install '.[plot]'`, then run this again.", stacklevel=2)
+        warnings.warn(f"Plots need matplotlib: {install_hint('plot')}, then run this again.", stacklevel=2)
     return report
 
 

@@ -24,6 +24,7 @@ from drafttree.errors import DrafttreeError
 app = typer.Typer(
     help="Tree speculative decoding: the same tokens, several times faster.",
     add_completion=False,
+    context_settings={"max_content_width": 120},
     pretty_exceptions_enable=False,
 )
 for command in (generate, chat, serve, bench, calibrate, train):
@@ -41,8 +42,11 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):  # A byte or character that does not fit the locale is no crash.
             stream.reconfigure(errors=errors)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    arguments = sys.argv[1:] or ["--help"]
+    if arguments == ["--help"]:  # A list of six commands needs no panels, and importing them doubles the wait.
+        app.rich_markup_mode = None
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="drafttree", standalone_mode=False))
+        sys.exit(app(arguments, prog_name="drafttree", standalone_mode=False))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except (DrafttreeError, OSError) as error:

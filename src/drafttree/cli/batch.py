@@ -9,40 +9,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from drafttree.cli.options import Load, Replicas
-from drafttree.cli.output import as_record, progress
+from drafttree.cli.output import as_record, note, progress
 from drafttree.errors import DrafttreeError
-from drafttree.formats.prompts import Entry, as_chat, read_prompts
+from drafttree.formats.prompts import Entry, as_asked, read_prompts
+from drafttree.formats.results import Record, open_results
 from drafttree.params import SamplingParams, Speculation
 
 if TYPE_CHECKING:
+    from drafttree.engine.request import Request
     from drafttree.llm import LLM
 
 PROMPTS_AT_ONCE = 256
 PROMPTS_PER_JOB = 32  # On Ray. A worker that dies loses its job's work.
 
-Record = dict[str, Any]
 Job = list[tuple[int, Entry]]
-
-
-class OrderedWriter:
-    """Writes each record as soon as all before it are written."""
-
-    def __init__(self, entries: list[Entry], file: TextIO, advance: Callable[[], None]) -> None:
-        self._entries, self._file, self._advance = entries, file, advance
-        self._ready: dict[int, Record] = {}
-        self._written = 0
-        self.errors: list[str] = []
-
-    def put(self, index: int, record: Record) -> None:
-        entry = self._entries[index]
-        self._ready[index] = {"line": entry.line, **({} if entry.id is None else {"id": entry.id}), **record}
-        self._advance()
-        while self._written in self._ready:
-            record = self._ready.pop(self._written)
-            print(json.dumps(record), file=self._file, flush=True)
-            self._written += 1
-            if "error" in record:
-                self.errors.append(f"line {record['line']}: {record['error']}")
+Put = Callable[[int, Record], None]
 
 
 @dataclass(frozen=True)
@@ -52,21 +33,36 @@ class Batch:
     template: dict[str, Any] | None
     raw: bool
 
-    def answer(self, llm: "LLM", job: Job, put: Callable[[int, Record], None]) -> None:
-        prompts = {}
-        for index, entry in job:
+    def settings(self, load: Load) -> str:
+        """What decides the answers. Stored fingerprints depend on it, so a setting at its default is left out."""
+        plain, flags = SamplingParams(), load.flags
+        params = {name: value for name, value in vars(self.params).items() if value != getattr(plain, name)}
+        model = {name: flags[name] for name in ("model", "weights", "revision", "max_context")}
+        lossy = [self.speculation.beta, self.speculation.tau] if self.speculation.verifier == "relaxed" else None
+        return json.dumps([model, params, lossy, self.template, self.raw])
+
+    def _request(self, llm: "LLM", entry: Entry) -> "Request | str":
+        """Or what is wrong with the line. What is wrong with the flags is raised, once."""
+        if entry.error:
+            return entry.error
+        prompt = as_asked(entry.prompt, llm.has_chat_template and not self.raw)
+        try:
+            return llm._intake.request(prompt, self.params, self.speculation, self.template)
+        except DrafttreeError:
             try:
-                if entry.error:
-                    raise DrafttreeError(entry.error)
-                prompt = as_chat(entry.prompt) if llm.has_chat_template and not self.raw else entry.prompt
                 llm.encode(prompt, chat_template_kwargs=self.template, tools=self.params._structure().tools)
-                prompts[index] = prompt
             except DrafttreeError as error:
-                put(index, {"error": str(error)})
-        indices = list(prompts)
-        requests = [
-            llm._intake.request(prompt, self.params, self.speculation, self.template) for prompt in prompts.values()
-        ]
+                return str(error)
+            raise
+
+    def answer(self, llm: "LLM", job: Job, put: Put) -> None:
+        indices, requests = [], []
+        for index, made in [(index, self._request(llm, entry)) for index, entry in job]:
+            if isinstance(made, str):
+                put(index, {"error": made})
+            else:
+                indices.append(index)
+                requests.append(made)
         with closing(llm._engine.run(requests)) as items:
             for place, item in items:
                 if isinstance(item, DrafttreeError):
@@ -80,32 +76,39 @@ class Batch:
         return records
 
 
-def _jobs(entries: list[Entry], size: int) -> list[Job]:
-    return [list(enumerate(entries[start : start + size], start)) for start in range(0, len(entries), size)]
+def _jobs(left: Job, size: int) -> list[Job]:
+    return [left[start : start + size] for start in range(0, len(left), size)]
 
 
-def _run_on_ray(batch: Batch, load: Load, ray: Replicas, entries: list[Entry], writer: OrderedWriter) -> None:
+def _run_on_ray(batch: Batch, load: Load, ray: Replicas, left: Job, put: Put) -> None:
     from drafttree.cluster import connect, distribute
 
-    jobs = _jobs(entries, min(PROMPTS_PER_JOB, -(-len(entries) // ray.number)))
+    jobs = _jobs(left, min(PROMPTS_PER_JOB, -(-len(left) // ray.number)))
     with connect(ray.address, ray.number, load, load.flags["threads"]) as workers:
         for records in distribute(workers, batch.collect, jobs):
             for index, record in records.items():
-                writer.put(index, record)
+                put(index, record)
 
 
 def run_batch(batch: Batch, load: Load, ray: Replicas | None, source: Path, target: Path | None) -> None:
     entries = read_prompts(source)
-    if target and target.is_file() and target.stat().st_size:
-        raise DrafttreeError(f"{target} already holds data; name another file, or remove it.")
-    with target.open("a", encoding="utf-8") if target else nullcontext(sys.stdout) as file:
-        llm = None if ray else load()
-        with progress("Generating", len(entries)) as advance:
-            writer = OrderedWriter(entries, file, advance)
+    if target and target.is_file() and target.samefile(source):
+        raise DrafttreeError(f"--output {target} is the input itself; name another file.")
+    with open_results(target, entries, batch.settings(load)) as results:
+        left = list(enumerate(entries))[results.written :]
+        if results.written:
+            note(f"{target} has {results.written} of {len(entries)} results already; {len(left)} are left.")
+        llm = load() if left and not ray else None
+        with progress("Generating", len(left)) as advance:
+
+            def put(index: int, record: Record) -> None:
+                results.put(index, record)
+                advance()
+
             if llm:
-                for job in _jobs(entries, PROMPTS_AT_ONCE):
-                    batch.answer(llm, job, writer.put)
-            elif ray:
-                _run_on_ray(batch, load, ray, entries, writer)
-    if errors := writer.errors:
+                for job in _jobs(left, PROMPTS_AT_ONCE):
+                    batch.answer(llm, job, put)
+            elif left and ray:
+                _run_on_ray(batch, load, ray, left, put)
+    if errors := results.errors:
         raise DrafttreeError(f"{len(errors)} of {len(entries)} lines of {source} failed; the first is {errors[0]}")

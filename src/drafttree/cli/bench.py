@@ -31,7 +31,7 @@ def _check_plot(path: Path, drawable: bool) -> None:
         raise DrafttreeError("--plot draws the cost of passes, or latencies; add --kernels or --load, or leave it out.")
     if path.suffix.lower() != ".png" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise DrafttreeError(f"Cannot write the plot to {path}; name a .png file in a folder that exists.")
-    require_extra("--plot", "plot", "matplotlib")
+    require_extra("--plot", "plot")
 
 
 @with_groups(load=model_flags, params=sampling_flags, speculation=speculation_flags, template=template_flags)
@@ -117,7 +117,7 @@ def bench(
         servers = [Server(url, against_key, fields).connect() for url in dict.fromkeys(against or ())]
         count = len(contenders) + len(servers)
         if under_load:
-            require_extra("--load", "serve", "fastapi", "uvicorn", "prometheus_client")
+            require_extra("--load", "serve")
             from drafttree.bench.load import Levels, measure
 
             load_levels = Levels(_parse_rates(rates), clients or [], requests)

@@ -11,7 +11,7 @@ from typer import Option
 from drafttree.cli.options import Load, model_flags, sampling_flags, template_flags, with_defaults, with_groups
 from drafttree.cli.output import progress
 from drafttree.errors import DrafttreeError
-from drafttree.formats.prompts import as_chat, read_prompts
+from drafttree.formats.prompts import as_asked, read_prompts
 from drafttree.params import SamplingParams
 
 REPORT = """\
@@ -29,7 +29,7 @@ def calibrate(
     template: dict[str, Any] | None,
     output: Annotated[Path, Option(help="The new file to write.")] = Path("calibration.safetensors"),
     input: Annotated[
-        Path | None, Option(help="JSONL prompts like those you will use. By default, built-in ones.")
+        Path | None, Option(help="A file of prompts like those you will use. By default, built-in ones.")
     ] = None,
     tokens: Annotated[int, Option(min=1, help="How many to generate. Ctrl-C stops early and keeps them.")] = 30000,
     vocabulary: Annotated[int | None, Option(min=1, help="How many tokens the drafter's head keeps.")] = None,
@@ -46,7 +46,7 @@ def calibrate(
     entries = read_prompts(input, strict=True) if input else []
     params = with_defaults(params, temperature=0.8, seed=0, max_tokens=160)
     llm = load(draft=None)
-    own = (as_chat(text) if llm.has_chat_template else text for text in own_prompts(params.seed or 0))
+    own = (as_asked(text, llm.has_chat_template) for text in own_prompts(params.seed or 0))
     prompts = cycle(entry.prompt for entry in encode(llm, entries, template)) if entries else own
     with progress("Generating", tokens) as advance:
         encoded = (llm.encode(prompt, chat_template_kwargs=template) for prompt in prompts)

@@ -21,7 +21,7 @@ from drafttree.cli.options import (
 )
 from drafttree.cli.output import as_record, print_stream
 from drafttree.errors import DrafttreeError
-from drafttree.formats.prompts import as_chat
+from drafttree.formats.prompts import as_asked
 from drafttree.params import SamplingParams, Speculation
 
 
@@ -41,8 +41,8 @@ def generate(
     structure: dict[str, Any],
     ray: Replicas | None,
     prompt: Annotated[str | None, Argument(help="The prompt, or - to read it from standard input.")] = None,
-    input: Annotated[Path | None, Option(help="A JSONL file of prompts, to run as a batch.")] = None,
-    output: Annotated[Path | None, Option(help="A new JSONL file for the batch's results.")] = None,
+    input: Annotated[Path | None, Option(help="A file of prompts to run as a batch: JSONL, JSON, CSV or text.")] = None,
+    output: Annotated[Path | None, Option(help="A JSONL file for the results. The same command resumes it.")] = None,
     trace: Annotated[Path | None, Option(help="An HTML file to write, which shows each step's tree.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the whole result as one JSON object.")] = False,
@@ -63,7 +63,7 @@ def generate(
     if not text:
         raise DrafttreeError("The prompt is empty; give some text.")
     llm = load()
-    request = as_chat(text) if llm.has_chat_template and not raw else text
+    request = as_asked(text, llm.has_chat_template and not raw)
     if as_json:
         print(
             json.dumps(

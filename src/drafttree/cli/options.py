@@ -72,7 +72,7 @@ def with_defaults(params: SamplingParams, max_tokens: int, **defaults: Any) -> S
 def parse_object(flag: str, text: str | None, example: str) -> dict[str, Any] | None:
     try:
         value = {} if text is None else json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
         raise DrafttreeError(f"{flag} is {text!r}; give a JSON object such as '{example}'.")

@@ -55,7 +55,7 @@ def serve(
     ] = Settings.drain_seconds,
 ) -> None:
     """Serve OpenAI's API. Sampling flags set the defaults of requests."""
-    require_extra("drafttree serve", "serve", "fastapi", "uvicorn", "prometheus_client")
+    require_extra("drafttree serve", "serve")
     from drafttree.server.failure import log
     from drafttree.server.listen import bind, make_server, url_of
     from drafttree.server.replica import Replica, Service
@@ -92,7 +92,7 @@ def serve(
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         log.addHandler(handler)
         log.setLevel(logging.INFO)
-        server = make_server(listener, service, settings)
+        server = make_server(service, settings)
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it has drained.
             signal.signal(number, server.handle_exit)
         note(f"Serving {settings.names[0]} at {url_of(listener)}")

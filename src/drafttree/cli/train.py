@@ -29,7 +29,7 @@ def train(
 ) -> None:
     """Train a drafter for a model, to use with --draft."""
     started, flags = time.monotonic(), load.flags
-    require_extra("Training", "torch", "torch")
+    require_extra("Training", "torch")
     from drafttree.backends import choose_backend
     from drafttree.backends.torch.ops import TorchOps
     from drafttree.train.job import Job, Settings, as_percentages

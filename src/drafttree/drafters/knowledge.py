@@ -33,7 +33,7 @@ class Knowledge:
         self.odds_without_drafter = Odds()
         self._tokenizer = tokenizer
         self._calibration = calibration
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._calibrated: list[int] = calibration.vocabulary.tolist() if calibration else []
         self.special_tokens = [*end_tokens, *tokenizer.added_tokens()]
         self._corpora = [CorpusIndex(calibration.corpus, calibration.order)] if calibration else []
@@ -42,14 +42,14 @@ class Knowledge:
         self.forget()
 
     def _encode(self, text: str) -> list[int]:
-        return [token for token in self._tokenizer.encode(text, add_special_tokens=False) if token < self._vocabulary]
+        return [token for token in self._tokenizer.encode(text, add_special_tokens=False) if token < self.vocabulary]
 
     @cached_property
     def katz(self) -> Katz:
         """Without calibration, a few pages of everyday English give a request's first steps something to go on."""
         if self._calibration:
-            return Katz.from_table(self._calibration.ngrams, self._vocabulary)
-        model = Katz(self._vocabulary)
+            return Katz.from_table(self._calibration.ngrams, self.vocabulary)
+        model = Katz(self.vocabulary)
         model.add(self._encode(resources.files("drafttree.drafters").joinpath("common_english.txt").read_text("utf-8")))
         return model
 
@@ -68,7 +68,7 @@ class Knowledge:
         return Recycling(self._shared_successors if share else {})
 
     def ngrams(self, with_own_text: bool) -> Source:
-        return NGrams(self.katz, Katz(self._vocabulary) if with_own_text else None)
+        return NGrams(self.katz, Katz(self.vocabulary) if with_own_text else None)
 
     def shortlist(self, trim: bool | int | None) -> Shortlist | None:
         if self.drafter and self.drafter.own_head and (trim is None or trim is True):

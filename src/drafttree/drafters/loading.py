@@ -12,7 +12,8 @@ from drafttree.formats.drafter import is_drafter, read_blueprint
 from drafttree.models import load_model, open_checkpoint
 from drafttree.models.base import Model
 from drafttree.params import check_choice
-from drafttree.text.tokenizer import Tokenizer, load_tokenizer
+from drafttree.text.loading import load_tokenizer
+from drafttree.text.tokenizer import Tokenizer
 
 
 def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:

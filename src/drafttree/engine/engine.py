@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Sequence
 from itertools import accumulate
 
+from drafttree.backends import forks
 from drafttree.backends.ops import PAGE_TOKENS, Matrix, Row
 from drafttree.drafters.draft import Draft
 from drafttree.drafters.drafter import Drafter
@@ -40,7 +41,14 @@ class Engine:
         for model in self.models:
             model.cache.limit(pages, idle_pages)
         self.scheduler = Scheduler(pages, state_pages(self.models), target.cache.cached, self._open, self._release)
-        self._lock = threading.Lock()
+        self._lock, self._forked = threading.Lock(), False
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        """The child keeps the cached prefixes, unless another thread was in the middle of a step."""
+        torn, self._lock, self._forked = self._lock.locked(), threading.Lock(), True
+        if torn:
+            self._abandon("a fork")
 
     def step(self) -> None:
         plan = self.scheduler.plan()
@@ -179,14 +187,22 @@ class Engine:
 
     def _guarded_step(self) -> None:
         """Ctrl-C can cut a step anywhere, so nothing that it touched is trusted afterwards."""
+        if self._forked and not self.target.ops.survives_fork:
+            raise DrafttreeError(
+                f"This LLM was made before a fork, which {self.target.ops.name} does not survive; "
+                "make it in the child, or start processes with 'spawn'."
+            )
         try:
             self.step()
         except BaseException as error:
-            for request in self.scheduler.running:
-                request.fail(CutShort(f"The request was cut short by {type(error).__name__}; send it again."))
-            self.scheduler.running = []
-            for model in self.models:
-                model.cache.clear()
+            self._abandon(type(error).__name__)
             if is_out_of_memory(error):
                 raise DrafttreeError("Memory ran out while generating; lower cache_bytes or max_context.") from error
             raise
+
+    def _abandon(self, cause: str) -> None:
+        for request in self.scheduler.running:
+            request.fail(CutShort(f"The request was cut short by {cause}; send it again."))
+        self.scheduler.running = []
+        for model in self.models:
+            model.cache.clear()

@@ -134,7 +134,7 @@ class Intake:
             sampler.constraint = Conventions(rules, target.vocab_size, sampler.end_tokens, limit)
         markers = (THINK, END_THINK) * (thinking != "no") + form.markers * bool(structure.callable and form.opener)
         text = TextStream(self._tokenizer, params.stop or (), () if chat or source else tokens, markers)
-        salt = f"{sampler.seed} {hash(tuple(tokens))}"
+        salt = f"{sampler.seed} {hash(tuple(tokens))}" if structure.callable else ""
         reply = Reply(thinking, form if structure.callable else None, structure.callable, salt)
         request = Request(sampler, method, text, reply, len(whole) + limit, started)
         request.stats.prompt_tokens, request.ends_by_force = len(tokens), bool(rules and rules.last_token is not None)

@@ -19,6 +19,7 @@ from drafttree.sampling import relaxed, verify
 
 VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
 WIDTH = 6  # Of best-first trees: the nodes scored per pass, and the children given to each.
+AUTO_BUDGET, AUTO_DEPTH = 63, 32  # Upper limits, where the controller sizes the trees.
 WINDOW = 1024  # Of auto's draft model. Retrieval still sees the whole text.
 
 
@@ -39,22 +40,19 @@ class Method:
 
 
 def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
-    budget, depth, share = settings.budget or 63, settings.depth or 32, bool(settings.share)
+    budget, depth, share = settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH, bool(settings.share)
     sources = [*knowledge.retrieval(settings.min_match or 1, share), knowledge.ngrams(with_own_text=False)]
     if knowledge.drafter and settings.draft_model is not False:
         odds = OwnOdds(knowledge.odds)
         policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=odds)
-        return Method(
-            policy,
-            budget,
-            depth,
-            sources,
-            odds,
-            knowledge.shortlist(settings.trim is None or settings.trim),
-            WINDOW,
-            True,
-        )
-    sources, odds = [*sources, knowledge.recycling(share)], OwnOdds(knowledge.odds_without_drafter)
+        shortlist = knowledge.shortlist(settings.trim is None or settings.trim)
+        return Method(policy, budget, depth, sources, odds, shortlist, WINDOW, scores=True)
+    return _without_drafter(settings, [*sources, knowledge.recycling(share)], knowledge)
+
+
+def _without_drafter(settings: Speculation, sources: Sequence[Source], knowledge: Knowledge) -> Method:
+    budget, depth = settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH
+    odds = OwnOdds(knowledge.odds_without_drafter)
     return Method(partial(best_first.grow_lookup, sources=sources, odds=odds), budget, depth, sources, odds)
 
 
@@ -150,6 +148,15 @@ class Recipe(NamedTuple):
     verifiers: tuple[str, ...] = ("match",)  # Those that are exact for its trees. The first is the default.
     needs_drafter: bool = True
     kind: str | None = None  # Of the trained drafter that it needs, if not just any drafter will do.
+
+
+def guessing(source: Callable[[int], Source]) -> Recipe:
+    """A method of one source, which each request makes from the vocabulary's size. The controller sizes its trees."""
+
+    def build(settings: Speculation, knowledge: Knowledge) -> Method:
+        return _without_drafter(settings, [source(knowledge.vocabulary)], knowledge)
+
+    return Recipe(build, needs_drafter=False)
 
 
 DRAWN = ("trim", "draft_temperature")

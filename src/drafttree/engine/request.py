@@ -47,8 +47,7 @@ class Request:
         self.trace: list[Step] | None = None  # Every step, if someone wants to see them.
         self.closed = False  # Finished, failed or cancelled.
         self.reuses = True  # Whether it may start from a cached prefix.
-
-        self.reader: Reader | None = None
+        self.reader: Reader | None = None  # Gets the target's hidden states.
 
         # Both are None while the request waits for its turn.
         self.state: State | None = None

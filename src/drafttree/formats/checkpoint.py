@@ -10,6 +10,7 @@ from drafttree.formats.tensors import StoredTensor, read_safetensors
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 2, 3, 4, 5  # The kinds of token in a `Vocabulary` that merges never make.
 
@@ -35,11 +36,15 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     return value
 
 
+def _is_file_name(name: Any) -> bool:
+    return isinstance(name, str) and name.isprintable() and Path(name).name == name
+
+
 def weight_files(folder: Path) -> list[str]:
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     shards = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+    if not isinstance(shards, dict) or not all(_is_file_name(name) for name in shards.values()):
         raise DrafttreeError(f"{folder / INDEX_FILE} needs a weight_map of files in its own folder; download it again.")
     return sorted(set(shards.values()))
 
@@ -58,6 +63,7 @@ class Vocabulary:
     adds_start: bool | None  # None leaves it to the kind of tokenizer.
     adds_space: bool
     template: str | None
+    tool_template: str | None
 
 
 @dataclass(frozen=True)

@@ -144,6 +144,7 @@ def _vocabulary(metadata: _Metadata) -> Vocabulary:
         adds_start=own("add_bos_token", bool, None),
         adds_space=own("add_space_prefix", bool, True),
         template=metadata.get("tokenizer.chat_template", str, None),
+        tool_template=metadata.get("tokenizer.chat_template.tool_use", str, None),
     )
 
 

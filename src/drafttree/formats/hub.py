@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from drafttree.errors import DrafttreeError, first_line
-from drafttree.formats.checkpoint import INDEX_FILE, read_json, weight_files
+from drafttree.formats.checkpoint import INDEX_FILE, TEMPLATE_FILES, read_json, weight_files
 from drafttree.formats.drafter import is_drafter
 from drafttree.formats.gguf import shard_names
 
 REQUIRED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-OPTIONAL_FILES = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja", INDEX_FILE]
+OPTIONAL_FILES = ["generation_config.json", "special_tokens_map.json", "chat_template.json", INDEX_FILE]
+OPTIONAL_FILES += TEMPLATE_FILES.values()
 
 
 def locate(name: str, revision: str | None, check_config: Callable[[dict[str, Any]], object]) -> Path:

@@ -44,7 +44,7 @@ def read_corpus(path: Path) -> list[str]:
         if path.suffix.lower() == ".jsonl":
             raise
         return [text]
-    messages = [part for entry in entries for part in as_chat(entry.prompt) if isinstance(part, dict)]
+    messages = [part for entry in entries for part in as_asked(entry.prompt, True) if isinstance(part, dict)]
     parts = [*(message.get("content") for message in messages), *(entry.answer for entry in entries)]
     return [part for part in parts if isinstance(part, str)]
 
@@ -117,6 +117,6 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     return {"role": SPEAKERS.get(speaker, speaker), "content": fields.get("value")}
 
 
-def as_chat(prompt: Prompt) -> Prompt:
-    """Text becomes a user's message. Messages and token ids stay as they are."""
-    return [{"role": "user", "content": prompt}] if prompt and isinstance(prompt, str) else prompt
+def as_asked(prompt: Prompt, chats: bool) -> Prompt:
+    """For a model that `chats`, text becomes a user's message. Messages and token ids stay as they are."""
+    return [{"role": "user", "content": prompt}] if chats and prompt and isinstance(prompt, str) else prompt

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drafttree.backends.ops import Ops
-from drafttree.errors import DrafttreeError, is_out_of_memory
+from drafttree.errors import DrafttreeError, install_hint, is_out_of_memory
 from drafttree.formats.checkpoint import Checkpoint, read_checkpoint
 from drafttree.formats.drafter import is_drafter
 from drafttree.formats.gguf_checkpoint import read_gguf_checkpoint
@@ -30,7 +30,7 @@ def needs_adapter(config: Mapping[str, Any], backend: str) -> bool:
         return False
     except Unsupported as error:
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-            hint = "Other causal models run through transformers, after `pip install '.[torch]'` in the checkout."
+            hint = f"Other causal models run through transformers, after {install_hint('torch')}."
             raise Unsupported(f"{error} {hint}") from None
         from drafttree.models.adapter import knows
 

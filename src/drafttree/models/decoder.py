@@ -9,7 +9,7 @@ from drafttree.backends.ops import PAGE_TOKENS, Matrix, Norm, Row, Span, Weight
 from drafttree.models.base import Feed, Verifies, chain, split_rows
 from drafttree.models.blocks import Attention, Embedding, Layer, Pass, run_layers
 from drafttree.models.loader import Head, Loader
-from drafttree.models.paged import PagedCache, pages_for
+from drafttree.models.paged import Paged, PagedCache, pages_for
 
 PROBE_BYTES = 32 << 20  # Enough weights to time, in about a millisecond.
 
@@ -30,7 +30,7 @@ class Parts:
     projection: Weight = None  # Between the last norm and the head.
 
 
-class Decoder:
+class Decoder(Paged):
     verifies: Verifies = "trees"
     max_source = state_bytes = 0
 
@@ -47,15 +47,6 @@ class Decoder:
         self.cache = PagedCache(self.ops, self.ops.cache(cached, parts.kv_heads, parts.head_size, loader.half))
         self.token_bytes: int = self.cache.store.page_bytes // PAGE_TOKENS
         self._probed_layers = 0
-
-    def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> Any:
-        return self.cache.open(text)
-
-    def commit(self, state: Any, path: Sequence[int]) -> None:
-        self.cache.commit(state, path)
-
-    def free(self, state: Any) -> None:
-        self.cache.free(state)
 
     def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
         return split_rows(self.logits(self.hidden(feeds)), [feed.scored for feed in feeds])

@@ -5,6 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from drafttree.backends.ops import PAGE_TOKENS, Cache, Ops, Span
 from drafttree.models.prefixes import Page
@@ -154,3 +155,18 @@ class PagedCache:
         del state.tokens[length:]
         while len(state.pages) > pages_for(length):
             self._release(self._pages[state.pages.pop()])
+
+
+class Paged:
+    """A model whose states are those of its cache."""
+
+    cache: PagedCache
+
+    def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> Any:
+        return self.cache.open(text)
+
+    def commit(self, state: Any, path: Sequence[int]) -> None:
+        self.cache.commit(state, path)
+
+    def free(self, state: Any) -> None:
+        self.cache.free(state)

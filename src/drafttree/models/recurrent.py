@@ -42,11 +42,14 @@ class HybridCache(PagedCache):
         self._saved: OrderedDict[tuple[int, ...], Recurrent] = OrderedDict()
 
     def cached(self, text: Sequence[int]) -> int:
-        paged = tuple(text[: super().cached(text)])
-        return max((len(saved) for saved in self._saved if paged[: len(saved)] == saved), default=0)
+        return len(self._longest_saved(tuple(text[: super().cached(text)])))
+
+    def _longest_saved(self, text: tuple[int, ...]) -> tuple[int, ...]:
+        return max((saved for saved in self._saved if text[: len(saved)] == saved), key=len, default=())
 
     def open(self, text: Sequence[int] = ()) -> HybridState:
-        start, fork = tuple(text[: self.cached(text)]), super().cached(text)
+        fork = super().cached(text)
+        start = self._longest_saved(tuple(text[:fork]))
         paged = super().open(start)
         if start:
             self._saved.move_to_end(start)

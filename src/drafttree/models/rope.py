@@ -10,10 +10,11 @@ from drafttree.models.config import refuse
 from drafttree.params import check_number
 
 IDLE = {"partial_rotary_factor": (1,), "rope_interleaved": (False,)}
+ORIGINAL = "original_max_position_embeddings"
 ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL),
 }
 
 
@@ -24,12 +25,14 @@ def read_frequencies(raw: Mapping[str, Any], head_size: int) -> tuple[float, ...
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, dict):
         refuse("rope_scaling", given)
-    rope = {"rope_theta": raw.get("rope_theta", 10000.0), **given}
+    rope = {"rope_theta": 10000.0, ORIGINAL: raw.get("max_position_embeddings")}
+    for source, keys in ((raw, ["rope_theta"]), (given, given), (raw, [ORIGINAL])):  # As transformers ranks them.
+        rope |= {key: source[key] for key in keys if source.get(key) is not None}
     kind = rope.pop("rope_type", None) or rope.get("type") or "default"
     if not isinstance(kind, str) or kind not in ROPE_KEYS:
         refuse("rope_type", kind, ROPE_KEYS)
-    for key, value in rope.items():
-        if key not in ("rope_theta", "type", *ROPE_KEYS[kind]) and value not in (None, *IDLE.get(key, ())):
+    for key, value in rope.items():  # A key of another kind is left over, and means nothing.
+        if key not in ("rope_theta", "type", *ROPE_KEYS["llama3"]) and value not in (None, *IDLE.get(key, ())):
             refuse(f"the RoPE parameter {key}", value)
     theta, *scaling = (
         check_number(f"The config's RoPE parameter {key}", rope.get(key), 1e-3, 1e15)

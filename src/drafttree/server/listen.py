@@ -35,7 +35,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def make_server(listener: socket.socket, service: Service, settings: Settings) -> uvicorn.Server:
+def make_server(service: Service, settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(service, settings),
         lifespan="off",
@@ -54,7 +54,7 @@ def make_server(listener: socket.socket, service: Service, settings: Settings) -
 def serving_in_thread(service: Service, settings: Settings) -> Iterator[str]:
     """Yields the URL of a server on a free port of this machine."""
     with bind("127.0.0.1", 0) as listener:
-        server = make_server(listener, service, settings)
+        server = make_server(service, settings)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

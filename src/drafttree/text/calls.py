@@ -37,7 +37,7 @@ class CallForm(NamedTuple):
             joint = self.opener + self.lead.lstrip(" ")
         while joint is not None and text.startswith(joint, end):
             found = head.match(text, end + len(joint))
-            if not found or found[1] not in names:
+            if not found or found[1] not in names or not text[found.end() :].lstrip().startswith("{"):
                 break
             try:
                 _, stop = json.JSONDecoder(parse_int=str).raw_decode(text, found.end())

@@ -24,9 +24,9 @@ class TextStream:
         self.stopped = False
         self._released = 0
         # Tokens are decoded in a short window that starts with some whose text is already known.
-        self._window = list(context[-4:])
-        if tokenizer.decode(self._window).endswith(UNFINISHED):
-            self._window = []
+        # It must start on a character: a decoder with byte tokens gives up on a whole run that does not.
+        endings = (list(context[-count:]) for count in range(4, 8))
+        self._window = next((ending for ending in endings if not tokenizer.decode(ending).endswith(UNFINISHED)), [])
         self._known_tokens = len(self._window)
         self._known_characters = len(tokenizer.decode(self._window))
 

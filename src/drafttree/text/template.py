@@ -36,10 +36,11 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], for_tools: str | None = None) -> None:
         self._source = source
         self._special_tokens = special_tokens
-        self.form = find_form(source)
+        self.form = find_form(for_tools or source)
+        self._for_tools = ChatTemplate(for_tools, special_tokens) if for_tools and self.form else None
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -57,7 +58,9 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[Message] = ()
     ) -> str:
         plain = normalized(messages)
-        if self.form or (self.mentions("tool_calls") and not tools):
+        if self._for_tools and tools:
+            return self._for_tools.render(messages, options, tools)
+        if (self.form and not self._for_tools) or (self.mentions("tool_calls") and not tools):
             return self._render(plain, {**options, "tools": list(tools)} if tools else options)
         try:
             return self._render(with_tools_as_text(plain, tools, "system"), options)

@@ -24,11 +24,11 @@ BYTE_LEVEL |= {chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(
 
 
 class Tokenizer:
-    def __init__(self, core: tokenizers.Tokenizer, special_tokens: Mapping[str, str], template: str | None) -> None:
+    def __init__(self, core: tokenizers.Tokenizer, special_tokens: Mapping[str, str], template: str | None, tool_template: str | None = None) -> None:
         core.no_truncation()
         core.no_padding()
         self._core = core
-        self.template = ChatTemplate(template, special_tokens) if template else None
+        self.template = ChatTemplate(template, special_tokens, tool_template) if template else None
         self.end_token: int | None = core.token_to_id(special_tokens.get("eos_token", ""))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -39,8 +39,13 @@ class Tokenizer:
                 f"The prompt has the invalid character {text[error.start]!r} at {error.start}; give valid UTF-8 text."
             ) from error
         if len(text) > LONG_TEXT:  # This call gives up the GIL, so that steps go on meanwhile.
-            return list(self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        return list(self._core.encode(text, add_special_tokens=add_special_tokens).ids)
+            encoding = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        else:
+            encoding = self._core.encode(text, add_special_tokens=add_special_tokens)
+        tokens = list(encoding.ids)
+        # A text that spells the start token itself does not get a second one.
+        doubled = len(tokens) > 1 and tokens[0] == tokens[1] and encoding.special_tokens_mask[:2] == [1, 0]
+        return tokens[1:] if doubled else tokens
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[dict[str, Any]] = ()
@@ -103,37 +108,3 @@ class Tokenizer:
             return None
         first = min(differing)
         return f"token {first} is {ours.get(first)!r} in one and {theirs.get(first)!r} in the other"
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    vocabulary = checkpoint.vocabulary
-    if vocabulary is None:
-        return read_tokenizer(checkpoint.folder)
-    roles = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-    special_tokens = {roles[key]: vocabulary.tokens[id] for key, id in vocabulary.named.items() if key in roles}
-    return Tokenizer(build_core(checkpoint, vocabulary), special_tokens, vocabulary.template)
-
-
-def read_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        raise DrafttreeError(f"{folder} has no tokenizer.json; write one with transformers' save_pretrained.")
-    try:
-        core = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises the base class.
-        raise DrafttreeError(f"{path} is damaged ({first_line(error)}); download it again.") from error
-    config = read_json(folder / "special_tokens_map.json", optional=True)
-    config.update(
-        {k: v for k, v in read_json(folder / "tokenizer_config.json", optional=True).items() if v is not None}
-    )
-    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-    special_tokens = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
-
-    template = config.get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        template = read_text(folder / "chat_template.jinja")
-    elif isinstance(template, list):
-        template = next(
-            (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), None
-        )
-    return Tokenizer(core, special_tokens, template)

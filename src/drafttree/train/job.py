@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from drafttree.backends.torch.ops import TorchOps
-from drafttree.bench.methods import summarize, warm_up
+from drafttree.bench.methods import in_turn, summarize, warm_up
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, readable
 from drafttree.errors import DrafttreeError
@@ -176,10 +176,11 @@ class Job:
         warm_up(llm, contenders.values(), 4)
         results: dict[str, list[Result]] = {label: [] for label in contenders}
         params, longest = SamplingParams(temperature=0, max_tokens=MEASURED_TOKENS), 0.0
-        for prompt in sorted(run.progress.prompts[:MEASURED_PROMPTS], key=lambda prompt: len(prompt) // 256):
+        prompts = sorted(run.progress.prompts[:MEASURED_PROMPTS], key=lambda prompt: len(prompt) // 256)
+        for turn, prompt in enumerate(prompts):
             start = run.seconds
-            for label, speculation in contenders.items():
-                results[label].append(llm.generate(prompt, params, speculation))
+            for label in in_turn(list(contenders), turn):
+                results[label].append(llm.generate(prompt, params, contenders[label]))
             longest = max(longest, run.seconds - start)
             if run.seconds + 1.25 * longest > self._limit:
                 break

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from drafttree.errors import DrafttreeError, PromptTooLong
-from drafttree.formats.prompts import Entry, as_chat
+from drafttree.formats.prompts import Entry, as_asked
 from drafttree.llm import LLM
 from drafttree.params import SamplingParams
 from drafttree.train.gather import Lesson
@@ -36,7 +36,7 @@ class Syllabus:
     def _own_answer(self, number: int, opening: str, rest: str = "") -> Lesson:
         text = (opening + rest).strip() or "Hello!"
         try:
-            prompt = self._encode(as_chat(text) if self._llm.has_chat_template else text)
+            prompt = self._encode(as_asked(text, self._llm.has_chat_template))
         except PromptTooLong:
             prompt = self._encode(text[:8])
         return self._answer(prompt, number, number % 2 == 0, _is_held_out(number))
@@ -79,7 +79,7 @@ class Syllabus:
     def _prompts(self, entries: Sequence[Entry], name: str) -> Iterator[list[int]]:
         """A chat loses its last answer: the drafter must learn the target's own."""
         for entry in entries:
-            prompt: Any = as_chat(entry.prompt) if self._llm.has_chat_template else entry.prompt
+            prompt: Any = as_asked(entry.prompt, self._llm.has_chat_template)
             while len(prompt) > 1 and isinstance(prompt[-1], dict) and prompt[-1].get("role") == "assistant":
                 prompt = prompt[:-1]
             try:

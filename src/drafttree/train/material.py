@@ -17,9 +17,9 @@ Rows = NDArray[np.int64]
 
 COMMON = 2048  # The loss compares with the target on this many common tokens, and on the batch's own.
 SAMPLE = 16384  # Rows that the whitening is fitted to.
-FLOOR = 0.05  # Whitening treats no direction as having less than this share of the typical variance.
-SHARPNESS = 1.0
-REGRESSION = 1.0
+FLOOR = 2.0  # Whitening adds this many typical variances to each. The weakest directions are mostly noise.
+SHARPNESS = 1.5  # Labels lean towards the target's best token, which is what greedy decoding asks for.
+REGRESSION = 2.0  # The weight of the error in the state.
 
 
 class Whitening(NamedTuple):
@@ -80,6 +80,9 @@ class Material:
     def states(self, rows: Rows) -> Tensor:
         return self._tensor(self._states[rows])
 
+    def whitened(self, rows: Rows) -> Tensor:
+        return functional.linear(self.states(rows), *self.whitenings["hidden"].layer())
+
     def tokens(self, rows: Rows) -> Tensor:
         return torch.tensor(self._tokens[rows], device=self.device)
 
@@ -101,7 +104,7 @@ class Material:
         compared = torch.unique(torch.cat([common, self.tokens(rows)]))
         head, bias = self._white_head[compared], self._white_bias[compared]
         with torch.no_grad():
-            actual = functional.linear(self.states(rows), *self.whitenings["hidden"].layer())
+            actual = self.whitened(rows)
             labels = (functional.linear(actual, head, bias) * SHARPNESS).softmax(1)
         entropy = functional.cross_entropy(functional.linear(predicted, head, bias), labels, reduction="none")
         return entropy + REGRESSION * (predicted - actual).square().mean(1)

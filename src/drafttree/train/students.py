@@ -1,6 +1,6 @@
 """Each kind of head in training: which rows a batch holds, and how the network's attention sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,10 @@ from drafttree.train.material import COMMON, Material, Rows
 GLANCING = 0.5, 0.3  # Of the masks that are wrong, this share is revealed: at the start of training, and at its end.
 BLOCKS_PER_TEXT = 24
 DECAY = 0.5  # A guess matters only if those before it were right, so each depth counts this much less.
-DROPOUT = 0.0
+DROPOUT = 0.15  # Of the hidden state. Minutes of generation give little data.
+# Of first weights. What adds to a residual stream starts small, and a token's layer large enough to bend.
+SCALES = {"output": 0.1, "down": 0.1, "block": 0.1, "first": 1.5, "next": 1.5}
+REGRESSED, RIDGE = 60_000, 0.5  # The roots of the warm start, and its penalty for each input.
 
 
 class Batch(NamedTuple):
@@ -36,7 +39,7 @@ class Batch(NamedTuple):
 class Student:
     depth: int  # Unless the user says otherwise.
     layers: int
-    learning_rate = 2e-3
+    learning_rate = 8e-4
 
     def __init__(self, blueprint: Blueprint, material: Material, ops: TorchOps, seed: int) -> None:
         self.blueprint, self.material, self.ops = blueprint, material, ops
@@ -46,14 +49,37 @@ class Student:
         for name, shape in HEADS[blueprint.kind].shapes(blueprint).items():
             if not shape.fixed:
                 self.weights[name] = self._new_layer(name, shape.outputs, shape.inputs)
+        self._roots = np.concatenate([np.arange(text.start, text.end - 1) for text in material.texts])
+        self._ends = np.concatenate([np.full(text.end - 1 - text.start, text.end) for text in material.texts])
 
     def _new_layer(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
-        """What adds to the residual stream, or leaves the network, starts small."""
-        scale = (0.1 if name.endswith(("output", "down")) else 0.5) * inputs**-0.5
+        scale = next((scale for part, scale in SCALES.items() if part in name), 0.5) * inputs**-0.5
         drawn = scale * torch.randn(outputs, inputs, generator=self._dice)
         matrix, bias = (values.to(self.ops.device).requires_grad_() for values in (drawn, torch.zeros(outputs)))
         self.parameters |= {f"{name}.weight": matrix, f"{name}.bias": bias}
         return matrix, bias
+
+    def warm_start(self) -> None:
+        """Solves for the linear part, which gradient descent would take hundreds of steps to find. Needs no_grad."""
+        raise NotImplementedError
+
+    def _regress(self, names: Sequence[str], inputs: Callable[[Rows], list[Tensor]]) -> None:
+        """Ridge regression of layer i, from a root's `inputs` to the state i + 1 rows after it."""
+        material, size = self.material, self.weights[names[0]][0].shape[1] + 1
+        gram = RIDGE * size * torch.eye(size, device=material.device)
+        crosses = torch.zeros(len(names), size, self.blueprint.target.width, device=material.device)
+        sample = np.arange(0, len(self._roots), -(-len(self._roots) // REGRESSED))
+        for part in np.array_split(sample, -(-len(sample) // 4096)):
+            roots = self._roots[part]
+            x = functional.pad(torch.cat(inputs(roots), 1), (0, 1), value=1.0)
+            gram += x.T @ x
+            for shift, cross in enumerate(crosses, 1):
+                inside = roots + shift < self._ends[part]
+                cross += x[torch.tensor(inside)].T @ material.whitened(roots[inside] + shift)
+        solved = torch.linalg.solve(gram.cpu(), crosses.cpu()).mT
+        for name, layer in zip(names, solved, strict=True):
+            self.weights[name][0].copy_(layer[:, :-1])
+            self.weights[name][1].copy_(layer[:, -1])
 
     def draw(self, dice: np.random.Generator, size: int, progress: float) -> Batch:
         """About `size` guesses at the training texts."""
@@ -83,18 +109,25 @@ class Student:
 
 
 class RecurrentStudent(Student):
-    depth, layers = 3, 2
+    depth, layers = 3, 1
 
     def __init__(self, blueprint: Blueprint, material: Material, ops: TorchOps, seed: int) -> None:
         super().__init__(blueprint, material, ops, seed)
         self._network = Recurrence(ops, self.weights, blueprint.layers)
-        self._roots = np.concatenate([np.arange(text.start, text.end - 1) for text in material.texts])
-        self._ends = np.concatenate([np.full(text.end - 1 - text.start, text.end) for text in material.texts])
 
-    def _unroll(self, roots: Rows, counts: Sequence[int], last: int, dropout: float = 0.0) -> Tensor:
+    def warm_start(self) -> None:
+        """The output layer is fitted to the first depth. Later tokens start by being read like the first."""
+        network, material, first = self._network, self.material, self.weights["first"][0]
+        self.weights["next"][0].mul_(0.2)[:, : first.shape[1]] = first
+        self._regress(
+            ["output"],
+            lambda rows: [material.whitened(rows), network.advance(None, material.embedded(rows))],
+        )
+
+    def _unroll(self, roots: Rows, counts: Sequence[int], last: int, kept: Tensor | float = 1.0) -> Tensor:
         """Teacher forcing. The first `counts[depth]` roots go on to each depth."""
         network, material, states = self._network, self.material, list[Tensor]()
-        hidden = functional.dropout(network.begin(material.states(roots)), dropout)
+        hidden = kept * network.begin(material.states(roots))
         for depth, count in enumerate(counts):
             embedded = material.embedded((roots[:count] + depth).clip(max=last))
             states.append(network.advance(states[-1][:count] if depth else None, embedded))
@@ -111,7 +144,8 @@ class RecurrentStudent(Student):
         owners = np.concatenate([picked[:count] for count in counts])
         rows = self._roots[owners] + depths + 1
         inside = rows < self._ends[owners]
-        predicted = self._unroll(roots, counts, self._ends[-1] - 1, DROPOUT)[torch.tensor(inside)]
+        kept = (dice.random((len(roots), self.blueprint.target.width), np.float32) >= DROPOUT) / np.float32(1 - DROPOUT)
+        predicted = self._unroll(roots, counts, self._ends[-1] - 1, self.ops.from_numpy(kept))[torch.tensor(inside)]
         return Batch(predicted, rows[inside], depths[inside], self._weights(0 * depths[inside]))
 
     def guess(self, text: Text, roots: Rows) -> Tensor:
@@ -179,6 +213,15 @@ class MaskStudent(Student):
         self._texts = [text for text in material.texts if text.end - text.answer > 1]
         lengths = np.array([text.end - text.answer - 1 for text in self._texts])
         self._shares, self._blocks = lengths / lengths.sum(), int(min(BLOCKS_PER_TEXT, np.ceil(lengths.mean() / 2)))
+
+    def warm_start(self) -> None:
+        """Each mask starts as a linear guess at its state, which the output layer passes on."""
+        material, output = self.material, self.weights["output"][0]
+        output.copy_(torch.eye(len(output)))
+        self._regress(
+            [f"mask.{mask}" for mask in range(self.blueprint.depth)],
+            lambda rows: [material.whitened(rows), self.ops.linear(material.embedded(rows), self.weights["token"])],
+        )
 
     def prepare(self, texts: Sequence[Text], roots: Rows) -> tuple[Tensor, Scene]:
         material, rows = self.material, roots.ravel()

@@ -31,6 +31,9 @@ class Trainer:
     def step(self, progress: float) -> None:
         """The learning rate follows the progress, from 0 to 1, so that it has come down when the time is up."""
         student, optimizer = self.student, self._optimizer
+        if not self.steps:
+            with torch.no_grad():
+                student.warm_start()
         optimizer.param_groups[0]["lr"] = self._rate * min(0.1 + progress / WARM_UP, 1.0, 1.5 * (1 - progress))
         batch = student.draw(np.random.default_rng([self._seed, self.steps]), self.batch, progress)
         loss = student.material.loss(batch.predicted, batch.rows) @ batch.weights / batch.weights.sum()

@@ -49,7 +49,7 @@ def best_device() -> str:
 class TorchOps:
     """Computes in fp32 on the CPU, and in the checkpoint's own type on a GPU. Quantized weights become floats."""
 
-    backend = "torch"
+    backend, survives_fork = "torch", False  # A child hangs in OpenMP, or fails in CUDA.
     formats: tuple[str, ...] = ()
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:

@@ -14,7 +14,7 @@ from drafttree.backends.torch.attention import Shape, grown
 from drafttree.backends.torch.transfer import send, upload
 from drafttree.models.adapter.wrapped import Adapter, Wrapped
 from drafttree.models.base import Feed, Verifies
-from drafttree.models.paged import PagedCache
+from drafttree.models.paged import Paged, PagedCache
 
 Indices = NDArray[np.int64]
 
@@ -41,7 +41,7 @@ class Store:
             tensor[targets] = tensor[sources]
 
 
-class PagedAdapter(Adapter):
+class PagedAdapter(Adapter, Paged):
     """With "trees", one pass with a mask and positions serves all feeds. With "chains", each branch takes a pass."""
 
     def __init__(self, wrapped: Wrapped, verifies: Verifies) -> None:
@@ -55,15 +55,6 @@ class PagedAdapter(Adapter):
             raise ValueError("it caches more than keys and values")
         self._store = Store(samples)
         self.cache, self.token_bytes = PagedCache(self.ops, self._store), self._store.page_bytes // PAGE_TOKENS
-
-    def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> Any:
-        return self.cache.open(text)
-
-    def commit(self, state: Any, path: Sequence[int]) -> None:
-        self.cache.commit(state, path)
-
-    def free(self, state: Any) -> None:
-        self.cache.free(state)
 
     def _run(self, tokens: Sequence[int], kept: Sequence[int], old: Indices, new: Indices, **inputs: Any) -> Tensor:
         """The model sees the slots `old` as its past, and what it adds goes to the slots `new`."""

@@ -1,0 +1,124 @@
+"""Random trees, batches, cancellations and cache pressure, from threads and after forks, against plain decoding."""
+
+import multiprocessing
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tiny import FUZZ, VOCABULARY, outcome, pages_in_use, random_tokens
+
+from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
+from drafttree.engine.engine import page_bytes, state_pages
+from drafttree.engine.methods import Method
+from drafttree.tree import ROOT
+
+PLAIN = Speculation("plain")
+PARAMS = SamplingParams(seed=1, max_tokens=20, logprobs=1)
+
+
+def random_trees(dice, answer):
+    """Each node hangs anywhere, and holds the right token for its depth about half of the time."""
+
+    def grow(draft):
+        nodes, rest = [ROOT], answer[draft.sampler.generated :]
+        for _ in range(dice.randrange(draft.budget + 1)):
+            parent = dice.choice([nodes[-1], dice.choice(nodes)])
+            if (depth := draft.tree.depth(parent)) < draft.depth:
+                right = depth < len(rest) and dice.random() < 0.6
+                nodes.append(draft.add(parent, rest[depth] if right else dice.randrange(VOCABULARY), dice.random()))
+        yield from ()
+
+    return Method(grow, dice.choice([1, 5, 40]), dice.choice([1, 4, 40]))
+
+
+def random_params(dice):
+    options = {"temperature": dice.choice([0, 1.0]), "top_k": dice.choice([0, 5]), "stop": dice.choice([None, "a"])}
+    options |= {"repetition_penalty": dice.choice([1.0, 1.5]), "frequency_penalty": dice.choice([0.0, 0.5])}
+    return SamplingParams(seed=dice.randrange(2), max_tokens=dice.randint(1, 70), logprobs=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("llama", None), ("granitemoehybrid", None), ("bart", None), ("t5", "specdec")]
+)
+def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind):
+    drafter = trained(kind, family)[0] if kind else checkpoint(family, disturb=0.01)
+    cold, models = LLM(checkpoint(family), None, prefix_cache=False), LLM(checkpoint(family), drafter)._engine.models
+    llm = LLM(checkpoint(family), drafter, threads=3, cache_bytes=page_bytes(models) * (8 + 2 * state_pages(models)))
+    engine, dice, texts, live = llm._engine, random.Random(0), [random_tokens(90)], {}
+    left, finished, accepted, cached = 40 * FUZZ, 0, 0, 0
+    while left or live:
+        if left and len(live) < 8 and dice.random() < 0.3:
+            prompt, params = dice.choice(texts)[: dice.choice([1, 31, 32, 33, 64, 90])], random_params(dice)
+            plain = cold.generate(prompt, params, PLAIN)
+            request = llm._intake.request(prompt, params, Speculation(dice.choice(["auto", "tree", "rasd"])), None)
+            if dice.random() < 0.6:
+                request.method = random_trees(dice, plain.token_ids)
+            engine.submit([request])
+            live[request], left = plain, left - 1
+            texts.append(prompt + plain.token_ids)
+        if live and dice.random() < 0.02:
+            cancelled = dice.choice(list(live))
+            cancelled.closed = True
+            assert [t for chunk in cancelled.outbox for t in chunk.token_ids] == live.pop(cancelled).token_ids[
+                : cancelled.sampler.generated
+            ]
+        if dice.random() < 0.005:
+            llm.reset()
+        engine.advance()
+        for request in [request for request in live if request.closed]:
+            result = request.outbox[-1].result
+            assert outcome(result) == outcome(live.pop(request))
+            assert "".join(chunk.text for chunk in request.outbox) == result.text
+            finished, accepted = finished + 1, accepted + result.stats.accepted_tokens
+            cached += result.stats.cached_tokens > 0
+    engine.advance()
+    assert pages_in_use(llm) == 0
+    assert 20 * FUZZ < finished < 40 * FUZZ and accepted > finished and cached and engine.scheduler.preemptions
+
+
+def in_child(work):
+    """What `work` returns in a forked child. One that hangs fails the test."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: sender.send(work()))
+    child.start()
+    try:
+        assert receiver.poll(60)
+        return receiver.recv()
+    finally:
+        child.kill()
+        child.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_an_llm_works_after_a_fork_even_in_the_middle_of_a_step(pair):
+    llm, done = pair(threads=3), threading.Event()
+    expected = outcome(llm.generate("Hi", PARAMS, PLAIN))
+    assert in_child(lambda: outcome(llm.generate("Hi", PARAMS))) == expected
+
+    def keep_busy():
+        while not done.is_set():
+            assert outcome(llm.generate("Hi", PARAMS, Speculation("tree"))) == expected
+
+    with ThreadPoolExecutor(2) as pool:
+        busy = [pool.submit(keep_busy) for _ in range(2)]
+        try:
+            for _ in range(4 * FUZZ):
+                assert in_child(lambda: outcome(llm.generate("Hi", PARAMS))) == expected
+        finally:
+            done.set()
+    assert [future.result() for future in busy] == [None, None]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_torch_after_a_fork_is_a_clear_error(pair):
+    llm = pair(backend="torch", device="cpu")
+
+    def attempt():
+        try:
+            return llm.generate("Hi", PARAMS).text
+        except DrafttreeError as error:
+            return str(error)
+
+    assert "made before a fork" in in_child(attempt) and "fork" not in attempt()
