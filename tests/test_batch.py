@@ -42,7 +42,18 @@ def batch(checkpoint):
 def test_a_killed_batch_resumes_without_losing_or_repeating_a_line(checkpoint, batch, tmp_path):
     source, target = tmp_path / "in.txt", tmp_path / "out.jsonl"
     source.write_text("".join(f"Prompt {number}\n" for number in range(600)))
-    command = [sys.executable, "-m", "drafttree", "generate", "--model", checkpoint(), "--seed", "1", "--max-tokens", "4"]
+    command = [
+        sys.executable,
+        "-m",
+        "drafttree",
+        "generate",
+        "--model",
+        checkpoint(),
+        "--seed",
+        "1",
+        "--max-tokens",
+        "4",
+    ]
     with subprocess.Popen([*command, "--input", source, "--output", target], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not (target.exists() and target.stat().st_size):
             time.sleep(0.001)

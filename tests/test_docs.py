@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import typer.main
 from test_controller import with_costs
-from tiny import END, edited_copy, outcome
+from tiny import edited_copy, outcome
 
 import drafttree
 from drafttree import LLM, SamplingParams, Speculation, cli
@@ -43,7 +43,9 @@ def tiny_models(checkpoint, tmp_path, monkeypatch):
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and "adding" not in p.name], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and "adding" not in p.name], ids=lambda p: p.name
+)
 def test_python_examples_run(page, tiny_models, monkeypatch):
     run, ran = LLM._run, []
 
@@ -72,7 +74,9 @@ def test_commands_parse_and_the_quick_ones_run(page, tiny_models, monkeypatch, c
         command = typer.main.get_command(cli.app).commands[name]
         assert command.make_context(name, list(arguments)).params["model"]
         if name in ("generate", "calibrate") and "--replicas" not in arguments:
-            monkeypatch.setattr(sys, "argv", ["drafttree", name, *arguments, *["--tokens", "9"] * (name == "calibrate")])
+            monkeypatch.setattr(
+                sys, "argv", ["drafttree", name, *arguments, *["--tokens", "9"] * (name == "calibrate")]
+            )
             with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
                 patch.setattr("warnings.showwarning", None)
                 cli.main()
@@ -84,7 +88,9 @@ def test_the_example_drafter_drafts(checkpoint, monkeypatch):
     names = {"METHODS": methods.METHODS, "guessing": methods.guessing}
     source, registration = blocks(ROOT / "docs/adding-a-drafter.md", "python")
     exec(source + registration, names)
-    params = SamplingParams(temperature=0, max_tokens=30, logit_bias={t: 1e4 - 100.0 * t for t in range(5, 45)}, repetition_penalty=100.0)
+    params = SamplingParams(
+        temperature=0, max_tokens=30, logit_bias={t: 1e4 - 100.0 * t for t in range(5, 45)}, repetition_penalty=100.0
+    )
     llm = with_costs(LLM(checkpoint()), 8)
     result = llm.generate([3, 4], params, Speculation("counting"))
     assert outcome(result) == outcome(llm.generate([3, 4], params, Speculation("plain")))

@@ -111,7 +111,7 @@ def test_a_trimmed_head_keeps_its_tokens_logits(checkpoint, backend, format):
     model = load_model(open_checkpoint(checkpoint()), backend(), format)
     ops, kept = model.ops, kept_tokens(40, model.vocab_size, [257, 999, 100])
     assert kept.tolist() == [257, 100, *range(38)]
-    head = TrimmedHead(ops, model.head, model.norm, model.vocab_size, kept)
+    head = TrimmedHead(model, kept)
     first, second = Shortlist(head), Shortlist(head)
     assert first.add([3, 5]) == 0
     for tokens in ([200, 3, 999], [150, 151, 152], [153, 200]):
@@ -129,7 +129,7 @@ def test_a_shortlist_follows_its_request_and_gives_up_on_foreign_text():
     ops = SimpleNamespace(subset=lambda weight, ids: None, ranks=lambda *args: [([70, 71], [])])
     sampler = SimpleNamespace(ops=ops, tokens=[1, 50, 60], prompt_length=2, vocabulary=99)
     scored = Scored(Tree(50), {ROOT: None}, sampler)
-    shortlist = Shortlist(TrimmedHead(ops, None, None, 99, np.arange(10)))
+    shortlist = Shortlist(TrimmedHead(SimpleNamespace(ops=ops, head=None, norm=None, vocab_size=99), np.arange(10)))
     shortlist.observe(scored, [60])
     assert sorted(shortlist.parts()[0][0]) == [50, 60, 70, 71]
     assert shortlist.head

@@ -90,12 +90,16 @@ def test_one_column_needs_no_quotes_around_the_delimiter_that_it_does_not_use(re
 
 def test_chats_in_each_spelling(read):
     chat = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
-    shared = [{"from": who, "value": m["content"]} for who, m in zip(("system", "human", "gpt", "Human"), chat, strict=True)]
+    shared = [
+        {"from": who, "value": m["content"]} for who, m in zip(("system", "human", "gpt", "Human"), chat, strict=True)
+    ]
     given = [{"messages": chat}, {"Messages": [{k.title(): v for k, v in m.items()} for m in chat]}, chat]
     given += [{"conversations": shared}, {"id": 7, "conversations": [*shared, {"from": "gpt", "value": "Theirs"}]}]
     entries = read("a.jsonl", lines(given), strict=True)
     assert [entry.prompt for entry in entries] == [chat] * 5
-    assert (entries[-1].id, entries[-1].reference) == (7, "Theirs") and "Theirs" in read("a.jsonl", lines(given), read_corpus)
+    assert (entries[-1].id, entries[-1].reference) == (7, "Theirs") and "Theirs" in read(
+        "a.jsonl", lines(given), read_corpus
+    )
     cell = json.dumps(chat).replace('"', '""')
     assert read("a.csv", f'messages\n"{cell}"')[0].prompt == read("a.jsonl", lines([chat]))[0].prompt == chat
     assert [entry.prompt for entry in read("a.jsonl", "[5, 6]")] == [[5, 6]]

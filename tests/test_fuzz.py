@@ -25,8 +25,32 @@ from drafttree.text import calls
 from drafttree.text.reply import Reply
 
 SAMPLES = Path(__file__).parent / "samples"
-PIECES = [*(bytes([byte]) for byte in b'{}[]",;:=x\\\t\r\n\0\xff19-'), b"\xef\xbb\xbf", b"[" * 2000, b"9" * 5000, b"null"]
-VALUES = [None, True, -1, 0, 3, 2**70, 0.5, float("nan"), float("inf"), "", "x", "\ud800", [], [None], [[1]], {}, {"a": []}]
+PIECES = [
+    *(bytes([byte]) for byte in b'{}[]",;:=x\\\t\r\n\0\xff19-'),
+    b"\xef\xbb\xbf",
+    b"[" * 2000,
+    b"9" * 5000,
+    b"null",
+]
+VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    3,
+    2**70,
+    0.5,
+    float("nan"),
+    float("inf"),
+    "",
+    "x",
+    "\ud800",
+    [],
+    [None],
+    [[1]],
+    {},
+    {"a": []},
+]
 BRIEF = SamplingParams(max_tokens=3, seed=0)
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 CHAT = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "tool_calls": [CALL]}]
@@ -84,7 +108,10 @@ def test_prompt_files(tmp_path):
     def make(dice):
         name = dice.choice(list(FORMS))
         if dice.random() < 0.2:
-            record = {"id": 1, dice.choice(["messages", "conversations", "turns"]): [{"from": "gpt", "value": "a"}, *CHAT]}
+            record = {
+                "id": 1,
+                dice.choice(["messages", "conversations", "turns"]): [{"from": "gpt", "value": "a"}, *CHAT],
+            }
             return name, json.dumps(mutated_json(dice, record)).encode()
         return name, mutated_bytes(dice, FORMS[name].encode(dice.choice(["utf-8", "utf-8", "utf-16"])))
 
@@ -174,11 +201,23 @@ def test_messages_schemas_and_tools(llm):
 
 @pytest.mark.parametrize("kind", [ChatBody, CompletionBody])
 def test_request_bodies(kind):
-    body = {"model": "m", "max_tokens": 3, "stop": ["a"], "logit_bias": {"5": 1}, "stream_options": {}, "seed": 1, "n": 2}
-    body |= {"messages": CHAT, "logprobs": True, **STRUCTURE} if kind is ChatBody else {"prompt": [[1, 2]], "logprobs": 1}
+    body = {
+        "model": "m",
+        "max_tokens": 3,
+        "stop": ["a"],
+        "logit_bias": {"5": 1},
+        "stream_options": {},
+        "seed": 1,
+        "n": 2,
+    }
+    body |= (
+        {"messages": CHAT, "logprobs": True, **STRUCTURE} if kind is ChatBody else {"prompt": [[1, 2]], "logprobs": 1}
+    )
 
     def make(dice):
-        return dice.choice([json.dumps(mutated_json(dice, body)).encode(), mutated_bytes(dice, json.dumps(body).encode())])
+        return dice.choice(
+            [json.dumps(mutated_json(dice, body)).encode(), mutated_bytes(dice, json.dumps(body).encode())]
+        )
 
     def parse(data):
         parsed = parse_body(kind, data)

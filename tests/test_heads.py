@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 from tiny import VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
-from training import load_student
+from training import load_student, train
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.drafters import best_first
@@ -42,15 +42,18 @@ def logits_of(draft, node):
 
 @pytest.mark.parametrize(("kind", "family"), CASES)
 def test_training_raises_acceptance(checkpoint, trained, tmp_path, kind, family):
-    folder, report = trained(kind, family)
-    student, _ = load_student(checkpoint(family), kind, tmp_path)
+    model, (folder, report) = checkpoint(family), trained(kind, family)
+    if family == "llama":  # The usual one is too chaotic to learn in seconds.
+        model, folder = checkpoint(initializer_range=0.03), tmp_path / "drafter"
+        report = train(model, kind, folder)
+    student, _ = load_student(model, kind, tmp_path)
     write_drafter(tmp_path, student.blueprint, student.export())
     prompts, rates = [random_tokens(12, seed) for seed in range(100, 108)], []
     for drafter in (tmp_path, folder):
-        results = LLM(checkpoint(family), drafter).generate_batch(prompts, GREEDY, Speculation(kind, width=1, depth=3))
+        results = LLM(model, drafter).generate_batch(prompts, GREEDY, Speculation(kind, width=1, depth=3))
         rates.append(sum(r.stats.accepted_tokens for r in results) / sum(r.stats.decode_passes for r in results))
-    assert rates[1] > 2 * rates[0] + 0.05
-    assert report["acceptance"] == sorted(report["acceptance"], reverse=True) and report["acceptance"][0] > 0.05
+    assert rates[1] > 2 * rates[0] + 0.4
+    assert report["acceptance"] == sorted(report["acceptance"], reverse=True) and report["acceptance"][0] > 0.25
     assert all(row["same_tokens"] == row["prompts"] for row in report["methods"].values())
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
 
@@ -87,8 +90,9 @@ def test_guesses_do_not_depend_on_the_cache_or_the_batch(checkpoint, trained, ki
 @pytest.mark.parametrize(("backend", "tolerance"), [("torch", 0.02), ("native", 0.25)])
 @pytest.mark.parametrize(("kind", "family"), [*CASES, ("specdec", "bart")])
 def test_training_logits_equal_drafting_logits(checkpoint, tmp_path, kind, family, backend, tolerance):
+    model = checkpoint(family, dtype="float32")  # Some processors round bf16's inputs, and the back ends would part.
     varied = SamplingParams(temperature=2.0, seed=0, max_tokens=100, ignore_eos=True)
-    student, features = load_student(checkpoint(family), kind, tmp_path, [PROMPT, random_tokens(99, 1)], varied)
+    student, features = load_student(model, kind, tmp_path, [PROMPT, random_tokens(99, 1)], varied)
     with torch.no_grad():  # Every layer must matter.
         for name, parameter in student.parameters.items():
             parameter += (0.1 if name.endswith("bias") else 0.08) * torch.randn_like(parameter)
@@ -104,7 +108,7 @@ def test_training_logits_equal_drafting_logits(checkpoint, tmp_path, kind, famil
         yield nodes[:1]
         yield nodes[1:]
 
-    drafts, result = drafts_of(LLM(checkpoint(family), tmp_path, backend=backend), PROMPT, along_the_answer, varied)
+    drafts, result = drafts_of(LLM(model, tmp_path, backend=backend), PROMPT, along_the_answer, varied)
     assert result.token_ids == answer
     material, order = student.material, np.argsort(student.material.kept)
     for step, draft in enumerate(drafts[:8]):
@@ -185,7 +189,7 @@ def test_a_drafter_suits_its_target_in_any_precision_and_no_other(checkpoint, tr
         ({"version": 2}, "format version 2; upgrade"),
         ({"kind": "eagle"}, "'eagle'; choose one of: redrafter, specdec"),
         ({"kind": "specdec"}, "damaged .its layer mask.0"),
-        ({"layers": 3}, "damaged .its layer block.2"),
+        ({"layers": 3}, "damaged .its layer block.1"),
         ({"depth": "3"}, "damaged .config.json"),
         ({"target": None}, "damaged .config.json"),
     ],

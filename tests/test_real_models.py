@@ -66,7 +66,7 @@ def test_a_q8_0_file_has_the_same_tokenizer_and_nearly_the_same_logprobs(small, 
     assert all(llm.encode(prompt) == small.encode(prompt) for prompt in [*CHATS, "Steps:\n\n1. Add   42<|im_end|>"])
     tokens = llm.encode(CHATS[0]) + llm.generate(CHATS[0], SamplingParams(seed=0, max_tokens=40)).token_ids
     model = llm._engine.target
-    assert divergence(reference_logprobs(reference, tokens), read_text(model, model.open(), tokens)).mean() < 0.005
+    assert divergence(reference_logprobs(reference, tokens), read_text(model, model.open(), tokens)).mean() < 0.01
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tiny import byte_tokenizer, edited_copy
 
 from drafttree import DrafttreeError
+from drafttree.text.loading import read_tokenizer
 from drafttree.text.stream import TextStream
 from drafttree.text.template import ChatTemplate
-from drafttree.text.loading import read_tokenizer
 from drafttree.text.tokenizer import Tokenizer
 
 BYTES = Tokenizer(byte_tokenizer(), {}, None)

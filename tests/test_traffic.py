@@ -44,11 +44,12 @@ def random_params(dice):
 def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind):
     drafter = trained(kind, family)[0] if kind else checkpoint(family, disturb=0.01)
     cold, models = LLM(checkpoint(family), None, prefix_cache=False), LLM(checkpoint(family), drafter)._engine.models
-    llm = LLM(checkpoint(family), drafter, threads=3, cache_bytes=page_bytes(models) * (8 + 2 * state_pages(models)))
+    llm = LLM(checkpoint(family), drafter, cache_bytes=page_bytes(models) * (9 + 3 * state_pages(models)))
     engine, dice, texts, live = llm._engine, random.Random(0), [random_tokens(90)], {}
     left, finished, accepted, cached = 40 * FUZZ, 0, 0, 0
-    while left or live:
-        if left and len(live) < 8 and dice.random() < 0.3:
+    while left > 0 or live or not engine.scheduler.preemptions:  # Pressure is certain only in the long run.
+        assert left > -400
+        if (left > 0 or not engine.scheduler.preemptions) and len(live) < 8 and dice.random() < 0.3:
             prompt, params = dice.choice(texts)[: dice.choice([1, 31, 32, 33, 64, 90])], random_params(dice)
             plain = cold.generate(prompt, params, PLAIN)
             request = llm._intake.request(prompt, params, Speculation(dice.choice(["auto", "tree", "rasd"])), None)
@@ -74,7 +75,7 @@ def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind)
             cached += result.stats.cached_tokens > 0
     engine.advance()
     assert pages_in_use(llm) == 0
-    assert 20 * FUZZ < finished < 40 * FUZZ and accepted > finished and cached and engine.scheduler.preemptions
+    assert 20 * FUZZ < finished < 40 * FUZZ - left and accepted > finished and cached
 
 
 def in_child(work):

@@ -59,7 +59,7 @@ def data(tmp_path):
 def test_the_command_needs_no_data_and_resumes_after_a_real_kill(checkpoint, tmp_path):
     folder = tmp_path / "drafter"
     command = [sys.executable, "-c", BRIEF, "train", "--model", checkpoint(), "--output", folder, "--json"]
-    command += ["--minutes", "5", "--disk-bytes", "150000", "--depth", "2"]
+    command += ["--minutes", "5", "--disk-bytes", "150000", "--depth", "2", "--threads", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any("Training on" in line for line in process.stderr)
         process.kill()

@@ -70,7 +70,9 @@ def warm_up(llm: LLM, speculations: Iterable[Speculation], tokens: int = 8) -> N
 
 def warm_servers(llm: LLM, servers: Iterable[Server], params: SamplingParams) -> None:
     for server in servers:
-        server.generate(as_asked(WARM_UP, llm.has_chat_template), dataclasses.replace(params, max_tokens=8, min_tokens=0))
+        server.generate(
+            as_asked(WARM_UP, llm.has_chat_template), dataclasses.replace(params, max_tokens=8, min_tokens=0)
+        )
 
 
 def in_turn(labels: list[str], turn: int) -> list[str]:

@@ -42,9 +42,7 @@ def encode(llm: LLM, entries: list[Entry], template: dict[str, Any] | None) -> l
     encoded = []
     for entry in entries:
         try:
-            tokens = llm.encode(
-                as_asked(entry.prompt, llm.has_chat_template), chat_template_kwargs=template
-            )
+            tokens = llm.encode(as_asked(entry.prompt, llm.has_chat_template), chat_template_kwargs=template)
         except DrafttreeError as error:
             raise DrafttreeError(f"Line {entry.line}: {error}") from error
         encoded.append(dataclasses.replace(entry, prompt=tokens))

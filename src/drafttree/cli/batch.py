@@ -1,12 +1,11 @@
 """`drafttree generate --input`: one line of results for each line of prompts, in order."""
 
 import json
-import sys
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from drafttree.cli.options import Load, Replicas
 from drafttree.cli.output import as_record, note, progress

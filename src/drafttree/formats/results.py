@@ -1,8 +1,8 @@
 """The results of a batch, which a later run can take up where an earlier one stopped.
 
-Version 1 is JSONL, with one record for each entry of the input, in its order. A record has `format_version`, the entry's
-`line` and any `id`, a `fingerprint` of its prompt and settings, and then the result's fields or an `error`. The first
-releases wrote neither version nor fingerprint.
+Version 1 is JSONL, with one record for each entry of the input, in its order. A record has `format_version`, the
+entry's `line` and any `id`, a `fingerprint` of its prompt and settings, and then the result's fields or an `error`. The
+first releases wrote neither version nor fingerprint.
 """
 
 import hashlib

@@ -41,7 +41,8 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         _add_tokens(core, config, special_tokens)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DrafttreeError(
-            f"The added tokens in {folder / 'tokenizer_config.json'} are damaged ({first_line(error)}); download it again."
+            f"The added tokens in {folder / 'tokenizer_config.json'} are damaged ({first_line(error)}); "
+            "download it again."
         ) from error
     return Tokenizer(core, special_tokens, *_templates(folder, config))
 

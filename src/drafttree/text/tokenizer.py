@@ -5,15 +5,12 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from drafttree.errors import DrafttreeError, first_line
-from drafttree.formats.checkpoint import Checkpoint, read_json, read_text
+from drafttree.errors import DrafttreeError
 from drafttree.text.template import ChatTemplate
-from drafttree.text.vocabulary import build_core
 
 LONG_TEXT = 20_000
 
@@ -24,7 +21,13 @@ BYTE_LEVEL |= {chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(
 
 
 class Tokenizer:
-    def __init__(self, core: tokenizers.Tokenizer, special_tokens: Mapping[str, str], template: str | None, tool_template: str | None = None) -> None:
+    def __init__(
+        self,
+        core: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        template: str | None,
+        tool_template: str | None = None,
+    ) -> None:
         core.no_truncation()
         core.no_padding()
         self._core = core

@@ -1,5 +1,6 @@
 """Has the target answer its lessons in a rolling batch, and stores the hidden states that it computes on the way."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
@@ -83,10 +84,13 @@ def gather(
     def has_room(tokens: int) -> bool:
         return store.rows + sum(recording.request.max_length for recording in running) + tokens <= most_rows
 
+    sequels: deque[tuple[Lesson, Recording]] = deque()  # They go first, also when room is short.
     waiting = next(lessons, None)
     try:
         while True:
-            while waiting and len(running) < MAX_RUNNING and has_room(_length(waiting)):
+            while sequels and has_room(_length(sequels[0][0])):
+                begin(*sequels.popleft())
+            while waiting and not sequels and len(running) < MAX_RUNNING and has_room(_length(waiting)):
                 begin(waiting)
                 waiting = next(lessons, None)
             if not running:
@@ -99,8 +103,8 @@ def gather(
                     raise last
                 if not sequel:
                     recording.save(store)
-                elif last.result and has_room(_length(lesson := sequel(last.result.text))):
-                    begin(lesson, recording)
+                elif last.result:
+                    sequels.append((sequel(last.result.text), recording))
             yield
     except GeneratorExit:
         for recording in running:

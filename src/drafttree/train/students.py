@@ -144,8 +144,9 @@ class RecurrentStudent(Student):
         owners = np.concatenate([picked[:count] for count in counts])
         rows = self._roots[owners] + depths + 1
         inside = rows < self._ends[owners]
-        kept = (dice.random((len(roots), self.blueprint.target.width), np.float32) >= DROPOUT) / np.float32(1 - DROPOUT)
-        predicted = self._unroll(roots, counts, self._ends[-1] - 1, self.ops.from_numpy(kept))[torch.tensor(inside)]
+        kept = dice.random((len(roots), self.blueprint.target.width), np.float32) >= DROPOUT
+        scales = self.ops.from_numpy(kept.astype(np.float32)) / (1 - DROPOUT)
+        predicted = self._unroll(roots, counts, self._ends[-1] - 1, scales)[torch.tensor(inside)]
         return Batch(predicted, rows[inside], depths[inside], self._weights(0 * depths[inside]))
 
     def guess(self, text: Text, roots: Rows) -> Tensor:
@@ -198,7 +199,9 @@ class Scene:
             visible = self._visible
         else:
             (keys, values), visible = self._memory_of_source[layer], self._in_source[:, None]
-        queries, keys, values = (part.view(*part.shape[:2], -1, HEAD_SIZE).transpose(1, 2) for part in (queries, keys, values))
+        queries, keys, values = (
+            part.view(*part.shape[:2], -1, HEAD_SIZE).transpose(1, 2) for part in (queries, keys, values)
+        )
         mixed = functional.scaled_dot_product_attention(queries, keys, values, visible[:, None], scale=SCORE_SCALE)
         return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
 
