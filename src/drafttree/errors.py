@@ -1,6 +1,8 @@
 """The one error that users see."""
 
 import importlib.util
+import shlex
+import sys
 
 
 class DrafttreeError(Exception):
@@ -25,7 +27,9 @@ EXTRAS = {
 
 
 def install_hint(extra: str) -> str:
-    return f"`pip install 'drafttree[{extra}]'`"
+    """Names this very environment. There the name means the installed drafttree, which is not on PyPI."""
+    python, install = shlex.quote(sys.executable), f"pip install 'drafttree[{extra}]'"
+    return f"`{python} -m {install}`" if importlib.util.find_spec("pip") else f"`uv {install} --python {python}`"
 
 
 def require_extra(feature: str, extra: str) -> None:
