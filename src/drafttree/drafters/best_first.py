@@ -13,6 +13,7 @@ from drafttree.tree import ROOT
 SOFTNESS = 0.6  # A draft's noisy scores at this temperature estimate its chances of acceptance.
 PREFETCH_CHANCE = 0.12  # A second stage's guess rides along if it is this likely to be needed. A row is cheap.
 PREFETCH_DEPTH = 3
+RANKING = 0.1  # What it costs to give a node its children, in passes of a drafter that has the logits already.
 CONFIRMED = 0.9  # The rate of a source's guess, when the drafter turns out to agree with it.
 
 
@@ -136,7 +137,7 @@ def _worth_scoring(draft: Draft, odds: OwnOdds, width: int) -> list[int]:
         hope = hopes[node] = max(chance, hopes.get(tree.parents[node], 0.0) * CONFIRMED)
         guessed = max((draft.rates[child] for child in tree.children[node].values()), default=0.0)
         gain += chance / hope * odds.gain(hope, hurdle) * (1 - guessed)
-        profits.append(gain - (0.0 if draft.prepaid else draft.market.pass_price(rows)))
+        profits.append(gain - (RANKING * rows * draft.market.pass_price(1) if draft.prepaid else draft.market.pass_price(rows)))
     count = profits.index(max(profits))
     if (
         nodes

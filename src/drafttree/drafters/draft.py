@@ -64,7 +64,7 @@ class Draft:
         self.market = market  # None if the size is fixed.
         self.backlog = 0  # Tokens that the drafter must read before it can score the root.
         self.passes = 0
-        self.prepaid = False  # The drafter has guessed at every depth already, so more nodes cost it nothing.
+        self.prepaid = False  # The drafter has guessed at every depth already, so more nodes need no pass.
         self.single = False  # Only one branch is to be verified.
 
         self.tree = Tree(sampler.tokens[-1])

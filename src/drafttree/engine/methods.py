@@ -43,6 +43,8 @@ def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
     budget, depth, share = settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH, bool(settings.share)
     sources = [*knowledge.retrieval(settings.min_match or 1, share), knowledge.ngrams(with_own_text=False)]
     if knowledge.drafter and settings.draft_model is not False:
+        if knowledge.drafter.reads:  # A trained head misses much that the target's own runners-up know.
+            sources.append(knowledge.recycling(share))
         odds = OwnOdds(knowledge.odds)
         policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=odds)
         shortlist = knowledge.shortlist(settings.trim is None or settings.trim)

@@ -9,7 +9,7 @@ from drafttree.errors import DrafttreeError
 from drafttree.params import MAX_BUDGET, MAX_DEPTH, Speculation
 
 DEFAULT_BUDGET = 14
-BEAM_DEPTH = 3
+BEAM_WIDTH, BEAM_DEPTH = 4, 3
 
 
 def _check_fits(shape: str, nodes: int, budget: int | None) -> None:
@@ -42,7 +42,7 @@ def beam(settings: Speculation) -> tuple[int, int]:
     """A width and a depth. Beams share their prefixes, so they may add up to more than the budget."""
     budget = settings.budget
     depth = settings.depth or min(budget or BEAM_DEPTH, BEAM_DEPTH)
-    width = settings.width or (-(-budget // depth) if budget else 1)
+    width = settings.width or (-(-budget // depth) if budget else BEAM_WIDTH)
     if not budget:
         _check_fits(f"width {width} and depth {depth}", width * depth, None)
     return width, depth

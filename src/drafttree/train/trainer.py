@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
+from drafttree.backends._native import supported_kernels
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.writing import write_whole
 from drafttree.train.students import Student
@@ -24,6 +25,8 @@ class Trainer:
         self.steps = 0
         self.batch = BATCH.get(student.ops.device.type, GPU_BATCH)
         self._rate = student.learning_rate * min(4.0, REFERENCE_WIDTH / student.blueprint.target.width)
+        # A step then takes half the time. Without these instructions, bf16 is far slower than fp32.
+        self._in_bf16 = student.ops.device.type == "cpu" and "avx512_bf16" in supported_kernels()
         self._optimizer = torch.optim.AdamW(
             student.parameters.values(), betas=(0.9, 0.98), weight_decay=WEIGHT_DECAY, fused=True
         )
@@ -35,8 +38,10 @@ class Trainer:
             with torch.no_grad():
                 student.warm_start()
         optimizer.param_groups[0]["lr"] = self._rate * min(0.1 + progress / WARM_UP, 1.0, 1.5 * (1 - progress))
-        batch = student.draw(np.random.default_rng([self._seed, self.steps]), self.batch, progress)
-        loss = student.material.loss(batch.predicted, batch.rows) @ batch.weights / batch.weights.sum()
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16, cache_enabled=False):
+            batch = student.draw(np.random.default_rng([self._seed, self.steps]), self.batch, progress)
+            losses = student.material.loss(batch.predicted, batch.rows)
+        loss = losses @ batch.weights / batch.weights.sum()
         optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         if torch.nn.utils.clip_grad_norm_(student.parameters.values(), 1.0).isfinite():
