@@ -50,7 +50,7 @@ def _plain(name: str, value: Any) -> Schema:
     _check_size(name, value)
     try:
         return dict(json.loads(json.dumps(dict(value), allow_nan=False, ensure_ascii=False).encode()))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise DrafttreeError(f"{name} is not JSON ({first_line(error)}); use plain dicts, lists and values.") from error
 
 

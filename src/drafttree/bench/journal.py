@@ -45,7 +45,7 @@ class Journal:
                 raise DrafttreeError(f"{self._path} has format version {header['format_version']}; upgrade drafttree.")
             changed = [key for key, value in header["identity"].items() if _differs(value, identity.get(key))]
             self.records = {line["key"]: line["record"] for line in lines}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DrafttreeError(f"{self._path} is damaged ({first_line(error)}); {remedy}") from error
         if changed:
             raise DrafttreeError(f"{self._path} holds a study with other {' and '.join(changed)}; {remedy}")

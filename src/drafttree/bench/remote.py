@@ -36,7 +36,7 @@ class Server:
         listing = b"".join(self._lines("models"))
         try:
             return dataclasses.replace(self, fields={**self.fields, "model": json.loads(listing)["data"][0]["id"]})
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise DrafttreeError(
                 f'{self.url} lists no model; check the URL, or name one with --against-fields \'{{"model": "NAME"}}\'.'
             ) from error
@@ -86,7 +86,7 @@ class Server:
                     if piece or delta.get("reasoning") or (choice.get("finish_reason") and not reason):
                         times.append(time.perf_counter())
                     text, reason = text + piece, reason or choice.get("finish_reason")
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
                 raise DrafttreeError(f"{self.url} sent {line!r:.200} in its answer; check its log.") from error
         counts = [usage.get(f"{part}_tokens") if isinstance(usage, dict) else None for part in ("prompt", "completion")]
         if not reason or not isinstance(counts[0], int) or not isinstance(counts[1], int):

@@ -74,7 +74,7 @@ class Run:
                 )
             theirs, progress = Blueprint.from_json(state["blueprint"]), Progress(**state["progress"])
             differing = [f"--{name}" for name, value in self._settings.items() if state["settings"][name] != value]
-        except (OSError, KeyError, TypeError, ValueError) as error:
+        except (OSError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise DrafttreeError(
                 f"{self.work / STATE} is damaged ({first_line(error)}); name a new --output."
             ) from error
