@@ -137,7 +137,9 @@ def _worth_scoring(draft: Draft, odds: OwnOdds, width: int) -> list[int]:
         hope = hopes[node] = max(chance, hopes.get(tree.parents[node], 0.0) * CONFIRMED)
         guessed = max((draft.rates[child] for child in tree.children[node].values()), default=0.0)
         gain += chance / hope * odds.gain(hope, hurdle) * (1 - guessed)
-        profits.append(gain - (RANKING * rows * draft.market.pass_price(1) if draft.prepaid else draft.market.pass_price(rows)))
+        profits.append(
+            gain - (RANKING * rows * draft.market.pass_price(1) if draft.prepaid else draft.market.pass_price(rows))
+        )
     count = profits.index(max(profits))
     if (
         nodes
