@@ -3,6 +3,7 @@
 import importlib.util
 import shlex
 import sys
+import threading
 
 
 class DrafttreeError(Exception):
@@ -15,6 +16,15 @@ class PromptTooLong(DrafttreeError):
 
 class CutShort(DrafttreeError):
     """A request that failed through no fault of its own."""
+
+
+class Cancelled(Exception):
+    """Whoever asked for this work has left."""
+
+    @classmethod
+    def check(cls, cancel: threading.Event | None) -> None:
+        if cancel and cancel.is_set():
+            raise cls
 
 
 EXTRAS = {

@@ -51,6 +51,7 @@ class LLM:
         calibration: A file from `drafttree calibrate`.
         corpus: Text or JSONL files that retrieval may draft from, for every request.
         prefix_cache: Whether a prompt may start from what earlier requests have read.
+        parse_special: Whether a control token that a message spells, such as `<|im_end|>`, becomes that token.
     """
 
     def __init__(
@@ -68,7 +69,9 @@ class LLM:
         calibration: Location | None = None,
         corpus: Location | Sequence[Location] = (),
         prefix_cache: bool = True,
+        parse_special: bool = False,
     ) -> None:
+        check_choice("parse_special", parse_special, (True, False))
         check_choice("prefix_cache", prefix_cache, (True, False))
         ops = open_backend(backend, device, threads)
         check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
@@ -93,7 +96,7 @@ class LLM:
         limited_by = "max_context" if limit <= (pages - spare) * PAGE_TOKENS else "cache_bytes"
         limit = min(limit, (pages - spare) * PAGE_TOKENS)
         self._knowledge = self._load_knowledge(target, drafter, defaults.end_tokens, calibration, corpus)
-        self._intake = Intake(target, self._tokenizer, defaults, self._knowledge, limit, limited_by)
+        self._intake = Intake(target, self._tokenizer, defaults, self._knowledge, limit, limited_by, parse_special)
         self._engine = Engine(target, drafter, pages, (kept_pages or pages) if prefix_cache else 0)
 
     def _load_knowledge(

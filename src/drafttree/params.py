@@ -47,7 +47,10 @@ def _check_fields(record: Any, limits: Mapping[str, tuple[Any, Any]]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to choose tokens, and when to stop. Fields left at None come from the checkpoint's generation config."""
+    """How to choose tokens, and when to stop. Fields left at None come from the checkpoint's generation config.
+
+    A `seed` of None or -1 is a random one.
+    """
 
     temperature: float | None = None
     top_k: int | None = None
@@ -56,12 +59,14 @@ class SamplingParams:
     seed: int | None = None
     max_tokens: int | None = None
     stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     response_format: Mapping[str, Any] | None = None
@@ -86,6 +91,12 @@ class SamplingParams:
         }
         _check_fields(self, limits)
         check_choice("ignore_eos", self.ignore_eos, (True, False))
+        check_choice("skip_special_tokens", self.skip_special_tokens, (True, False))
+        if self.stop_token_ids is not None:
+            if not isinstance(self.stop_token_ids, Sequence):
+                raise DrafttreeError(f"stop_token_ids is {self.stop_token_ids!r:.80}; give a list of token ids.")
+            ids = tuple(check_integer("A token id in stop_token_ids", token, 0) for token in self.stop_token_ids)
+            object.__setattr__(self, "stop_token_ids", ids)
         if self.stop is not None:
             stops = (self.stop,) if isinstance(self.stop, str) else self.stop
             if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):

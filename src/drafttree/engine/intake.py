@@ -1,28 +1,48 @@
 """Checks what a caller asks for, and makes a request of it."""
 
 import math
+import threading
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from drafttree.drafters.knowledge import Knowledge
 from drafttree.engine.methods import Method, build_method
 from drafttree.engine.request import Request
-from drafttree.errors import DrafttreeError, PromptTooLong
+from drafttree.errors import Cancelled, DrafttreeError, PromptTooLong
 from drafttree.models.base import Model
 from drafttree.models.generation import AnswerRules, GenerationDefaults
 from drafttree.params import Prompt, SamplingParams, Speculation, check_integer
 from drafttree.sampling.constraint import Grammar
 from drafttree.sampling.conventions import Conventions
 from drafttree.sampling.sampler import Sampler
-from drafttree.text.calls import QWEN
+from drafttree.structure import Structure
+from drafttree.text.calls import QWEN, CallForm
 from drafttree.text.reply import END_THINK, THINK, Reply, Thinking
 from drafttree.text.stream import TextStream
-from drafttree.text.tokenizer import Tokenizer
+from drafttree.text.tokenizer import LONG_TEXT, Tokenizer
 
 if TYPE_CHECKING:
-    from drafttree.text.grammar import Grammars
+    from drafttree.text.grammar import Compiled, Grammars
+
+
+class Prepared(NamedTuple):
+    """The costly part of a request, which several choices for one prompt share."""
+
+    params: SamplingParams
+    speculation: Speculation
+    structure: Structure
+    tokens: list[int]
+    is_chat: bool
+    thinking: Thinking
+    grammar: "Compiled | None"
+    started: float
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.grammar.warnings if self.grammar else []
 
 
 class Intake:
@@ -36,9 +56,12 @@ class Intake:
         knowledge: Knowledge,
         max_context: int,
         limited_by: str,
+        parse_special: bool = False,
     ) -> None:
         self._target, self._tokenizer, self._knowledge, self._limited_by = target, tokenizer, knowledge, limited_by
         self.defaults, self.max_context = defaults, max_context
+        self._parse_special = parse_special
+        self._form: CallForm = (tokenizer.template and tokenizer.template.form) or QWEN
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -46,8 +69,32 @@ class Intake:
 
         return Grammars(self._tokenizer, self._target.vocab_size, self.defaults.end_tokens)
 
+    def _check_length(self, tokens: int, exact: bool = True) -> None:
+        source = self._target.max_source
+        if 0 < source < tokens:
+            limit, reason = source, f"this model's encoder reads {source}"
+        elif tokens + bool(self.defaults.answer) >= self.max_context:
+            limit, reason = self.max_context, f"{self._limited_by} allows {self.max_context} with the answer"
+        else:
+            return
+        raise PromptTooLong(
+            f"This model's maximum context length is {limit} tokens. "  # Clients know an overflow by these words.
+            f"The prompt has {'' if exact else 'at least '}{tokens} tokens, and {reason}; shorten the prompt."
+        )
+
+    def _check_text(self, text: str, cancel: threading.Event | None) -> None:
+        """Refuses a text that is far too long without tokenizing all of it."""
+        if len(text) > max(LONG_TEXT, self.max_context):
+            for count in self._tokenizer.count_up(text):
+                Cancelled.check(cancel)
+                self._check_length(count, exact=False)
+
     def encode(
-        self, prompt: Prompt, options: Mapping[str, Any] | None, tools: Sequence[dict[str, Any]] = ()
+        self,
+        prompt: Prompt,
+        options: Mapping[str, Any] | None,
+        tools: Sequence[dict[str, Any]] = (),
+        cancel: threading.Event | None = None,
     ) -> list[int]:
         if not isinstance(options, Mapping | None):
             raise DrafttreeError(f"chat_template_kwargs is {options!r:.80}; give a dict.")
@@ -57,23 +104,19 @@ class Intake:
             raise DrafttreeError(f"The prompt is {prompt!r:.80}; give a string, chat messages or token ids.")
         tokens: Sequence[Any] = prompt
         if prompt and all(isinstance(item, Mapping) for item in prompt):
-            tokens = self._tokenizer.encode_chat(tokens, options or {}, tools)
+            if len(prompt) > self.max_context:
+                self._check_length(len(prompt), exact=False)
+            rendered = self._tokenizer.render_chat(tokens, options or {}, tools, self._parse_special, cancel)
+            self._check_text(self._tokenizer.readable(rendered), cancel)
+            tokens = self._tokenizer.encode_rendered(rendered)
         elif tools:
             raise DrafttreeError(f"Tools need a chat, and the prompt is {prompt!r:.40}; give a list of messages.")
         elif prompt and isinstance(prompt, str):
+            self._check_text(prompt, cancel)
             tokens = self._tokenizer.encode(prompt)
         if not tokens:
             raise DrafttreeError("The prompt is empty; give at least one token.")
-        if 0 < self._target.max_source < len(tokens):
-            raise PromptTooLong(
-                f"The prompt has {len(tokens)} tokens, and this model's encoder reads {self._target.max_source}; "
-                "shorten the prompt."
-            )
-        if len(self.with_start(tokens)) >= self.max_context:
-            raise PromptTooLong(
-                f"The prompt has {len(tokens)} tokens, and {self._limited_by} allows {self.max_context} "
-                "with the answer; shorten the prompt."
-            )
+        self._check_length(len(tokens))
         last = self._target.vocab_size - 1
         return [check_integer("A token id in the prompt", token, 0, last) for token in tokens]
 
@@ -105,6 +148,62 @@ class Intake:
         ending = self._tokenizer.decode(tokens[-16:], skip_special_tokens=False).rstrip()
         return "has begun" if ending.endswith(THINK) else "no" if ending.endswith(END_THINK) else "may"
 
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        speculation: Speculation | None,
+        options: Mapping[str, Any] | None,
+        cancel: threading.Event | None = None,
+    ) -> Prepared:
+        """Renders, tokenizes and compiles. Setting `cancel` ends that work with `Cancelled`."""
+        started = time.perf_counter()
+        Cancelled.check(cancel)
+        for name, value, kind in (("params", params, SamplingParams), ("speculation", speculation, Speculation)):
+            if value is not None and not isinstance(value, kind):
+                raise DrafttreeError(f"{name} is {value!r:.80}; give a {kind.__name__}.")
+        params = self.defaults.fill(params or SamplingParams())
+        for token in params.stop_token_ids or ():
+            check_integer("A token id in stop_token_ids", token, 0, self._target.vocab_size - 1)
+        structure = params._structure()
+        tokens = self.encode(prompt, options, structure.tools, cancel)
+        is_chat = isinstance(prompt[0], Mapping)
+        thinking = self._thinking(tokens) if is_chat else "no"
+        grammar = self._grammars.compile(structure, self._form, thinking, cancel) if structure.constrains else None
+        return Prepared(params, speculation or Speculation(), structure, tokens, is_chat, thinking, grammar, started)
+
+    def begin(self, prepared: Prepared, choice: int = 0) -> Request:
+        """One answer to a prepared prompt. Each choice after the first has the next seed."""
+        params, tokens, target = prepared.params, prepared.tokens, self._target
+        method, whole = self._method(prepared.speculation, params), self.with_start(tokens)
+        source = len(tokens) if target.max_source else 0
+        sampler = Sampler(target.ops, params, whole, target.vocab_size, self.defaults.end_tokens, source)
+        sampler.end_tokens |= frozenset(params.stop_token_ids or ())
+        if choice:
+            sampler.seed = (sampler.seed + choice) % 2**64
+        limit = min(filter(None, (self.max_context - len(whole), params.max_tokens, target.max_source)))
+        rules = None if prepared.grammar else self._rules(params, limit)
+        if prepared.grammar:
+            sampler.constraint = Grammar(prepared.grammar.matcher.deep_copy())
+        elif rules:
+            sampler.constraint = Conventions(rules, target.vocab_size, sampler.end_tokens, limit)
+
+        tools, thinking = prepared.structure.callable, prepared.thinking
+        form = self._form if tools else None
+        text = TextStream(
+            self._tokenizer,
+            params.stop or (),
+            context=() if prepared.is_chat or source else tokens,
+            markers=(THINK, END_THINK) * (thinking != "no") + (form.markers if form and form.opener else ()),
+            thinking=thinking,
+            form=form,
+            skip_special_tokens=params.skip_special_tokens,
+        )
+        reply = Reply(thinking, form, tools, salt=f"{sampler.seed} {hash(tuple(tokens))}" if tools else "")
+        request = Request(sampler, method, text, reply, len(whole) + limit, prepared.started)
+        request.stats.prompt_tokens, request.ends_by_force = len(tokens), bool(rules and rules.last_token is not None)
+        return request
+
     def request(
         self,
         prompt: Prompt,
@@ -112,30 +211,7 @@ class Intake:
         speculation: Speculation | None,
         options: Mapping[str, Any] | None,
     ) -> Request:
-        started = time.perf_counter()
-        for name, value, kind in (("params", params, SamplingParams), ("speculation", speculation, Speculation)):
-            if value is not None and not isinstance(value, kind):
-                raise DrafttreeError(f"{name} is {value!r:.80}; give a {kind.__name__}.")
-        params = self.defaults.fill(params or SamplingParams())
-        structure, template = params._structure(), self._tokenizer.template
-        tokens = self.encode(prompt, options, structure.tools)
-        chat = isinstance(prompt[0], Mapping)
-        thinking, form = self._thinking(tokens) if chat else "no", (template and template.form) or QWEN
-
-        method = self._method(speculation or Speculation(), params)
-        target, whole = self._target, self.with_start(tokens)
-        source = len(tokens) if target.max_source else 0
-        sampler = Sampler(target.ops, params, whole, target.vocab_size, self.defaults.end_tokens, source)
-        limit = min(filter(None, (self.max_context - len(whole), params.max_tokens, target.max_source)))
-        rules = None if structure.constrains else self._rules(params, limit)
-        if structure.constrains:
-            sampler.constraint = Grammar(self._grammars.compile(structure, form, thinking))
-        elif rules:
-            sampler.constraint = Conventions(rules, target.vocab_size, sampler.end_tokens, limit)
-        markers = (THINK, END_THINK) * (thinking != "no") + form.markers * bool(structure.callable and form.opener)
-        text = TextStream(self._tokenizer, params.stop or (), () if chat or source else tokens, markers)
-        salt = f"{sampler.seed} {hash(tuple(tokens))}" if structure.callable else ""
-        reply = Reply(thinking, form if structure.callable else None, structure.callable, salt)
-        request = Request(sampler, method, text, reply, len(whole) + limit, started)
-        request.stats.prompt_tokens, request.ends_by_force = len(tokens), bool(rules and rules.last_token is not None)
-        return request
+        prepared = self.prepare(prompt, params, speculation, options)
+        for warning in prepared.warnings:
+            warnings.warn(warning, stacklevel=3)
+        return self.begin(prepared)

@@ -7,6 +7,20 @@ from typing import NamedTuple
 
 from drafttree.structure import TOOL_NAME
 
+_GAP = r"[ \t\r\n]{0,80}"
+
+
+def bare_head(names: str) -> str:
+    """A regex for the start of a call that has no opener, up to its arguments. Python and Rust read it alike."""
+    kind = f'(?:"type" ?:{_GAP}"function",{_GAP})?'
+    return rf'\{{{_GAP}{kind}"name" ?:{_GAP}"({names})",{_GAP}"parameters" ?:'
+
+
+def may_be_bare_call(text: str) -> bool:
+    """Whether an answer that starts like this may be such a call."""
+    start = "".join(text.lstrip()[:256].split())
+    return any(head.startswith(start[: len(head)]) for head in ('{"name":"', '{"type":"function"'))
+
 
 class CallForm(NamedTuple):
     """Calls read: opener, lead, (before, NAME, between, ARGUMENTS, after) joined by the separator, closer."""
@@ -20,10 +34,6 @@ class CallForm(NamedTuple):
     closer: str = ""
     markers: tuple[str, ...] = ()  # The parts that a tokenizer may hold as special tokens.
 
-    @property
-    def start(self) -> str:
-        return self.opener or self.before
-
     def write(self, calls: Sequence[tuple[str, str]]) -> str:
         parts = (f"{self.before}{name}{self.between}{arguments}{self.after}" for name, arguments in calls)
         return self.opener + self.lead + (self.separator or "").join(parts) + self.closer
@@ -31,6 +41,9 @@ class CallForm(NamedTuple):
     def read(self, text: str, names: Container[str]) -> tuple[list[tuple[str, str]], str]:
         """The whole calls at the start of a text, as names and arguments, and what is left of it."""
         head = re.compile(f"{re.escape(self.before)}({TOOL_NAME}){re.escape(self.between)}")
+        tail = re.compile(re.escape(self.after))
+        if not self.opener:
+            head, tail = re.compile(bare_head(TOOL_NAME) + _GAP), re.compile(_GAP + re.escape(self.after))
         calls, end = [], 0
         joint: str | None = self.opener + self.lead
         if not text.startswith(self.opener + self.lead):  # SentencePiece drops the first space of a text.
@@ -43,10 +56,10 @@ class CallForm(NamedTuple):
                 _, stop = json.JSONDecoder(parse_int=str).raw_decode(text, found.end())
             except (ValueError, RecursionError):
                 break
-            if not text.startswith(self.after, stop):
+            if not (ending := tail.match(text, stop)):
                 break
             calls.append((found[1], text[found.end() : stop]))
-            end, joint = stop + len(self.after), self.separator
+            end, joint = ending.end(), self.separator
         return calls, text[end:].removeprefix(self.closer)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import Literal
 
 from drafttree.params import ToolCall
-from drafttree.text.calls import CallForm
+from drafttree.text.calls import CallForm, may_be_bare_call
 from drafttree.text.messages import call_id
 
 THINK, END_THINK = "<think>", "</think>"
@@ -64,7 +64,7 @@ class Reply:
         content, self._held = text, ""
         if form and form.opener:
             content, self._held = _before(text, form.opener, final)
-        elif form and not self.content and form.start.startswith(text.lstrip()[: len(form.start)]):
+        elif form and not self.content and may_be_bare_call(text):
             content, self._held = "", text
         if form and final:
             calls, rest = form.read(self._held.lstrip(), self._names)

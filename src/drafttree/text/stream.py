@@ -2,64 +2,106 @@
 
 from collections.abc import Sequence
 
+from drafttree.text.calls import CallForm
+from drafttree.text.reply import Thinking
+from drafttree.text.stops import Stops
 from drafttree.text.tokenizer import Tokenizer
 
 UNFINISHED = "\ufffd"  # What a decoder prints for a character whose last bytes are still to come.
+MOST_UNFINISHED = 3  # Of those for one character. Any before them stand for invalid bytes.
+LONGEST_WINDOW, SHORTENED_WINDOW = 64, 16  # Tokens.
+STAND_INS = range(0xD800, 0xE000)  # Lone surrogates, which no decoded text holds.
+
+
+class Decoder:
+    """Decodes in a short window, which starts with some tokens whose text is already known."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
+        """`context` is the text being continued. SentencePiece drops a first token's leading space without it."""
+        self._decode = tokenizer.decode
+        # The window must start on a character: a decoder with byte tokens gives up on a whole run that does not.
+        endings = (list(context[-count:]) for count in range(4, 8))
+        self._window = next((ending for ending in endings if not self._decode(ending).endswith(UNFINISHED)), [])
+        self._known_tokens = len(self._window)
+        self._known_characters = len(self._decode(self._window))
+
+    def add(self, token: int) -> str:
+        """The characters that this token finishes."""
+        self._window.append(token)
+        decoded, is_overlong = self._decode(self._window), len(self._window) > LONGEST_WINDOW
+        end = len(decoded.rstrip(UNFINISHED))
+        if is_overlong:
+            end = max(end, len(decoded) - MOST_UNFINISHED)
+        fresh = decoded[self._known_characters : end]
+        self._known_characters += len(fresh)
+        if is_overlong:
+            pending = len(decoded) - self._known_characters
+            self._window, self._known_tokens = self._window[-SHORTENED_WINDOW:], 0
+            self._known_characters = len(self._decode(self._window)) - pending
+        elif fresh and end == len(decoded):
+            self._window = self._window[self._known_tokens :]
+            self._known_tokens = len(self._window)
+            self._known_characters = len(self._decode(self._window))
+        return fresh
+
+    def rest(self) -> str:
+        return self._decode(self._window)[self._known_characters :]
 
 
 class TextStream:
     """Holds back unfinished characters, and text that may be the start of a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str] = (), context: Sequence[int] = (), markers: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        context: Sequence[int] = (),
+        markers: Sequence[str] = (),
+        *,
+        thinking: Thinking = "no",
+        form: CallForm | None = None,
+        skip_special_tokens: bool = True,
     ) -> None:
-        """`context` is the text being continued. SentencePiece drops a first token's leading space without it.
+        """`markers` are shown even if they are special tokens. `thinking` and `form` tell which text is content."""
+        self._decoder, self._special = Decoder(tokenizer, context), tokenizer.special_tokens
+        self._shown = {id: text for id, text in self._special.items() if text in markers or not skip_special_tokens}
 
-        `markers` are shown even if they are special tokens.
-        """
-        self._markers = {tokenizer.token_id(marker): marker for marker in markers}
-        self._tokenizer = tokenizer
-        self._stops = stops
-        self.text = ""
+        # A special token that a stop string names leaves an invisible stand-in in the text, for that string to match.
+        all_stops = "\0".join(stops)
+        named = {id: text for id, text in self._special.items() if text in all_stops} if stops else {}
+        stand_ins = dict(zip((id for id in named if id not in self._shown), map(chr, STAND_INS), strict=False))
+        respelled = list(stops)
+        for id, stand_in in stand_ins.items():
+            respelled = [stop.replace(named[id], stand_in) for stop in respelled]
+        self._shown |= stand_ins
+        self._invisible = dict.fromkeys(map(ord, stand_ins.values()))
+
+        strings = list(dict.fromkeys([*stops, *respelled]))
+        self._stops = Stops(strings, [*markers, *named.values(), *stand_ins.values()], thinking, form)
+        self._text, self._released = "", 0
+        self._may_stop = True
         self.stopped = False
-        self._released = 0
-        # Tokens are decoded in a short window that starts with some whose text is already known.
-        # It must start on a character: a decoder with byte tokens gives up on a whole run that does not.
-        endings = (list(context[-count:]) for count in range(4, 8))
-        self._window = next((ending for ending in endings if not tokenizer.decode(ending).endswith(UNFINISHED)), [])
-        self._known_tokens = len(self._window)
-        self._known_characters = len(tokenizer.decode(self._window))
 
-    def _decode(self, token: int) -> str:
-        if token in self._tokenizer.special_tokens:
-            return ""
-        self._window.append(token)
-        decoded = self._tokenizer.decode(self._window)
-        fresh = decoded.rstrip(UNFINISHED)[self._known_characters :]
-        self._known_characters += len(fresh)
-        if fresh and not decoded.endswith(UNFINISHED):
-            self._window = self._window[self._known_tokens :]
-            self._known_tokens = len(self._window)
-            self._known_characters = len(self._tokenizer.decode(self._window))
-        return fresh
+    @property
+    def text(self) -> str:
+        return self._text.translate(self._invisible)
 
     def add(self, token: int, may_stop: bool = True) -> None:
-        before = len(self.text)
-        self.text += self._decode(token)
-        if token in self._markers and not self._tokenizer.decode([token]):
-            self.text += self._markers[token]
-        found = [self.text.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops if may_stop]
-        if starts := [start for start in found if start >= 0]:
-            self.text = self.text[: min(starts)]
-            self.stopped = True
+        self._text += self._shown.get(token, "") if token in self._special else self._decoder.add(token)
+        self._may_stop = may_stop
+        self._cut(final=False)
+
+    def _cut(self, final: bool) -> None:
+        at = self._stops.find(self._text, final)
+        if at is not None and self._may_stop:
+            self._text, self.stopped = self._text[:at], True
 
     def release(self, final: bool) -> str:
         """The text since the last release that can no longer change."""
         if final and not self.stopped:
-            self.text += self._tokenizer.decode(self._window)[self._known_characters :]
-        end = len(self.text)
-        if not final:
-            starts = range(self._released, end)
-            end = next((i for i in starts if any(stop.startswith(self.text[i:]) for stop in self._stops)), end)
+            self._cut(final=True)
+        if final and not self.stopped:
+            self._text += self._decoder.rest()
+        end = len(self._text) if final else self._stops.safe_end(self._text, self._released)
         start, self._released = self._released, end
-        return self.text[start:end]
+        return self._text[start:end].translate(self._invisible)

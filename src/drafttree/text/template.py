@@ -1,38 +1,26 @@
-"""Chat templates, rendered as transformers renders them, inside jinja2's sandbox."""
+"""A chat template. It is a stranger's program, so it runs in a worker, with limits on its time and memory."""
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+import marshal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from drafttree.errors import DrafttreeError, first_line
+from drafttree.errors import DrafttreeError
 from drafttree.text.calls import find_form
-from drafttree.text.messages import Message, normalized, with_tools_as_text
+from drafttree.text.messages import Message, normalized, with_arguments_as_objects, with_tools_as_text
+from drafttree.text.sandbox import run_template
+from drafttree.text.worker import OverLimit, run_limited
+
+# Processor time for one rendering: a base, and more for a long template and for each message and tool.
+SECONDS, SECONDS_PER_CHARACTER, SECONDS_PER_ITEM, MOST_SECONDS = 0.5, 5e-5, 0.005, 10.0
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing in it."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike jinja2's own filter, this leaves HTML characters and the order of keys alone."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _is_plain_data(value: Any) -> bool:
+    try:
+        marshal.dumps(value)
+    except ValueError:
+        return False
+    return True
 
 
 class ChatTemplate:
@@ -42,37 +30,43 @@ class ChatTemplate:
         self.form = find_form(for_tools or source)
         self._for_tools = ChatTemplate(for_tools, special_tokens) if for_tools and self.form else None
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        return sandbox.from_string(self._source)
-
     def mentions(self, text: str) -> bool:
         return text in self._source
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[Message] = ()
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+        tools: Sequence[Message] = (),
+        cancel: threading.Event | None = None,
     ) -> str:
-        plain = normalized(messages)
         if self._for_tools and tools:
-            return self._for_tools.render(messages, options, tools)
-        if (self.form and not self._for_tools) or (self.mentions("tool_calls") and not tools):
-            return self._render(plain, {**options, "tools": list(tools)} if tools else options)
-        try:
-            return self._render(with_tools_as_text(plain, tools, "system"), options)
-        except DrafttreeError:  # Some templates know no system message either.
-            return self._render(with_tools_as_text(plain, tools, "user"), options)
+            return self._for_tools.render(messages, options, tools, cancel)
+        seconds = SECONDS + SECONDS_PER_CHARACTER * len(self._source) + SECONDS_PER_ITEM * (len(messages) + len(tools))
+        defaults = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
+        failures = []
+        for variables in self._attempts(normalized(messages), tools):
+            job = self._source, {**defaults, **options, **variables}
+            try:
+                if not _is_plain_data(job):  # A program's own objects cannot be sent to a worker. A client has none.
+                    return run_template(*job)
+                return run_limited(run_template, job, min(seconds, MOST_SECONDS), cancel)
+            except OverLimit as limit:
+                raise DrafttreeError(
+                    f"The model's chat template {limit} on these messages; send fewer, or give the prompt as raw text."
+                ) from None
+            except DrafttreeError as error:
+                failures.append(error)
+        raise failures[-1]
 
-    def _render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        try:
-            return self._template.render({**self._special_tokens, **defaults, **options, "messages": messages})
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise DrafttreeError(
-                f"The model's chat template failed on these messages ({first_line(error)}); "
-                "change them, or give the prompt as raw text."
-            ) from error
+    def _attempts(self, messages: list[Message], tools: Sequence[Message]) -> Iterator[dict[str, Any]]:
+        """The ways to hand a chat to the template, best first."""
+        if (self.form and not self._for_tools) or (self.mentions("tool_calls") and not tools):
+            offered = {"tools": list(tools)} if tools else {}
+            yield {"messages": messages, **offered}
+            if (mended := with_arguments_as_objects(messages)) != messages:
+                yield {"messages": mended, **offered}
+        else:
+            yield {"messages": with_tools_as_text(messages, tools, "system")}
+            if tools:  # Some templates know no system message either.
+                yield {"messages": with_tools_as_text(messages, tools, "user")}

@@ -3,21 +3,35 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from drafttree.errors import DrafttreeError
+from drafttree.text.control_tokens import ControlTokens
+from drafttree.text.messages import Message, normalized
+from drafttree.text.reply import END_THINK, THINK
 from drafttree.text.template import ChatTemplate
 
-LONG_TEXT = 20_000
+LONG_TEXT = 20_000  # Characters.
+CUT_TOKENS = 16  # More than cutting a text in two adds to its tokens.
 
 # Byte-level BPE spells a printable byte as itself, and numbers the others from 256.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE}
 BYTE_LEVEL |= {chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DrafttreeError(
+            f"The prompt has the invalid character {text[error.start]!r} at {error.start}; give valid UTF-8 text."
+        ) from error
 
 
 class Tokenizer:
@@ -35,12 +49,7 @@ class Tokenizer:
         self.end_token: int | None = core.token_to_id(special_tokens.get("eos_token", ""))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise DrafttreeError(
-                f"The prompt has the invalid character {text[error.start]!r} at {error.start}; give valid UTF-8 text."
-            ) from error
+        _check_unicode(text)
         if len(text) > LONG_TEXT:  # This call gives up the GIL, so that steps go on meanwhile.
             encoding = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         else:
@@ -50,12 +59,59 @@ class Tokenizer:
         doubled = len(tokens) > 1 and tokens[0] == tokens[1] and encoding.special_tokens_mask[:2] == [1, 0]
         return tokens[1:] if doubled else tokens
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[dict[str, Any]] = ()
-    ) -> list[int]:
+    def count_up(self, text: str) -> Iterator[int]:
+        """Rising lower bounds on a text's tokens. Encoding it whole would take 150 times its size in memory."""
+        count = 0
+        for start in range(0, len(text), LONG_TEXT):
+            piece = text[start : start + LONG_TEXT].encode(errors="replace").decode()
+            count += len(self._core.encode_batch_fast([piece], add_special_tokens=False)[0]) - CUT_TOKENS
+            yield count
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self._core)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+        tools: Sequence[Message] = (),
+        parse_special: bool = False,
+        cancel: threading.Event | None = None,
+    ) -> str:
+        """A chat's text, for `encode_rendered`. Unless `parse_special`, only the template can write a control token."""
         if self.template is None:
             raise DrafttreeError("This model has no chat template; give the prompt as a string, or use a chat model.")
-        return self.encode(self.template.render(messages, options, tools), add_special_tokens=False)
+        if not parse_special:
+            # The assistant's earlier turns hold the markers that it wrote itself.
+            own, hide = (
+                (THINK, END_THINK, *(self.template.form.markers if self.template.form else ())),
+                self._controls.hide,
+            )
+            try:
+                messages = [hide(turn, own if turn["role"] == "assistant" else ()) for turn in normalized(messages)]
+                options = {
+                    name: value if str(name).endswith("_token") else hide(value) for name, value in options.items()
+                }
+            except RecursionError:
+                raise DrafttreeError("The messages nest too deeply; flatten their fields and arguments.") from None
+            tools = hide(tools)
+        return self.template.render(messages, options, tools, cancel)
+
+    def readable(self, rendered: str) -> str:
+        """What a rendered chat says."""
+        return self._controls.reveal(rendered)
+
+    def encode_rendered(self, rendered: str) -> list[int]:
+        if not self._controls.hides_any(rendered):
+            return self.encode(rendered, add_special_tokens=False)
+        _check_unicode(rendered)
+        return self._controls.encode(rendered)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[Message] = ()
+    ) -> list[int]:
+        return self.encode_rendered(self.render_chat(messages, options, tools))
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._core.decode(list(tokens), skip_special_tokens=skip_special_tokens))
@@ -76,9 +132,9 @@ class Tokenizer:
         return self.encode("a", add_special_tokens=False)[-1]
 
     @cached_property
-    def special_tokens(self) -> frozenset[int]:
-        """Those that `decode` skips."""
-        return frozenset(id for id, token in self._core.get_added_tokens_decoder().items() if token.special)
+    def special_tokens(self) -> dict[int, str]:
+        """Those that `decode` skips, with their spellings."""
+        return {id: token.content for id, token in self._core.get_added_tokens_decoder().items() if token.special}
 
     def token_id(self, piece: str) -> int | None:
         token: int | None = self._core.token_to_id(piece)
