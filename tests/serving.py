@@ -21,9 +21,11 @@ def wait_for(condition, seconds=60):
 
 
 class Served:
-    def __init__(self, folder, *arguments, key=None):
+    def __init__(self, folder, *arguments, key=None, descriptors=None):
         self._log, self.key = folder / "server.log", key
         command = [sys.executable, "-m", "drafttree", "serve", "--port", "0", "--model-name", "tiny", *arguments]
+        if descriptors:
+            command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh", *command]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(command, stderr=log, env=os.environ | {"DRAFTTREE_API_KEY": key or ""})
 

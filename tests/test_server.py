@@ -166,7 +166,7 @@ def test_every_route_but_health_needs_the_key(server):
         ({"max_tokens": 0}, 400, "max_tokens is 0"),
         ({"top_logprobs": 3}, 400, "set logprobs"),
         ({"logit_bias": {"999": 1}}, 400, "999"),
-        ({"stop": ["a"] * 17}, 400, "at most 16"),
+        ({"stop": ["a"] * 257}, 400, "at most 256"),
         ({"colour": "red"}, 400, "'colour' is not supported"),
         ({"user": "x" * 3_000_000}, 413, "2097152 bytes"),
         ({"response_format": json.loads('{"items": ' * 40 + "{}" + "}" * 40)}, 400, "deeper than 32"),

@@ -3,8 +3,11 @@
 import json
 import random
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import pytest
 from serving import Served, wait_for
@@ -13,6 +16,7 @@ from test_structure import CHAT, SCHEMA
 from drafttree import SamplingParams
 from drafttree.bench.remote import Server
 from drafttree.errors import DrafttreeError
+from drafttree.server.answers import CompletionAnswer
 from drafttree.server.listen import serving_in_thread
 from drafttree.server.replica import Replica
 from drafttree.server.settings import Defaults, Settings
@@ -57,6 +61,110 @@ def test_sigterm_finishes_answers_and_ends_those_that_outlast_the_drain(endless,
         with pytest.raises(ConnectionRefusedError):
             server.call("/health")
     assert "Traceback" not in server.log
+
+
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(endless, tmp_path):
+    with Served(tmp_path, *endless, "--drain-seconds", "0.5") as server, ThreadPoolExecutor() as pool:
+        calls = [pool.submit(server.call, "/v1/completions", ENDLESS | {"stream": True}) for _ in range(4)]
+        wait_for(lambda: server.metric("running") == 4)
+        with server.begin(ENDLESS, cut=5) as slow, socket.create_connection(("127.0.0.1", server.port)):
+            server.call("/health")
+            server.process.terminate()
+            for call in calls:
+                assert "shutting down" in json.loads(call.result()[1].rpartition(b"data: ")[2])["error"]["message"]
+            assert b" 503 " in slow.recv(100)
+            assert server.process.wait(60) == 0
+
+
+def test_every_stream_that_is_closed_early_frees_its_slot(endless, tmp_path):
+    def leave(_):
+        with server.begin(ENDLESS | {"stream": True}) as connection:
+            read = b""
+            while read.count(b"data:") < 3:
+                read += connection.recv(4096) or pytest.fail(read.decode())
+
+    with Served(tmp_path, *endless) as server, ThreadPoolExecutor(8) as pool:
+        list(pool.map(leave, range(400)))
+        server.wait_until_idle()
+        assert server.metric("requests_total", status="499") == 400
+
+
+def is_closed(connection):
+    try:
+        return connection.recv(1000, socket.MSG_DONTWAIT) == b""
+    except BlockingIOError:
+        return False
+    except ConnectionError:
+        return True
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /v1/compl", b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{"]
+)
+def test_silent_connections_are_bounded_and_lock_nobody_out(endless, tmp_path, sent):
+    with Served(tmp_path, *endless, "--stall-seconds", "600", descriptors=256) as server, ExitStack() as stack:
+        busy = stack.enter_context(server.begin(ENDLESS))
+        wait_for(lambda: server.metric("running"))
+        silent = []
+        for _ in range(400):
+            silent.append(stack.enter_context(socket.create_connection(("127.0.0.1", server.port))))
+            silent[-1].sendall(sent)
+        assert server.call("/v1/chat/completions", {"messages": CHAT, "max_tokens": 2})[0] == 200
+        assert (is_closed(silent[0]), is_closed(silent[-1]), server.metric("running")) == (True, False, 1)
+        busy.close()
+    assert "Traceback" not in server.log
+
+
+def test_a_silent_connection_is_dropped_in_time(endless, tmp_path):
+    server = Served(tmp_path, *endless, "--stall-seconds", "0.2")
+    with server, socket.create_connection(("127.0.0.1", server.port)) as silent:
+        wait_for(lambda: is_closed(silent))
+
+
+def test_large_bodies_share_a_budget_and_small_ones_pass(endless, tmp_path):
+    large = {"prompt": "Hi", "max_tokens": 1, "user": "x" * 99_000}
+    with Served(tmp_path, *endless, "--max-body-bytes", "100000") as server:
+        with ExitStack() as stack:
+            for _ in range(32):
+                stack.enter_context(server.begin(large, cut=1))
+            wait_for(lambda: server.call("/v1/completions", large)[0] == 429)
+            assert server.call("/v1/completions", {"prompt": "Hi"})[0] == 200
+        wait_for(lambda: server.call("/v1/completions", large)[0] == 200)
+
+
+def test_a_costly_schema_stops_when_its_client_leaves(llm, monkeypatch):
+    monkeypatch.setattr("drafttree.text.grammar.SECONDS", 3600)
+    costly = json.dumps({"prompt": "Hi", "response_format": {"enum": ["a" * 60 + "!"], "pattern": "^(a+)+$"}})
+    replica, params = Replica(llm, Defaults()), {"prompt": "Hi", "response_format": {"const": "next"}}
+    with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
+        for _ in range(6):
+            with pytest.raises(TimeoutError):
+                urlopen(f"{url}/completions", costly.encode(), timeout=0.3)
+        with urlopen(f"{url}/completions", json.dumps(params).encode(), timeout=60) as answer:
+            assert json.load(answer)["choices"][0]["text"] == '"next"'
+
+
+def test_health_answers_while_logprobs_are_written(llm, monkeypatch):
+    replica, statuses, rows = Replica(llm, Defaults()), [], CompletionAnswer._prompt_rows
+
+    def check_health_first(*arguments):
+        with urlopen(url.replace("/v1", "/health"), timeout=10) as health:
+            statuses.append(health.status)
+        return rows(*arguments)
+
+    monkeypatch.setattr(CompletionAnswer, "_prompt_rows", check_health_first)
+    with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
+        urlopen(f"{url}/completions", b'{"prompt": "Hi", "echo": true, "logprobs": 2}').close()
+    assert statuses == [200]
+
+
+def test_a_dead_engine_is_503(llm, monkeypatch):
+    replica = Replica(llm, Defaults())
+    with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
+        monkeypatch.setattr(llm._engine, "advance", sys.exit)
+        for path, body in [("/v1/completions", b'{"prompt": "Hi"}'), ("/health", None)] * 2:
+            with pytest.raises(HTTPError, match="503"):
+                urlopen(url.replace("/v1", path), body, timeout=10)
 
 
 def mutated(dice, body):
@@ -119,6 +227,7 @@ def test_a_fault_in_a_step_is_an_error_and_the_server_goes_on(llm, monkeypatch, 
 def test_an_operators_mistake_gets_one_line(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --host or --port" in run("serve", "--port", str(taken.getsockname()[1]), status=2)[1]
+    assert "'localhost:3000'" in run("serve", "--port", "0", "--cors-origins", "localhost:3000", status=2)[1]
     assert "'fastest'" in run("serve", "--port", "0", "--method", "fastest", status=2)[1]
 
 

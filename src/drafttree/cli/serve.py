@@ -2,7 +2,9 @@
 
 import ipaddress
 import logging
+import re
 import signal
+import sys
 import warnings
 from contextlib import ExitStack, closing
 from pathlib import PurePath
@@ -25,6 +27,19 @@ from drafttree.errors import DrafttreeError, require_extra
 from drafttree.params import SamplingParams, Speculation
 from drafttree.server.settings import Defaults, Settings
 
+# A step takes the GIL back after every kernel. With Python's 5 ms, one busy thread would stretch it to seconds.
+SWITCH_SECONDS = 0.0002
+
+
+def _origins(flags: list[str]) -> list[str]:
+    origins = [origin.strip().rstrip("/").lower() for flag in flags for origin in flag.split(",")]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+            raise DrafttreeError(
+                f"--cors-origins has {origin!r}; give an origin such as http://localhost:3000, or '*'."
+            )
+    return origins
+
 
 @with_groups(
     load=model_flags,
@@ -45,6 +60,10 @@ def serve(
         str | None, Option(envvar="DRAFTTREE_API_KEY", help="Needed for every route but /health.")
     ] = None,
     model_name: Annotated[list[str] | None, Option(help="What clients call the model. May be repeated.")] = None,
+    cors_origins: Annotated[
+        list[str] | None,
+        Option(help="Web pages that may use the server, such as http://localhost:3000. May be repeated."),
+    ] = None,
     max_queue: Annotated[int, Option(min=0, help="Answers that may wait; more get 429.")] = Settings.max_queue,
     max_body_bytes: Annotated[int, Option(min=1, help="Larger requests get 413.")] = Settings.max_body_bytes,
     stall_seconds: Annotated[
@@ -57,7 +76,7 @@ def serve(
     """Serve OpenAI's API. Sampling flags set the defaults of requests."""
     require_extra("drafttree serve", "serve")
     from drafttree.server.failure import log
-    from drafttree.server.listen import bind, make_server, url_of
+    from drafttree.server.listen import Server, bind, url_of
     from drafttree.server.replica import Replica, Service
 
     if api_key is not None and not api_key.strip():
@@ -66,6 +85,8 @@ def serve(
     settings = Settings(
         names=model_name or [model, PurePath(model).name],
         api_key=api_key and api_key.strip(),
+        host=host,
+        cors_origins=_origins(cors_origins or []),
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         stall_seconds=stall_seconds,
@@ -92,7 +113,8 @@ def serve(
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         log.addHandler(handler)
         log.setLevel(logging.INFO)
-        server = make_server(service, settings)
+        sys.setswitchinterval(SWITCH_SECONDS)
+        server = Server(service, settings)
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it has drained.
             signal.signal(number, server.handle_exit)
         note(f"Serving {settings.names[0]} at {url_of(listener)}")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
+from drafttree.engine.intake import Prepared
 from drafttree.engine.request import Request
 from drafttree.params import Chunk, Result
 from drafttree.server.bodies import Body, ChatBody, CompletionBody
@@ -30,8 +31,10 @@ class Answer:
 
     prefix = whole_kind = chunk_kind = ""
 
-    def __init__(self, body: Body, requests: Sequence[Request], tokenizer: Tokenizer, model: str) -> None:
-        self._requests, self._tokenizer = requests, tokenizer
+    def __init__(self, body: Body, prompts: Sequence[Prepared], tokenizer: Tokenizer, model: str) -> None:
+        self.requests: list[Request] = []  # One for each choice that has started.
+        self._tokenizer, self._choices = tokenizer, body.choices
+        self._warnings = prompts[0].warnings
         self._bytes = cache(tokenizer.token_bytes)
         self._streams, self._n = bool(body.stream), body.n or 1
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -48,7 +51,7 @@ class Answer:
     def _scored(self, index: int, part: Chunk | Result) -> list[Scored]:
         """An end token is not part of the text."""
         tokens = zip(part.token_ids, part.logprobs or (), part.top_logprobs or (), strict=True)
-        return [scored for scored in tokens if scored[0] not in self._requests[index].sampler.end_tokens]
+        return [scored for scored in tokens if scored[0] not in self.requests[index].sampler.end_tokens]
 
     def _write(self, index: int, part: Chunk | Result, result: Result | None) -> Json:
         choice = {"index": index, **self._choice(index, part, index not in self._begun, result)}
@@ -63,15 +66,16 @@ class Answer:
         """What to send for this chunk. After the last one, that includes the usage or the whole answer."""
         if chunk.result:
             self._results[index] = chunk.result
-        done = len(self._results) == len(self._requests)
+        done = len(self._results) == self._choices
+        warned = {"warnings": self._warnings} if self._warnings and not self._begun else {}
         if self._streams:
             header = {**self._header, "object": self.chunk_kind, **({"usage": None} if self._streams_usage else {})}
             usage = [{**header, "choices": [], "usage": self._usage()}] if done and self._streams_usage else []
-            return [{**header, "choices": [self._write(index, chunk, chunk.result)]}, *usage]
+            return [{**header, **warned, "choices": [self._write(index, chunk, chunk.result)]}, *usage]
         if not done:
             return []
         choices = [self._write(index, result, result) for index, result in sorted(self._results.items())]
-        return [{**self._header, "object": self.whole_kind, "choices": choices, "usage": self._usage()}]
+        return [{**self._header, "object": self.whole_kind, "choices": choices, "usage": self._usage(), **warned}]
 
     def _usage(self) -> Json:
         prompts = [result.stats for index, result in self._results.items() if index % self._n == 0]
@@ -125,12 +129,12 @@ class Offsets:
 class CompletionAnswer(Answer):
     prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionBody, requests: Sequence[Request], tokenizer: Tokenizer, model: str) -> None:
-        super().__init__(body, requests, tokenizer, model)
-        self._echo, self._silent = bool(body.echo), body.max_tokens == 0
+    def __init__(self, body: CompletionBody, prompts: Sequence[Prepared], tokenizer: Tokenizer, model: str) -> None:
+        super().__init__(body, prompts, tokenizer, model)
+        self._echo, self._silent = bool(body.echo), body.token_limit == 0
         self._prompts = [
-            prompt if isinstance(prompt, str) else tokenizer.decode(request.tokens)
-            for prompt, request in zip(body.prompts(), requests[:: self._n], strict=True)
+            prompt if isinstance(prompt, str) else tokenizer.decode(prepared.tokens)
+            for prompt, prepared in zip(body.prompts(), prompts, strict=True)
         ]
         self._offsets = [Offsets(len(prompt)) for prompt in self._prompts for _ in range(self._n)]
 
@@ -157,7 +161,7 @@ class CompletionAnswer(Answer):
     def _choice(self, index: int, part: Chunk | Result, first: bool, result: Result | None) -> Json:
         prompt, echoes, logprobs = self._prompts[index // self._n], self._echo and first, None
         if part.logprobs is not None:
-            rows = self._prompt_rows(self._requests[index], prompt) if echoes else []
+            rows = self._prompt_rows(self.requests[index], prompt) if echoes else []
             rows += [] if self._silent else self._rows(self._scored(index, part), self._offsets[index])
             fields = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
             logprobs = {name: [row[column] for row in rows] for column, name in enumerate(fields)}
@@ -166,8 +170,8 @@ class CompletionAnswer(Answer):
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
 
-def begin_answer(body: Body, requests: Sequence[Request], tokenizer: Tokenizer, model: str) -> Answer:
+def begin_answer(body: Body, prompts: Sequence[Prepared], tokenizer: Tokenizer, model: str) -> Answer:
     if isinstance(body, CompletionBody):
-        return CompletionAnswer(body, requests, tokenizer, model)
+        return CompletionAnswer(body, prompts, tokenizer, model)
     assert isinstance(body, ChatBody)
-    return ChatAnswer(body, requests, tokenizer, model)
+    return ChatAnswer(body, prompts, tokenizer, model)

@@ -1,12 +1,13 @@
 """One request to generate, from its first byte to its last. It holds a slot for no longer than its client listens."""
 
 import asyncio
-import json
 import time
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
+import anyio
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -14,11 +15,13 @@ from starlette.types import Message, Receive, Scope, Send
 from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.params import Stats
 from drafttree.server.bodies import Body, parse_body
+from drafttree.server.encoding import encode
 from drafttree.server.failure import Failure, log, unexpected
 from drafttree.server.metrics import Metrics
 from drafttree.server.replica import Service
-from drafttree.server.settings import Settings
+from drafttree.server.settings import LARGE_BODIES_HELD, LARGE_BODY_BYTES, Settings
 
+WRITE_BYTES = 256 << 10  # A client must read this much within the time for a stall.
 GONE = 499  # The status, in logs and metrics, of a request whose client left or stopped reading.
 EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -29,23 +32,44 @@ class ClientGone(Exception):
 
 @dataclass
 class Front:
+    """What all exchanges share."""
+
     service: Service
     settings: Settings
     metrics: Metrics = field(default_factory=Metrics)
     choices: int = 0  # Accepted, and not yet sent.
+    body_bytes: int = 0  # Of the exchanges under way.
+    _scopes: set[anyio.CancelScope] = field(default_factory=set)
+
+    @cached_property
+    def parser(self) -> anyio.CapacityLimiter:
+        """Large bodies are parsed one at a time, so that the event loop gets its turn between them."""
+        return anyio.CapacityLimiter(1)
+
+    @contextmanager
+    def until_stopped(self) -> Iterator[None]:
+        with anyio.CancelScope() as scope:
+            self._scopes.add(scope)
+            try:
+                yield
+            finally:
+                self._scopes.remove(scope)
+        if scope.cancelled_caught:
+            raise Failure(503, "The server is shutting down; send the request again.")
+
+    def stop(self) -> None:
+        """Ends the exchanges under way, each with an error for its client."""
+        for scope in self._scopes:
+            scope.cancel()
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.settings.names:
+        if name and name.casefold() not in map(str.casefold, self.settings.names):
             message = f"The model {name!r:.80} is not served here; ask for {self.settings.names[0]!r}."
             raise Failure(404, message, "model", "model_not_found")
 
     def check_room(self, choices: int) -> None:
         if self.choices + choices > MAX_RUNNING * self.service.replicas + self.settings.max_queue:
             raise Failure(429, f"The queue is full, with {self.choices} answers under way; try again shortly.")
-
-
-def encode(payload: Any) -> bytes:
-    return json.dumps(payload, separators=(",", ":")).encode()
 
 
 def refusal(failure: Failure) -> Response:
@@ -58,19 +82,23 @@ class Exchange(Response):
         self._front, self._kind = front, kind
         self._arrived = time.perf_counter()
         self._streaming = False
+        self._body_bytes = 0
         self._finished: list[Stats] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
             try:
-                await asyncio.wait_for(send(message), self._front.settings.stall_seconds)
-            except (asyncio.TimeoutError, OSError):
+                with anyio.fail_after(self._front.settings.stall_seconds):
+                    await send(message)
+            except OSError:  # TimeoutError is one.
                 raise ClientGone from None
 
         try:
             status = await self._respond(scope, receive, send_in_time)
         except ClientGone:
             status = GONE
+        finally:
+            self._front.body_bytes -= self._body_bytes
         self._front.metrics.requests.labels(status).inc()
         read = sum(stats.prompt_tokens for stats in self._finished)
         written = sum(stats.decode_tokens + 1 for stats in self._finished)
@@ -79,15 +107,16 @@ class Exchange(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> int:
         try:
-            body = parse_body(self._kind, await self._read(scope, receive))
-            self._front.check_model(body.model)
-            self._front.check_room(body.choices)
-            await self._answer_while_connected(body, scope, receive, send)
+            with self._front.until_stopped():
+                body = await self._parse(await self._read(scope, receive))
+                self._front.check_model(body.model)
+                self._front.check_room(body.slots)
+                whole = await self._answer_while_connected(body, receive, send)
+            self._front.metrics.latency.observe(time.perf_counter() - self._arrived)
+            await self._finish(whole, send)
             return 200
         except ClientGone:
             raise
-        except asyncio.CancelledError:  # The time to drain is over.
-            failure = Failure(503, "The server is shutting down; send the request again.")
         except Exception as error:
             failure = error if isinstance(error, Failure) else unexpected(error)
         if self._streaming:
@@ -97,46 +126,55 @@ class Exchange(Response):
         return failure.status
 
     async def _read(self, scope: Scope, receive: Receive) -> bytes:
-        settings, data = self._front.settings, bytearray()
+        front, settings, data = self._front, self._front.settings, bytearray()
         announced, more = int(Headers(scope=scope).get("content-length", 0)), True
-        while max(announced, len(data)) <= settings.max_body_bytes:
-            if not more:
-                return bytes(data)
-            try:
-                message = await asyncio.wait_for(
-                    receive(), self._arrived + settings.stall_seconds - time.perf_counter()
-                )
-            except asyncio.TimeoutError:
-                raise Failure(
-                    408, f"The body took over {settings.stall_seconds:g} s to arrive; send it again."
-                ) from None
-            if message["type"] == "http.disconnect":
-                raise ClientGone
-            data += message.get("body", b"")
-            more = message.get("more_body", False)
-        raise Failure(413, f"The body has more than {settings.max_body_bytes} bytes; send a shorter one.")
+        with anyio.move_on_after(settings.stall_seconds):
+            while max(announced, len(data)) <= settings.max_body_bytes:
+                if not more:
+                    return bytes(data)
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientGone
+                data += message.get("body", b"")
+                more = message.get("more_body", False)
+                front.body_bytes += len(data) - self._body_bytes
+                self._body_bytes = len(data)
+                if len(data) > LARGE_BODY_BYTES and front.body_bytes > LARGE_BODIES_HELD * settings.max_body_bytes:
+                    raise Failure(429, "Too many large requests are under way; try again shortly.")
+            raise Failure(413, f"The body has more than {settings.max_body_bytes} bytes; send a shorter one.")
+        raise Failure(408, f"The body took over {settings.stall_seconds:g} s to arrive; send it again.")
 
-    async def _answer_while_connected(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
-        async def leave() -> None:
+    async def _parse(self, data: bytes) -> Body:
+        if len(data) <= LARGE_BODY_BYTES:
+            return parse_body(self._kind, data)
+        return await anyio.to_thread.run_sync(parse_body, self._kind, data, limiter=self._front.parser)
+
+    async def _answer_while_connected(self, body: Body, receive: Receive, send: Send) -> bytes:
+        """A cancel scope stays cancelled. A task's cancellation comes once, and `asyncio.wait_for` can swallow it."""
+
+        async def cancel_on_leaving(scope: anyio.CancelScope) -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
+            scope.cancel()
 
-        self._front.choices += body.choices
-        tasks = asyncio.ensure_future(self._answer(body, send)), asyncio.ensure_future(leave())
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if not tasks[0].done():
-                raise ClientGone
-            last = tasks[0].result()
-        finally:
-            self._front.choices -= body.choices
-            for task in tasks:
-                task.cancel()
-        self._front.metrics.latency.observe(time.perf_counter() - self._arrived)
+        with anyio.CancelScope() as connected:
+            watcher = asyncio.ensure_future(cancel_on_leaving(connected))
+            self._front.choices += body.slots
+            try:
+                return await self._answer(body, send)
+            finally:
+                self._front.choices -= body.slots
+                watcher.cancel()
+        raise ClientGone
+
+    async def _finish(self, whole: bytes, send: Send) -> None:
         if self._streaming:
-            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-        else:
-            await Response(last, media_type="application/json")(scope, receive, send)
+            return await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(whole))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for start in range(0, len(whole), WRITE_BYTES):
+            end = start + WRITE_BYTES
+            await send({"type": "http.response.body", "body": whole[start:end], "more_body": end < len(whole)})
 
     async def _answer(self, body: Body, send: Send) -> bytes:
         """Streams, or returns the whole answer."""
@@ -152,11 +190,11 @@ class Exchange(Response):
                     self._finished.append(stats)
                     metrics.finish(stats)
                 if not body.stream:
-                    whole = b"".join(map(encode, update.payloads))
+                    whole = b"".join(update.payloads)
                 elif count == 1:
                     self._streaming = True
                     await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
                 else:
-                    events = b"".join(b"data: %b\n\n" % encode(payload) for payload in update.payloads)
+                    events = b"".join(b"data: %b\n\n" % payload for payload in update.payloads)
                     await send({"type": "http.response.body", "body": events, "more_body": True})
         return whole

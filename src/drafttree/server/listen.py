@@ -1,5 +1,7 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
+import math
 import socket
 import threading
 from collections.abc import Iterator
@@ -9,10 +11,18 @@ import uvicorn
 
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.server.app import create_app
+from drafttree.server.connections import (
+    ACCEPTED_AT_ONCE,
+    GRACE_SECONDS,
+    KEEP_ALIVE_SECONDS,
+    MAX_CONNECTIONS,
+    Connections,
+    connection_limit,
+    watched_protocol,
+)
+from drafttree.server.exchange import Front
 from drafttree.server.replica import Service
 from drafttree.server.settings import Settings
-
-KEEP_ALIVE_SECONDS = 30  # Longer than clients keep idle connections, so that they close first.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -22,7 +32,7 @@ def bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        listener.listen()
+        listener.listen(MAX_CONNECTIONS)
     except (OSError, UnicodeError) as error:
         raise DrafttreeError(
             f"Cannot listen on {host!r}, port {port} ({first_line(error)}); give another --host or --port."
@@ -35,26 +45,45 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def make_server(service: Service, settings: Settings) -> uvicorn.Server:
-    config = uvicorn.Config(
-        create_app(service, settings),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="critical",  # Its messages quote requests and exceptions. Ours quote neither.
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=settings.drain_seconds,  # type: ignore[arg-type]
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, settings: Settings) -> None:
+        self._front = Front(service, settings)
+        config = uvicorn.Config(
+            create_app(self._front),
+            http=watched_protocol(Connections(connection_limit(), settings.stall_seconds)),
+            loop="asyncio",
+            backlog=ACCEPTED_AT_ONCE,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            log_config=None,
+            log_level="critical",  # Its messages quote requests and exceptions. Ours quote neither.
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(settings.drain_seconds + GRACE_SECONDS),
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(MAX_CONNECTIONS)  # asyncio has one number for the kernel's queue and for its own batch.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Ends the answers that outlast the drain. uvicorn would cancel their tasks, which sends a bare 500."""
+        asyncio.get_running_loop().call_later(self._front.settings.drain_seconds, self._front.stop)
+        await super().shutdown(sockets)
+        if self.force_exit:  # A second Ctrl-C has cut the drain short.
+            self._front.stop()
+            await asyncio.sleep(0.1)
 
 
 @contextmanager
 def serving_in_thread(service: Service, settings: Settings) -> Iterator[str]:
     """Yields the URL of a server on a free port of this machine."""
     with bind("127.0.0.1", 0) as listener:
-        server = make_server(service, settings)
+        server = Server(service, settings)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

@@ -16,7 +16,8 @@ from drafttree.errors import DrafttreeError
 from drafttree.llm import LLM
 from drafttree.server.bodies import Body
 from drafttree.server.failure import Failure
-from drafttree.server.replica import Occupancy, Replica, Update
+from drafttree.server.job import Update
+from drafttree.server.replica import Occupancy, Replica
 from drafttree.server.settings import Defaults, Settings
 
 PATIENCE_SECONDS = 3.0  # For a replica to say how busy it is.
@@ -46,6 +47,11 @@ class Deployed:
 
     async def error(self) -> DrafttreeError | None:
         return self._error
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if not self._error and not self._replica.is_alive:
+            raise DrafttreeError("The engine has stopped.")
 
     async def answer(self, body: Body, model: str) -> AsyncGenerator[Update, None]:
         updates = self._replica.answer(body, model)
@@ -79,7 +85,7 @@ class RayService:
             results = await call.results_async(timeout_s=PATIENCE_SECONDS, return_exceptions=True)
         except Exception:  # No replica is up, which Ray reports in several ways.
             return []
-        return [result[0] for result in results if isinstance(result, list)]
+        return [one for result in results if isinstance(result, list) for one in result]
 
 
 @contextmanager

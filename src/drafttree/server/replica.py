@@ -3,28 +3,22 @@
 import asyncio
 import dataclasses
 import threading
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from drafttree.engine.request import Request
 from drafttree.errors import CutShort, DrafttreeError, PromptTooLong
 from drafttree.llm import LLM
-from drafttree.params import SamplingParams, Stats
-from drafttree.server.answers import Json, begin_answer
+from drafttree.params import SamplingParams
 from drafttree.server.bodies import Body
 from drafttree.server.failure import Failure, unexpected
+from drafttree.server.job import Job, Update
 from drafttree.server.settings import Defaults
 
+# Threads that prepare requests, by kind of request. A slow kind then holds up no other.
+LANES = {"plain": 4, "schema": 3, "large": 2}
 FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
-
-
-class Update(NamedTuple):
-    """The first one is empty, and says that the request was accepted. A failure is the last."""
-
-    payloads: Sequence[Json] = ()
-    finished: Sequence[Stats] = ()
-    failure: Failure | None = None
 
 
 class Occupancy(NamedTuple):
@@ -67,18 +61,38 @@ class Replica:
         """Also answers once, so that bad defaults are refused now and the first client pays for no set-up."""
         llm._intake.request([0], defaults.params, defaults.speculation, None)
         llm.generate([0], SamplingParams(temperature=0, max_tokens=3, ignore_eos=True), defaults.speculation)
+        with suppress(DrafttreeError):  # Not every model has a grammar.
+            llm._intake.prepare([0], SamplingParams(response_format={"type": "null"}), None, None)
         self._llm, self._defaults = llm, defaults
-        self._compilers = ThreadPoolExecutor(2)  # A slow schema then holds up no request without one.
+        self._lanes = {name: ThreadPoolExecutor(threads, name) for name, threads in LANES.items()}
         self._listeners: set[Callable[[], None]] = set()
         self._work, self._closed = threading.Event(), False
-        self._thread = threading.Thread(target=self._take_steps, name="engine", daemon=True)
+        self._thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
         self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._closed
 
     def close(self) -> None:
         self._closed = True
         self._work.set()
         self._thread.join()
-        self._compilers.shutdown(cancel_futures=True)
+        for lane in self._lanes.values():
+            lane.shutdown(cancel_futures=True)
+
+    def _notify(self) -> None:
+        for listener in self._listeners.copy():
+            listener()
+
+    def _run_engine(self) -> None:
+        try:
+            self._take_steps()
+        except BaseException as error:  # Such as a panic in native code.
+            unexpected(error)
+        finally:
+            self._closed = True
+            self._notify()
 
     def _take_steps(self) -> None:
         while self._work.wait():
@@ -92,60 +106,53 @@ class Replica:
                 more = True
             if more:
                 self._work.set()
-            for listener in self._listeners.copy():
-                listener()
+            self._notify()
 
-    def _requests(self, body: Body) -> list[Request]:
-        params, options = body.params(self._defaults.params), {**(self._defaults.template or {})}
-        options |= body.template_options()
-        requests = []
-        for prompt in body.prompts():
-            for choice in range(body.n or 1):
-                own = params
-                if choice and params.seed is not None:
-                    own = dataclasses.replace(params, seed=(params.seed + choice) % 2**64)
-                requests.append(self._llm._intake.request(prompt, own, self._defaults.speculation, options))
-                requests[-1].reuses = body.cache_prompt is not False
-        return requests
+    def _check_alive(self) -> None:
+        if not self.is_alive:
+            raise Failure(503, "The engine has stopped; restart the server.")
 
     async def answer(self, body: Body, model: str) -> AsyncGenerator[Update, None]:
-        loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        requests: list[Request] = []
+        loop, ready, cancel = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+        lane = self._lanes["large" if body.is_large else "schema" if body.has_schema else "plain"]
+        job: Job | None = None
 
         def listener() -> None:
-            if any(request.outbox for request in requests) and not loop.is_closed():
-                loop.call_soon_threadsafe(ready.set)
+            if job and (not self.is_alive or any(request.outbox for request in job.running.copy().values())):
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(ready.set)
+
+        async def start_more(job: Job) -> None:
+            self._llm._engine.submit(await loop.run_in_executor(None, job.start_more))
+            self._work.set()
 
         try:
-            pool = self._compilers if body.has_schema else None
-            requests = await loop.run_in_executor(pool, self._requests, body)
-            answer, unfinished = begin_answer(body, requests, self._llm._tokenizer, model), len(requests)
+            self._check_alive()
+            job = await loop.run_in_executor(lane, Job, self._llm, self._defaults, body, model, cancel)
             self._listeners.add(listener)
-            self._llm._engine.submit(requests)
-            self._work.set()
+            await start_more(job)
             yield Update()
-            while unfinished:
+            while job.running:
+                self._check_alive()
                 await ready.wait()
                 ready.clear()
-                payloads, finished, fresh = [], [], False
-                for index, request in enumerate(requests):
-                    while request.outbox:
-                        chunk, fresh = request.outbox.popleft(), True
-                        if isinstance(chunk, DrafttreeError):
-                            raise chunk
-                        payloads += answer.add(index, chunk)
-                        finished += [chunk.result.stats] if chunk.result else []
-                unfinished -= len(finished)
-                if fresh:
-                    yield Update(payloads, finished)
+                # Logprobs take long to write, and /health must answer meanwhile.
+                update = await loop.run_in_executor(None, job.collect) if job.has_logprobs else job.collect()
+                if job.has_more and len(job.running) < body.slots:
+                    await start_more(job)
+                if update:
+                    yield update
         except Exception as error:
             yield Update(failure=_as_failure(error))
         finally:
+            cancel.set()
             self._listeners.discard(listener)
-            for request in requests:
-                request.closed = True
+            if job:
+                job.close()
 
     async def occupancy(self) -> list[Occupancy]:
+        if not self.is_alive:
+            return []
         engine = self._llm._engine
         scheduler, caches = engine.scheduler, [model.cache for model in engine.models]
         return [

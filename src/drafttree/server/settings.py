@@ -6,15 +6,20 @@ from typing import Any
 
 from drafttree.params import SamplingParams, Speculation
 
-MAX_CHOICES = 16  # n, times the prompts of one request.
+MAX_CHOICES = 512  # n, times the prompts of one request.
+CHOICES_AT_ONCE = 16  # Of one request, and the most for n.
 MAX_ALTERNATIVES = 20  # Beside each token's logprob.
-MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+MAX_STOPS, MAX_STOP_CHARACTERS = 256, 256
+LARGE_BODY_BYTES = 64 << 10  # Larger bodies wait for each other, and not in front of small ones.
+LARGE_BODIES_HELD = 32  # The memory for all of them, in bodies of the largest size.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     names: Sequence[str]  # That requests may give as the model. Answers carry the first.
     api_key: str | None = field(default=None, repr=False)
+    host: str = "127.0.0.1"
+    cors_origins: Sequence[str] = ()
     max_queue: int = 128
     max_body_bytes: int = 2 << 20
     stall_seconds: float = 30.0
