@@ -1,5 +1,6 @@
 """`bench` against a stand-in server, and its measure of quality."""
 
+import csv
 import itertools
 import json
 import threading
@@ -135,3 +136,31 @@ def test_a_clock_charges_the_innermost_op(monkeypatch):
     clock.around(lambda: (op(), clock.around(op, part="")()), part="drafting")()
     charged = {key: seconds for key, seconds in clock.seconds.items() if key[0]}
     assert charged == {("target", profile.REST): 1, ("drafting", "matmuls"): 1, ("drafting", profile.REST): 3}
+
+
+def test_a_records_settings_reach_every_contender(run, llm, server, tmp_path):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    record = {"prompt": "Hi", "system": "Be brief", "max_tokens": 3, "tools": tools, "topic": "x"}
+    (tmp_path / "in.jsonl").write_text(json.dumps(record))
+    flags = ["--against", server.url, "--against-key", "secret", "--input", tmp_path / "in.jsonl", "--json"]
+    out, err = run("bench", *flags)
+    chat = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    for row in json.loads(out)["methods"].values():
+        assert (row["prompt_tokens"], row["decode_tokens"]) == (len(llm.encode(chat, tools=tools)), 2)
+    body = server.requests[-1][1]
+    assert (body["messages"], body["max_tokens"], body["tools"]) == (chat, 3, tools)
+    assert "in.jsonl: 'topic'." in err
+
+
+def test_cut_prompts_are_announced_and_the_report_is_saved(run, tmp_path):
+    flags = ["--max-chars", "200", "--max-tokens", "2", "--json", "--output"]
+    out, err = run("bench", *flags, tmp_path / "report.json")
+    assert "1 of 6 prompts are cut to 200 characters, the first on line 6" in err
+    assert json.loads((tmp_path / "report.json").read_text()) == json.loads(out)
+    run("bench", *flags, tmp_path / "report.json")
+
+    run("bench", *flags, tmp_path / "report.csv")
+    rows = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
+    assert [(row["contender"], row["prompts"]) for row in rows] == [("plain", "6"), ("auto", "6")]
+    (tmp_path / "mine.json").write_text('{"prompt": "Hi"}')
+    assert "no report of ours" in run("bench", *flags, tmp_path / "mine.json", status=2)[1]

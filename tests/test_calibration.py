@@ -95,3 +95,13 @@ def test_files_of_other_kinds_and_versions_are_refused(llm, checkpoint, tmp_path
     }.items():
         with pytest.raises(DrafttreeError, match=pattern):
             read(llm, path)
+
+
+def test_a_records_settings_are_applied_or_named(run, tmp_path):
+    record = {"prompt": "Hi", "max_tokens": 7, "ignore_eos": True, "response_format": None, "topic": "x"}
+    (tmp_path / "in.jsonl").write_text(3 * (json.dumps(record) + "\n"))
+    out, err = run(
+        "calibrate", "--input", tmp_path / "in.jsonl", "--output", tmp_path / "own", "--tokens", "9", "--json"
+    )
+    assert json.loads(out)["fitted_tokens"] == 7
+    assert "in.jsonl: 'topic'." in err and "Only 2 of 3 prompts" in err and "--draft has no effect" in err

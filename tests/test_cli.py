@@ -118,3 +118,36 @@ def test_ctrl_c_stops_without_a_traceback(checkpoint, tmp_path):
         finally:
             process.kill()
     assert (process.returncode, notes.strip()) == (130, b"")
+
+
+def test_a_repeated_flag_is_named(run, llm):
+    flags = ["--seed=9", *FLAGS, "--stop", "aaa", "--stop", "bbb", "--prefix-cache", "--no-prefix-cache"]
+    text, notes = run("generate", "Hi", *flags)
+    assert text == llm.generate(chat("Hi"), PARAMS).text + "\n"
+    assert "--seed is given 2 times and takes one value; '4' is used, not '9'" in notes
+    assert "'--no-prefix-cache' is used" in notes and "--stop" not in notes
+    _, notes = run("bench", "--model", "./nowhere", "--against-key", "secret", "--against-key", "other", status=2)
+    assert "--model is given 2 times" in notes and "--against-key is given" in notes and "secret" not in notes
+
+
+@pytest.mark.parametrize(
+    ("line", "flags"),
+    [
+        (
+            "generate Hi --max-tokens 1 --logprobs 1 --raw --chat-template-kwargs {}",
+            "--logprobs --chat-template-kwargs",
+        ),
+        ("chat --prompt-logprobs 1", "--prompt-logprobs"),
+        ("bench --kernels --input nowhere --top-k 3 --budget 2", "--input --top-k --budget"),
+        (
+            "bench --max-tokens 1 --methods tree --method sd --requests 2 --against-key k",
+            "--method --requests --against-key",
+        ),
+        ("bench --max-tokens 1 --method plain --depth 2", "--depth"),
+        ("bench --max-tokens 1 --quality int8 --method tree", "--method"),
+    ],
+)
+def test_a_flag_without_effect_is_named(run, line, flags):
+    notes = run(*line.split())[1].replace(",", " ")
+    named = {word for note in notes.splitlines() if "no effect" in note for word in note.split(" no effect")[0].split()}
+    assert {word for word in named if word.startswith("--")} - {"--draft"} == set(flags.split())

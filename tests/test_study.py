@@ -59,3 +59,13 @@ def test_a_version_1_journal_opens_whole(tmp_path):
     with pytest.raises(DrafttreeError, match="damaged"):
         Journal(path, identity)
     assert path.read_text() == "not a journal\n"
+
+
+def test_a_field_added_since_counts_only_away_from_its_default(tmp_path):
+    path = Path(shutil.copy(SAMPLE, tmp_path))
+    identity = json.loads(path.read_text().splitlines()[0])["identity"]
+    identity["params"]["added"] = True
+    assert len(Journal(path, identity, {"params": {"added": True}}).records) == 2
+    identity["params"]["added"] = False
+    with pytest.raises(DrafttreeError, match="other params"):
+        Journal(path, identity, {"params": {"added": True}})

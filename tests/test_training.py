@@ -193,6 +193,8 @@ def test_data_may_be_prompts_chats_or_text(checkpoint, tmp_path):
     chat = [{"role": "user", "content": "B"}, {"role": "assistant", "content": "Not the target's"}]
     lines = f'{{"prompt": "A"}}\n{json.dumps({"messages": chat})}'
     assert prompts("llama", "chats.jsonl", lines) == {"user: Aassistant:", "user: Bassistant:"}
+    instructed = prompts("llama", "own.csv", "text,system\nA,S\nB,\n")
+    assert instructed == {"system: Suser: Aassistant:", "user: Bassistant:"}
     assert prompts("llama", "book.txt", "a" * 128 + "b" * 127 + "\n\nc") == {"a" * 128, "b" * 127 + "\n", "c"}
     assert len(prompts("t5", "sources.txt", "One.\nTwo.\nThree.")) == 3
 
@@ -223,3 +225,10 @@ def test_held_out_acceptance_is_what_a_chain_accepts(checkpoint, tmp_path):
             guessed = student.material.logits(student.guess(text, np.array([root]))[0]).argmax(1)
             right.append((student.material.kept[guessed[:2]] == features.tokens[root + 1 : root + 3]).all())
     assert 0 < np.mean(right) < 1 and trainer.acceptance(10**6)[1] == pytest.approx(np.mean(right))
+
+
+def test_fields_that_training_cannot_use_are_named(checkpoint, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,system,max_tokens,topic\nOnly one,S,5,x\n")
+    named = pytest.warns(UserWarning, match=r"in.csv: 'max_tokens', 'topic'\.")
+    with named, pytest.raises(DrafttreeError, match="fewer than two"):
+        train(checkpoint(), "redrafter", tmp_path / "out", data=tmp_path / "in.csv")

@@ -23,8 +23,12 @@ def _differs(stored: Any, wanted: Any) -> bool:
 
 
 class Journal:
-    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
-        """Refuses a file whose measurements were made under another `identity`."""
+    def __init__(self, path: Path, identity: dict[str, Any], defaults: dict[str, Any] | None = None) -> None:
+        """Refuses a file whose measurements were made under another `identity`.
+
+        `defaults` fills in, for parts of the identity, the fields that were added after the file was written.
+        """
+        self._defaults = json.loads(json.dumps(defaults or {}))
         self._path = path
         self.records: dict[str, dict[str, Any]] = {}
         data = path.read_bytes() if path.exists() else b""
@@ -43,7 +47,9 @@ class Journal:
             header, *lines = map(json.loads, data.splitlines())
             if header["format_version"] != VERSION:
                 raise DrafttreeError(f"{self._path} has format version {header['format_version']}; upgrade drafttree.")
-            changed = [key for key, value in header["identity"].items() if _differs(value, identity.get(key))]
+            stored = header["identity"]
+            stored |= {key: fields | stored[key] for key, fields in self._defaults.items()}
+            changed = [key for key, value in stored.items() if _differs(value, identity.get(key))]
             self.records = {line["key"]: line["record"] for line in lines}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DrafttreeError(f"{self._path} is damaged ({first_line(error)}); {remedy}") from error

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
@@ -11,11 +12,11 @@ import numpy as np
 
 from drafttree.bench import report_header
 from drafttree.bench.methods import in_turn, warm_servers
-from drafttree.bench.prompts import encode
+from drafttree.bench.prompts import encode, generate
 from drafttree.bench.remote import Server
-from drafttree.formats.prompts import Entry, as_asked
+from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM
-from drafttree.params import Prompt, SamplingParams, Speculation
+from drafttree.params import SamplingParams, Speculation
 from drafttree.server.listen import serving_in_thread
 from drafttree.server.replica import Replica
 from drafttree.server.settings import Defaults, Settings
@@ -46,9 +47,9 @@ def arrival_gaps(count: int, seed: int) -> list[float]:
     return [0.0, *(gaps / gaps.mean()).tolist()] if count > 1 else [0.0]
 
 
-def _timed(server: Server, prompt: Prompt, params: SamplingParams) -> Timing:
+def _timed(server: Server, entry: Entry, chats: bool, params: SamplingParams) -> Timing:
     start = time.perf_counter()
-    stats = server.generate(prompt, params).stats
+    stats = server.answer(entry, chats, params).stats
     return Timing(start, stats.prefill_seconds, stats.prefill_seconds + stats.decode_seconds, stats.decode_tokens + 1)
 
 
@@ -95,17 +96,19 @@ def measure(
     advance: Callable[[], None],
 ) -> dict[str, Any]:
     """With a rate, requests arrive at random. With clients, each sends its next request when its last has ended."""
-    encoded, filled = encode(llm, entries, template), llm._intake.defaults.fill(params)
+    encoded, filled = encode(llm, entries, template, params), llm._intake.defaults.fill(params)
     warm_servers(llm, servers, filled)
     rates, clients, requests = levels
+    if (most := max([requests, *clients])) < len(entries):
+        warnings.warn(f"Only the first {most} of {len(entries)} prompts are sent; raise --requests.", stacklevel=2)
     if not rates and not clients:
-        stats = llm.generate(encoded[0].prompt, params, Speculation("plain")).stats
+        stats = generate(llm, encoded[0], params, Speculation("plain")).stats
         rates = [float(f"{load / (stats.prefill_seconds + stats.decode_seconds):.2g}") for load in LOADS]
 
     def run(server: Server, rate: float | None, count: int | None) -> dict[str, Any]:
         def send(index: int) -> Timing:
             own = dataclasses.replace(filled, seed=((params.seed or 0) + index) % 2**32)
-            return _timed(server, as_asked(entries[index % len(entries)].prompt, llm.has_chat_template), own)
+            return _timed(server, entries[index % len(entries)], llm.has_chat_template, own)
 
         total = max(requests, count or 0)
         gaps = [gap / rate if rate else 0.0 for gap in arrival_gaps(total, abs(params.seed or 0))]

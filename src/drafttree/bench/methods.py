@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from drafttree.bench import report_header
-from drafttree.bench.prompts import encode
+from drafttree.bench.prompts import encode, generate
 from drafttree.bench.remote import Server
 from drafttree.errors import require_extra
 from drafttree.formats.prompts import Entry, as_asked
@@ -89,7 +89,7 @@ def compare(
     servers: Sequence[Server],
     advance: Callable[[], None],
 ) -> dict[str, Any]:
-    encoded, filled = encode(llm, entries, template), llm._intake.defaults.fill(params)
+    encoded, filled = encode(llm, entries, template, params), llm._intake.defaults.fill(params)
     remote = {server.url: server for server in servers}
     lossy = any(speculation.verifier == "relaxed" for speculation in contenders.values())
     if lossy:
@@ -102,9 +102,9 @@ def compare(
         for label in in_turn(labels, index):
             llm.reset()
             if label in remote:
-                result = remote[label].generate(as_asked(entry.prompt, llm.has_chat_template), filled)
+                result = remote[label].answer(entry, llm.has_chat_template, filled)
             else:
-                result = llm.generate(own.prompt, params, contenders[label])
+                result = generate(llm, own, params, contenders[label])
             results[label].append(result)
             advance()
     for url in remote:

@@ -62,7 +62,9 @@ def profile(
             stack.enter_context(patch.object(owner, name, clock.around(getattr(owner, name), **changes)))
         for entry in entries:
             llm.reset()
-            for chunk in llm.stream(entry.prompt, params, speculation):
+            for chunk in llm.stream(
+                entry.prompt, entry.params(params), speculation, chat_template_kwargs=entry.template
+            ):
                 clock.switch(part="" if chunk.result else "target")
                 results += [chunk.result] if chunk.result else []
             advance()

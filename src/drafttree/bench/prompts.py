@@ -1,12 +1,14 @@
 """The prompts that a benchmark runs."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any
 
 from drafttree.errors import DrafttreeError
-from drafttree.formats.prompts import Entry, as_asked, read_prompts
+from drafttree.formats.prompts import Entry, read_prompts
 from drafttree.llm import LLM
+from drafttree.params import Result, SamplingParams, Speculation
 
 BUILT_IN = {
     "writing": "Write the opening paragraph of a story about a lighthouse keeper who receives a strange parcel.",
@@ -26,7 +28,14 @@ BUILT_IN = {
 def load_prompts(path: Path | None, every: int, max_chars: int) -> list[Entry]:
     own = [Entry(line, text, category=category) for line, (category, text) in enumerate(BUILT_IN.items(), 1)]
     entries = (read_prompts(path, strict=True) if path else own)[::every]
-    return [_shorten(entry, max_chars) for entry in entries]
+    shortened = [_shorten(entry, max_chars) for entry in entries]
+    if cut := [entry.line for entry, short in zip(entries, shortened, strict=True) if short is not entry]:
+        warnings.warn(
+            f"{len(cut)} of {len(entries)} prompts are cut to {max_chars} characters, the first on line {cut[0]}. "
+            "--max-chars 0 keeps them whole.",
+            stacklevel=2,
+        )
+    return shortened
 
 
 def _shorten(entry: Entry, max_chars: int) -> Entry:
@@ -37,13 +46,33 @@ def _shorten(entry: Entry, max_chars: int) -> Entry:
     return dataclasses.replace(entry, prompt=text[: max_chars - tail] + text[len(text) - tail :])
 
 
-def encode(llm: LLM, entries: list[Entry], template: dict[str, Any] | None) -> list[Entry]:
-    """Tokenizes up front, so that a bad prompt is found before anything is measured."""
+def encode(llm: LLM, entries: list[Entry], template: dict[str, Any] | None, params: SamplingParams) -> list[Entry]:
+    """Checks and tokenizes the entries, so that a bad one is found before anything is measured.
+
+    An entry with tools or a schema stays a chat, which its grammar needs. It then has its system message in its prompt,
+    and the command's `template` in its own.
+    """
     encoded = []
     for entry in entries:
+        kwargs = entry.template_kwargs(template)
         try:
-            tokens = llm.encode(as_asked(entry.prompt, llm.has_chat_template), chat_template_kwargs=template)
+            prompt = entry.asked(llm.has_chat_template)
+            own = entry.params(params)
+            tokens = llm.encode(prompt, chat_template_kwargs=kwargs, tools=own.tools)
         except DrafttreeError as error:
             raise DrafttreeError(f"Line {entry.line}: {error}") from error
-        encoded.append(dataclasses.replace(entry, prompt=tokens))
+        if own.tools or own.response_format is not None:
+            encoded.append(dataclasses.replace(entry, prompt=prompt, system=None, template=kwargs or {}))
+        else:
+            encoded.append(dataclasses.replace(entry, prompt=tokens, system=None, template={}))
     return encoded
+
+
+def token_ids(llm: LLM, encoded: Entry) -> list[int]:
+    """The prompt of an entry from `encode`, as the model reads it."""
+    return llm.encode(encoded.prompt, chat_template_kwargs=encoded.template, tools=encoded.settings.get("tools"))
+
+
+def generate(llm: LLM, encoded: Entry, params: SamplingParams, speculation: Speculation | None = None) -> Result:
+    """Answers an entry from `encode`, with its own settings over `params`."""
+    return llm.generate(encoded.prompt, encoded.params(params), speculation, chat_template_kwargs=encoded.template)

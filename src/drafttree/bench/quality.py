@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from drafttree.backends.native import QUANTIZED
 from drafttree.bench import report_header
-from drafttree.bench.prompts import encode
+from drafttree.bench.prompts import encode, generate, token_ids
 from drafttree.engine.scheduler import PREFILL_ROWS
 from drafttree.errors import DrafttreeError
 from drafttree.formats.prompts import Entry
@@ -59,10 +59,9 @@ def measure(
             raise DrafttreeError(f"{name} has another tokenizer ({difference}); give a version of the same model.")
     header, texts, rows = report_header(llm, "quality"), [], {}
     with tempfile.TemporaryDirectory() as folder:
-        for index, entry in enumerate(encode(llm, entries, template)):
-            prompt = llm.encode(entry.prompt)
-            start = llm._intake.with_start(prompt)
-            texts.append(([*start, *llm.generate(prompt, params).token_ids], len(start)))
+        for index, entry in enumerate(encode(llm, entries, template, params)):
+            start = llm._intake.with_start(token_ids(llm, entry))
+            texts.append(([*start, *generate(llm, entry, params).token_ids], len(start)))
             for part, logits in enumerate(_logits(llm._engine.target, *texts[-1])):
                 np.save(Path(folder, f"{index}-{part}.npy"), logits)
             advance()

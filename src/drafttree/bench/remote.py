@@ -11,13 +11,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from drafttree.errors import DrafttreeError, first_line
+from drafttree.formats.prompts import Entry
 from drafttree.params import Prompt, Result, SamplingParams, Stats
 
 PATIENCE_SECONDS = 900  # Between two pieces of an answer. A long prompt on a CPU takes minutes.
 MOST_BYTES = 1 << 24  # Of one line.
 
-# Sampling fields that OpenAI's API lacks. They are sent only when they would change something.
-EXTENSIONS = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "min_tokens": 0, "ignore_eos": False}
+# Fields beyond the standard ones are sent only when they would change something: at neither their default nor these.
+IDLE = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+NOT_SENT = ("logprobs", "prompt_logprobs")  # Each route spells them differently, and no benchmark reads them.
 STANDARD = ("temperature", "top_p", "seed", "max_tokens", "stop", "presence_penalty", "frequency_penalty", "logit_bias")
 
 
@@ -63,9 +65,24 @@ class Server:
 
     def _body(self, params: SamplingParams) -> dict[str, Any]:
         body = {name: getattr(params, name) for name in STANDARD}
-        body |= {name: getattr(params, name) for name, idle in EXTENSIONS.items() if getattr(params, name) != idle}
+        for field in dataclasses.fields(params):
+            value = getattr(params, field.name)
+            if field.name not in NOT_SENT and value not in (field.default, IDLE.get(field.name)):
+                body[field.name] = value
+        schema = params.response_format
+        if schema is not None and schema.get("type") not in ("text", "json_object", "json_schema"):
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+        if isinstance(params.tool_choice, str) and params.tool_choice not in ("auto", "none", "required"):
+            body["tool_choice"] = {"type": "function", "function": {"name": params.tool_choice}}
         body = {name: value for name, value in body.items() if value not in (None, (), [], {})}
         return {**body, **self.fields, "stream": True, "stream_options": {"include_usage": True}}
+
+    def answer(self, entry: Entry, chats: bool, params: SamplingParams) -> Result:
+        """Like `generate`, for a record of a prompt file with its own settings."""
+        fields = dict(self.fields)
+        if entry.template:
+            fields["chat_template_kwargs"] = entry.template_kwargs(fields.get("chat_template_kwargs"))
+        return dataclasses.replace(self, fields=fields).generate(entry.asked(chats), entry.params(params))
 
     def generate(self, prompt: Prompt, params: SamplingParams) -> Result:
         """Prefill ends with the first piece of the answer, and decoding with the last. There are no token ids."""
@@ -83,7 +100,8 @@ class Server:
                 for choice in event.get("choices", ()) if event.get("usage") else event["choices"]:
                     delta = choice.get("delta") or {}
                     piece = choice.get("text") or "".join(delta.get(k) or "" for k in ("reasoning_content", "content"))
-                    if piece or delta.get("reasoning") or (choice.get("finish_reason") and not reason):
+                    has_output = piece or delta.get("reasoning") or delta.get("tool_calls")
+                    if has_output or (choice.get("finish_reason") and not reason):
                         times.append(time.perf_counter())
                     text, reason = text + piece, reason or choice.get("finish_reason")
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

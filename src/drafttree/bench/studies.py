@@ -14,6 +14,7 @@ import numpy as np
 from drafttree.bench import report_header
 from drafttree.bench.journal import Journal
 from drafttree.bench.methods import warm_up
+from drafttree.bench.prompts import generate
 from drafttree.errors import install_hint
 from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM
@@ -66,21 +67,22 @@ def run(
 ) -> dict[str, Any]:
     """Measures what the folder's journal lacks, and writes the report and its plot beside it."""
     name = f"{study}-t{params.temperature:g}"
+    prompts = [[entry.prompt, entry.overrides] if entry.overrides else entry.prompt for entry in entries]
     identity = {
         "engine": str(llm),
         "weight_bytes": [model.pass_bytes for model in llm._engine.models],
         "params": dataclasses.asdict(params),
         "settings": [dataclasses.asdict(setting.speculation) for setting in settings],
-        "prompts": hashlib.sha256(json.dumps([entry.prompt for entry in entries]).encode()).hexdigest(),
+        "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
     }
-    journal = Journal(folder / f"{name}.jsonl", identity)
+    journal = Journal(folder / f"{name}.jsonl", identity, {"params": dataclasses.asdict(SamplingParams())})
     warm_up(llm, [setting.speculation for setting in settings[:5]])
     for index, entry in enumerate(entries):
         own = dataclasses.replace(params, seed=(params.seed or 0) + index)
         for setting in settings:
             if (key := f"{index} {setting.label}") not in journal.records:
                 llm.reset()
-                journal.add(key, dataclasses.asdict(llm.generate(entry.prompt, own, setting.speculation).stats))
+                journal.add(key, dataclasses.asdict(generate(llm, entry, own, setting.speculation).stats))
             advance()
 
     target, drafter = (model.pass_bytes for model in llm._engine.models)

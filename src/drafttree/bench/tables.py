@@ -7,19 +7,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from drafttree.formats.terminal import shown
+
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(*map(shown, headers), box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.columns[0].overflow = "fold"
     for column in table.columns[1:]:
         column.justify = "right"
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(shown, row))
     Console(markup=False).print(table)
 
 
 def print_table(report: dict[str, Any], headers: Sequence[str], rows: Iterable[Sequence[str]], footer: str) -> None:
-    print(f"{report['engine']}\n{report['processor']}")
+    print(shown(f"{report['engine']}\n{report['processor']}"))
     _table(headers, rows)
     print(footer)
 

@@ -6,6 +6,7 @@ Commands import the engine inside their bodies, so that `--help` stays quick.
 import io
 import os
 import sys
+import traceback
 import warnings
 from itertools import pairwise
 from typing import NoReturn
@@ -15,8 +16,9 @@ import typer
 from drafttree.cli.bench import bench
 from drafttree.cli.calibrate import calibrate
 from drafttree.cli.chat import chat
+from drafttree.cli.flags import Command
 from drafttree.cli.generate import generate
-from drafttree.cli.output import note
+from drafttree.cli.output import note, take_postponed
 from drafttree.cli.serve import serve
 from drafttree.cli.train import train
 from drafttree.errors import DrafttreeError
@@ -28,16 +30,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (generate, chat, serve, bench, calibrate, train):
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def _fail(message: str) -> NoReturn:
-    note("drafttree: " + " ".join(message.split()))
+    note(" ".join(["drafttree:", *message.split(), *take_postponed()]))
     sys.exit(2)
 
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: note(f"drafttree: warning: {message}")
+    sys.excepthook = lambda *error: note("".join(traceback.format_exception(*error)).rstrip())
     for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
         if isinstance(stream, io.TextIOWrapper):  # A byte or character that does not fit the locale is no crash.
             stream.reconfigure(errors=errors)
@@ -46,7 +49,9 @@ def main() -> None:
     if arguments == ["--help"]:  # A list of six commands needs no panels, and importing them doubles the wait.
         app.rich_markup_mode = None
     try:
-        sys.exit(app(arguments, prog_name="drafttree", standalone_mode=False))
+        status = app(arguments, prog_name="drafttree", standalone_mode=False)
+        note()
+        sys.exit(status)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except (DrafttreeError, OSError) as error:

@@ -1,17 +1,20 @@
 """`drafttree generate --input`: one line of results for each line of prompts, in order."""
 
+import dataclasses
+import inspect
 import json
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from drafttree.cli.options import Load, Replicas
+from drafttree.cli.options import Load, Replicas, model_flags
 from drafttree.cli.output import as_record, note, progress
 from drafttree.errors import DrafttreeError
-from drafttree.formats.prompts import Entry, as_asked, read_prompts
-from drafttree.formats.results import Record, open_results
+from drafttree.formats.prompts import Entry, read_prompts
+from drafttree.formats.results import Record, journal_of, open_results
 from drafttree.params import SamplingParams, Speculation
 
 if TYPE_CHECKING:
@@ -20,6 +23,10 @@ if TYPE_CHECKING:
 
 PROMPTS_AT_ONCE = 256
 PROMPTS_PER_JOB = 32  # On Ray. A worker that dies loses its job's work.
+
+# Stored fingerprints hold the first flags always, and any other only away from its default. The second never count.
+MODEL_FLAGS = ("model", "weights", "revision", "max_context")
+SPEED_FLAGS = ("draft", "backend", "device", "threads", "cache_bytes", "calibration", "corpus", "prefix_cache")
 
 Job = list[tuple[int, Entry]]
 Put = Callable[[int, Record], None]
@@ -34,25 +41,36 @@ class Batch:
 
     def settings(self, load: Load) -> str:
         """What decides the answers. Stored fingerprints depend on it, so a setting at its default is left out."""
-        plain, flags = SamplingParams(), load.flags
-        params = {name: value for name, value in vars(self.params).items() if value != getattr(plain, name)}
-        model = {name: flags[name] for name in ("model", "weights", "revision", "max_context")}
+        plain = type(self.params)()
+        values = {field.name: getattr(self.params, field.name) for field in dataclasses.fields(plain)}
+        params = {name: value for name, value in values.items() if value not in (getattr(plain, name), ())}
+        model = {name: load.flags[name] for name in MODEL_FLAGS}
+        for name, parameter in inspect.signature(model_flags).parameters.items():
+            if name not in SPEED_FLAGS and load.flags.get(name, parameter.default) != parameter.default:
+                model[name] = load.flags[name]
         lossy = [self.speculation.beta, self.speculation.tau] if self.speculation.verifier == "relaxed" else None
         return json.dumps([model, params, lossy, self.template, self.raw])
 
     def _request(self, llm: "LLM", entry: Entry) -> "Request | str":
-        """Or what is wrong with the line. What is wrong with the flags is raised, once."""
+        """An entry's request, or what is wrong with its line. What is wrong with the flags is raised, once."""
         if entry.error:
             return entry.error
-        prompt = as_asked(entry.prompt, llm.has_chat_template and not self.raw)
+        template = entry.template_kwargs(self.template)
         try:
-            return llm._intake.request(prompt, self.params, self.speculation, self.template)
+            prompt = entry.asked(llm.has_chat_template and not self.raw)
+            params = entry.params(self.params)
+        except DrafttreeError as error:
+            return str(error)
+        try:
+            return llm._intake.request(prompt, params, self.speculation, template)
+        except DrafttreeError as error:
+            cause = str(error)
+        try:
+            llm.encode(prompt, chat_template_kwargs=template, tools=self.params.tools)
         except DrafttreeError:
-            try:
-                llm.encode(prompt, chat_template_kwargs=self.template, tools=self.params._structure().tools)
-            except DrafttreeError as error:
-                return str(error)
-            raise
+            return cause
+        llm._intake.request(prompt, self.params, self.speculation, template)  # Raises if the flags alone are wrong.
+        return cause
 
     def answer(self, llm: "LLM", job: Job, put: Put) -> None:
         indices, requests = [], []
@@ -89,25 +107,57 @@ def _run_on_ray(batch: Batch, load: Load, ray: Replicas, left: Job, put: Put) ->
                 put(index, record)
 
 
+def _describe_output(source: Path, target: Path) -> None:
+    """Refuses the input as output, and says so if the output's name promises another format."""
+    journal = journal_of(target)
+    if any(path.is_file() and path.samefile(source) for path in (target, journal)):
+        raise DrafttreeError(f"--output {target} is the input itself; name another file.")
+    if journal != target:
+        note(f"Results go to {journal} as they come, and from there to {target} at the end.")
+    elif target.suffix.lower() not in ("", ".jsonl", ".ndjson"):
+        warnings.warn(f"{target} gets JSONL, one result a line. For a table, name a new .csv file.", stacklevel=2)
+
+
+def _describe_input(batch: Batch, entries: list[Entry]) -> None:
+    if columns := dict.fromkeys(repr(name) for entry in entries for name in entry.columns):
+        note(f"Copied to the results, and not shown to the model: {', '.join(columns)}.")
+    chats = sum(
+        isinstance(entry.prompt, list) and any(isinstance(item, dict) for item in entry.prompt) for entry in entries
+    )
+    if batch.raw and chats:
+        warnings.warn(f"--raw has no effect on the {chats} prompts that are chat messages.", stacklevel=2)
+    elif batch.raw and batch.template:
+        warnings.warn("--chat-template-kwargs has no effect with --raw.", stacklevel=2)
+
+
 def run_batch(batch: Batch, load: Load, ray: Replicas | None, source: Path, target: Path | None) -> None:
     entries = read_prompts(source)
-    if target and target.is_file() and target.samefile(source):
-        raise DrafttreeError(f"--output {target} is the input itself; name another file.")
+    _describe_input(batch, entries)
+    if target:
+        _describe_output(source, target)
     with open_results(target, entries, batch.settings(load)) as results:
-        left = list(enumerate(entries))[results.written :]
         if results.written:
-            note(f"{target} has {results.written} of {len(entries)} results already; {len(left)} are left.")
-        llm = load() if left and not ray else None
-        with progress("Generating", len(left)) as advance:
-
-            def put(index: int, record: Record) -> None:
-                results.put(index, record)
-                advance()
-
-            if llm:
-                for job in _jobs(left, PROMPTS_AT_ONCE):
-                    batch.answer(llm, job, put)
-            elif left and ray:
-                _run_on_ray(batch, load, ray, left, put)
+            note(f"{target} has {results.written} of {len(entries)} results already; {len(results.left)} are left.")
+        left = [(index, entries[index]) for index in results.left]
+        if all(entry.error for _, entry in left):  # No model is needed.
+            for index, entry in left:
+                results.put(index, {"error": entry.error})
+        else:
+            _run(batch, load, ray, left, results.put)
     if errors := results.errors:
         raise DrafttreeError(f"{len(errors)} of {len(entries)} lines of {source} failed; the first is {errors[0]}")
+
+
+def _run(batch: Batch, load: Load, ray: Replicas | None, left: Job, keep: Put) -> None:
+    llm = None if ray else load()
+    with progress("Generating", len(left)) as advance:
+
+        def put(index: int, record: Record) -> None:
+            keep(index, record)
+            advance()
+
+        if ray:
+            _run_on_ray(batch, load, ray, left, put)
+        elif llm:
+            for job in _jobs(left, PROMPTS_AT_ONCE):
+                batch.answer(llm, job, put)

@@ -2,12 +2,15 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
+from drafttree.cli.flags import is_given, names_in, warn_of_ignored
 from drafttree.cli.options import (
+    LOGPROB_FLAGS,
     Load,
     model_flags,
     parse_object,
@@ -18,7 +21,10 @@ from drafttree.cli.options import (
     with_groups,
 )
 from drafttree.cli.output import note, progress
+from drafttree.cli.stdin import prompt_file
 from drafttree.errors import DrafttreeError, require_extra
+from drafttree.formats.prompts import Entry, warn_of_unused
+from drafttree.formats.settings import FIELDS
 from drafttree.params import SamplingParams, Speculation, check_number, parse_setting
 
 
@@ -34,13 +40,46 @@ def _check_plot(path: Path, drawable: bool) -> None:
     require_extra("--plot", "plot")
 
 
+def _warn_of_ignored_flags(context: Context, kind: str) -> None:
+    """Names the flags that this kind of benchmark has no use for."""
+    given = context.params
+    drafting = [*names_in(speculation_flags), "calibration", "corpus"]
+    if kind == "kernels":
+        prompting = ["input", "every", "max_chars", "prefix_cache", *names_in(sampling_flags, template_flags)]
+        warn_of_ignored(context, [*prompting, *drafting, "draft"], "with --kernels, which times the target alone")
+    else:
+        warn_of_ignored(context, LOGPROB_FLAGS, "on what bench reports")
+    if kind == "quality":
+        warn_of_ignored(context, [*drafting, "draft"], "on what --quality measures")
+    if kind == "study":
+        warn_of_ignored(context, ["method"], "with --study, which has its own methods")
+        warn_of_ignored(context, ["depth", "width", "branching"], "on a method whose shape --study sets")
+    if given["methods"]:
+        warn_of_ignored(context, ["method"], "beside --methods")
+    if kind in ("methods", "load") and (given["methods"] or given["method"]).strip() == "plain":
+        warn_of_ignored(context, set(drafting) - {"method"}, "on plain decoding")
+    if not given["against"]:
+        warn_of_ignored(context, ["against_fields", "against_key"], "without --against")
+    if kind != "load":
+        warn_of_ignored(context, ["requests"], "without --load")
+
+
+def _warn_of_ignored_fields(context: Context, kind: str, path: Path, entries: list[Entry]) -> None:
+    scoring = ("category", "reference", "last_answer") if kind == "methods" else ()
+    warn_of_unused(path, entries, "This benchmark", {*FIELDS, *scoring} - {*LOGPROB_FLAGS})
+    whole = sum(not isinstance(entry.prompt, str) for entry in entries)
+    if whole and context.params["max_chars"] and is_given(context, "max_chars"):
+        warnings.warn(f"--max-chars has no effect on the {whole} prompts that are messages or token ids.", stacklevel=2)
+
+
 @with_groups(load=model_flags, params=sampling_flags, speculation=speculation_flags, template=template_flags)
 def bench(
+    context: Context,
     load: Load,
     params: SamplingParams,
     speculation: Speculation,
     template: dict[str, Any] | None,
-    input: Annotated[Path | None, Option(help="JSONL prompts, as for generate. By default, a built-in set.")] = None,
+    input: Annotated[Path | None, Option(help="Prompts, as for generate. By default, a built-in set.")] = None,
     methods: Annotated[
         str | None, Option(help="What to compare with plain decoding: 'auto,tree:15,rsd-s:12:depth=3'.")
     ] = None,
@@ -64,7 +103,12 @@ def bench(
     ] = None,
     requests: Annotated[int, Option(min=1, max=4096, help="With --load: how many to send at each load.")] = 16,
     study: Annotated[str | None, Option(help="Rerun one of RSD's experiments: 'length' or 'budget'.")] = None,
-    output: Annotated[Path, Option(help="The study's folder. A study that is there already resumes.")] = Path("study"),
+    output: Annotated[
+        Path | None,
+        Option(
+            help="A JSON or CSV file for the report. With --study: its folder, where it resumes; by default, study."
+        ),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Measure speed.
@@ -72,7 +116,7 @@ def bench(
     Unless flags say otherwise: greedy (a study: temperature 1), seed 0, at most 96 new tokens.
     """
     from drafttree.bench import methods as comparison
-    from drafttree.bench import passes, prompts, studies, tables
+    from drafttree.bench import passes, prompts, reports, studies, tables
     from drafttree.bench import quality as losses
     from drafttree.bench.profile import profile as account
     from drafttree.bench.remote import Server
@@ -87,7 +131,14 @@ def bench(
     if plot:
         _check_plot(plot, kernels or under_load)
     params = with_defaults(params, temperature=1.0 if study else 0.0, seed=0, max_tokens=96)
-    entries = prompts.load_prompts(input, every, max_chars)
+    kinds = {"kernels": kernels, "profile": profile, "quality": quality, "study": study, "load": under_load}
+    kind = next((name for name, chosen in kinds.items() if chosen), "methods")
+    report_file = reports.report_path(output, kind) if output and not study else None
+    _warn_of_ignored_flags(context, kind)
+    input = None if kernels else prompt_file(input, "--input")
+    entries = [] if kernels else prompts.load_prompts(input, every, max_chars)
+    if input:
+        _warn_of_ignored_fields(context, kind, input, entries)
     if kernels:
         llm, show = load(), tables.print_passes
         with progress("Timing passes", passes.SWEEPS) as advance:
@@ -99,17 +150,19 @@ def bench(
     elif profile:
         llm, show = load(), tables.print_profile
         with progress("Measuring", len(entries)) as advance:
-            report = account(llm, prompts.encode(llm, entries, template), params, speculation, advance)
+            report = account(llm, prompts.encode(llm, entries, template, params), params, speculation, advance)
     elif quality:
         versions, show = list(dict.fromkeys(map(str.strip, quality.split(",")))), tables.print_quality
         with progress("Measuring", len(entries) * (1 + len(versions))) as advance:
             report = losses.measure(load, versions, entries, template, params, advance)
     elif study:
+        folder = output or Path("study")
         settings = studies.design(study, speculation)
         llm, show = load(), tables.print_study
         with progress("Measuring", len(entries) * len(settings)) as advance:
-            report = studies.run(llm, study, settings, prompts.encode(llm, entries, template), params, output, advance)
-        note(f"The results are in {output}.")
+            encoded = prompts.encode(llm, entries, template, params)
+            report = studies.run(llm, study, settings, encoded, params, folder, advance)
+        note(f"The results are in {folder}.")
     else:
         contenders = comparison.parse_methods(methods or speculation.method, speculation)
         fields = parse_object("--against-fields", against_fields, '{"cache_prompt": false}') or {}
@@ -136,3 +189,6 @@ def bench(
         print(json.dumps(report, indent=2))
     else:
         show(report)
+    if report_file:
+        reports.write_report(report_file, report)
+        note(f"The report is in {report_file}.")

@@ -2,17 +2,35 @@
 
 import json
 import os
+import warnings
+from collections.abc import Iterator
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
-from drafttree.cli.options import Load, model_flags, sampling_flags, template_flags, with_defaults, with_groups
+from drafttree.cli.flags import warn_of_ignored
+from drafttree.cli.options import (
+    LOGPROB_FLAGS,
+    Load,
+    model_flags,
+    sampling_flags,
+    template_flags,
+    with_defaults,
+    with_groups,
+)
 from drafttree.cli.output import progress
+from drafttree.cli.stdin import prompt_file
 from drafttree.errors import DrafttreeError
-from drafttree.formats.prompts import as_asked, read_prompts
+from drafttree.formats.prompts import as_asked, read_prompts, warn_of_unused
+from drafttree.formats.settings import FIELDS
+from drafttree.formats.terminal import shown
 from drafttree.params import SamplingParams
+
+# A record's tools are part of its prompt, but calibration generates without a grammar.
+GRAMMAR_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
+APPLIED = FIELDS - {*GRAMMAR_FIELDS, *LOGPROB_FLAGS}
 
 REPORT = """\
 Wrote {output}, from {fitted_tokens} generated tokens. Use it with --calibration {output}
@@ -24,6 +42,7 @@ On {held_out_tokens} held-out tokens:
 
 @with_groups(load=model_flags, params=sampling_flags, template=template_flags)
 def calibrate(
+    context: Context,
     load: Load,
     params: SamplingParams,
     template: dict[str, Any] | None,
@@ -36,21 +55,31 @@ def calibrate(
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Fit the trimmed vocabulary, the n-gram model and a retrieval index to the model's own text."""
-    from drafttree.bench.prompts import encode
+    from drafttree.bench.prompts import encode, token_ids
     from drafttree.formats.calibration import write_calibration
     from drafttree.train.calibrate import fit, generate_texts
     from drafttree.train.prompts import own_prompts
 
     if output.exists() or not os.access(output.parent, os.W_OK):
         raise DrafttreeError(f"{output} exists already, or its folder cannot be written to; name another --output.")
+    warn_of_ignored(context, ["draft", "calibration", "corpus", *LOGPROB_FLAGS], "on a calibration")
+    input = prompt_file(input, "--input")
     entries = read_prompts(input, strict=True) if input else []
+    if input:
+        warn_of_unused(input, entries, "calibrate", {*APPLIED, "tools"})
     params = with_defaults(params, temperature=0.8, seed=0, max_tokens=160)
     llm = load(draft=None)
-    own = (as_asked(text, llm.has_chat_template) for text in own_prompts(params.seed or 0))
-    prompts = cycle(entry.prompt for entry in encode(llm, entries, template)) if entries else own
+    prompts: Iterator[list[int]]
+    if entries:
+        prompts = cycle(token_ids(llm, entry) for entry in encode(llm, entries, template, params))
+    else:
+        own = (as_asked(text, llm.has_chat_template) for text in own_prompts(params.seed or 0))
+        prompts = (llm.encode(prompt, chat_template_kwargs=template) for prompt in own)
+    settings = [{name: value for name, value in entry.settings.items() if name in APPLIED} for entry in entries]
     with progress("Generating", tokens) as advance:
-        encoded = (llm.encode(prompt, chat_template_kwargs=template) for prompt in prompts)
-        texts = generate_texts(llm, encoded, tokens, params, advance)
+        texts = generate_texts(llm, prompts, tokens, params, advance, settings)
+    if len(texts) < len(entries):
+        warnings.warn(f"Only {len(texts)} of {len(entries)} prompts were answered; raise --tokens.", stacklevel=1)
     calibration, report = fit(llm, texts, vocabulary)
     write_calibration(output, calibration)
-    print(json.dumps(report) if as_json else REPORT.format(output=output, **report))
+    print(json.dumps(report) if as_json else shown(REPORT.format(output=output, **report)))

@@ -5,9 +5,11 @@ import dataclasses
 import sys
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
+from drafttree.cli.flags import warn_of_ignored
 from drafttree.cli.options import (
+    LOGPROB_FLAGS,
     Load,
     model_flags,
     sampling_flags,
@@ -29,6 +31,7 @@ from drafttree.params import SamplingParams, Speculation
     structure=structure_flags,
 )
 def chat(
+    context: Context,
     load: Load,
     params: SamplingParams,
     speculation: Speculation,
@@ -37,6 +40,7 @@ def chat(
     system: Annotated[str | None, Option(help="The system message.")] = None,
 ) -> None:
     """Talk with a model."""
+    warn_of_ignored(context, LOGPROB_FLAGS, "on what chat prints; use `drafttree generate --json`")
     params = dataclasses.replace(params, **structure)
     llm = load()
     if not llm.has_chat_template:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -20,12 +21,17 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
+LOGPROB_FLAGS = ("logprobs", "prompt_logprobs")
+
 Command = Callable[..., None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Load:
+    """Loads the model that the flags describe."""
+
     flags: dict[str, Any]
+    needs_template: bool = False  # The command has --chat-template-kwargs.
 
     def __call__(self, **overrides: Any) -> "LLM":
         from drafttree.llm import LLM
@@ -35,6 +41,8 @@ class Load:
         llm = LLM(**{**self.flags, **overrides})
         if sys.stderr.isatty():
             note(str(llm))
+        if self.needs_template and not llm.has_chat_template:
+            warnings.warn("--chat-template-kwargs has no effect, as this model has no chat template.", stacklevel=1)
         return llm
 
 
@@ -52,6 +60,8 @@ def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def run(**values: Any) -> None:
             built = {name: group(**{flag: values.pop(flag) for flag in flags[name]}) for name, group in groups.items()}
+            if built.get("template"):
+                built["load"] = dataclasses.replace(built["load"], needs_template=True)
             command(**values, **built)
 
         own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name not in groups]

@@ -1,16 +1,33 @@
 """What the commands print."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from drafttree.formats.terminal import STDERR, STDOUT, shown
 from drafttree.params import Chunk, Result
 
+_postponed: list[str] = []
 
-def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+
+def postpone(warning: str) -> None:
+    """Keeps a warning for the next note. If an error comes first, they share its one line."""
+    _postponed.append(warning)
+
+
+def take_postponed() -> list[str]:
+    taken = _postponed.copy()
+    _postponed.clear()
+    return taken
+
+
+def note(*messages: str) -> None:
+    """Prints lines on standard error, after any postponed warnings."""
+    for line in (*(f"drafttree: warning: {warning}" for warning in take_postponed()), *messages):
+        print(shown(line, STDERR), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -21,7 +38,11 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[..., Non
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    # The bar can print standard output above itself, but does so on the terminal, and a pipe would get nothing.
+    redirect = os.isatty(STDOUT)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=redirect
+    ) as bar:
         task, done = bar.add_task(label, total=total), 0
 
         def advance(count: int = 1) -> None:
@@ -37,7 +58,7 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[..., Non
 def print_stream(chunks: Iterable[Chunk]) -> Result:
     try:
         for chunk in chunks:
-            print(chunk.text, end="", flush=True)
+            print(shown(chunk.text), end="", flush=True)
     finally:
         print(flush=True)
     assert chunk.result
@@ -47,13 +68,12 @@ def print_stream(chunks: Iterable[Chunk]) -> Result:
 
 def summary(result: Result) -> str:
     stats = result.stats
-    return (
+    line = (
         f"{len(result.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens per second, "
         f"{stats.tokens_per_pass:.2f} tokens per pass "
         f"(prefill {stats.prefill_seconds:.1f} s, seed {result.seed}, finish: {result.finish_reason})"
-        + ". Verification was relaxed, which is lossy."
-        * result.relaxed
     )
+    return f"{line}. Verification was relaxed, which is lossy." if result.relaxed else line
 
 
 def as_record(result: Result) -> dict[str, Any]:

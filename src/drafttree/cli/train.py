@@ -5,15 +5,19 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
+from drafttree.cli.flags import warn_of_ignored
 from drafttree.cli.options import Load, model_flags, template_flags, with_groups
 from drafttree.cli.output import note
+from drafttree.cli.stdin import prompt_file
 from drafttree.errors import require_extra
+from drafttree.formats.terminal import shown
 
 
 @with_groups(load=model_flags, template=template_flags)
 def train(
+    context: Context,
     load: Load,
     template: dict[str, Any] | None,
     output: Annotated[Path, Option(help="A new folder for the drafter, or that of an unfinished run to resume.")],
@@ -34,6 +38,8 @@ def train(
     from drafttree.backends.torch.ops import TorchOps
     from drafttree.train.job import Job, Settings, as_percentages
 
+    warn_of_ignored(context, ["draft"], "on training, which makes a new drafter")
+    data = prompt_file(data, "--data")
     settings = Settings(kind, output.expanduser(), data, minutes, disk_bytes, depth, seed, template)
     # On the CPU, int8 generates about twice as fast, and its hidden states are nearly the same.
     quantize = flags["weights"] == "auto" and choose_backend(flags["backend"], flags["device"]) == "native"
@@ -41,7 +47,8 @@ def train(
     report = Job(settings, load, note, started).run(ops, "int8" if quantize else flags["weights"])
     if as_json:
         return print(json.dumps(report))
-    print(f"Trained on {report['tokens']:,} tokens in {report['minutes']:.1f} minutes. Use it with --draft {output}")
+    trained = f"Trained on {report['tokens']:,} tokens in {report['minutes']:.1f} minutes."
+    print(shown(f"{trained} Use it with --draft {output}"))
     print(f"Held-out acceptance by depth: {as_percentages(report['acceptance'])}")
     print(f"Greedy decoding of {report['methods']['plain']['prompts']} held-out prompts:")
     for label, row in report["methods"].items():

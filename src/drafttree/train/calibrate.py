@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -21,9 +21,17 @@ Text = tuple[list[int], list[int]]  # A prompt, and the tokens generated after i
 
 
 def generate_texts(
-    llm: LLM, prompts: Iterator[list[int]], tokens: int, params: SamplingParams, advance: Callable[[int], None]
+    llm: LLM,
+    prompts: Iterator[list[int]],
+    tokens: int,
+    params: SamplingParams,
+    advance: Callable[[int], None],
+    settings: Sequence[Mapping[str, Any]] = (),
 ) -> list[Text]:
-    """Generates at least `tokens` tokens and two texts. Ctrl-C ends it early, with the texts that are finished."""
+    """Generates at least `tokens` tokens and two texts. Ctrl-C ends it early, with the texts that are finished.
+
+    `settings` holds each prompt's own fields of `params`, and starts again when it runs out.
+    """
     asked: list[list[int]] = []
     answers: dict[int, list[int]] = {}
     assert params.max_tokens and params.seed is not None
@@ -32,11 +40,15 @@ def generate_texts(
         answers[first + index] = result.token_ids
         advance(len(result.token_ids))
 
+    def params_of(index: int) -> SamplingParams:
+        own = settings[index % len(settings)] if settings else {}
+        return dataclasses.replace(params, **{"seed": (params.seed or 0) + index, **own})
+
     try:
         while (missing := tokens - sum(map(len, answers.values()))) > 0 or len(answers) < 2:
             first = len(asked)
             asked += islice(prompts, min(TEXTS_AT_ONCE, max(2, missing // params.max_tokens)))
-            seeded = [dataclasses.replace(params, seed=params.seed + index) for index in range(first, len(asked))]
+            seeded = [params_of(index) for index in range(first, len(asked))]
             # A full batch is bound by arithmetic, so drafting could not pay.
             llm.generate_batch(asked[first:], seeded, Speculation("plain"), on_result=partial(keep, first))
     except KeyboardInterrupt:

@@ -17,7 +17,7 @@ from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, readable
 from drafttree.errors import DrafttreeError
 from drafttree.formats.drafter import MOST_DEPTH, Blueprint, write_drafter
-from drafttree.formats.prompts import Entry, read_prompts
+from drafttree.formats.prompts import Entry, read_prompts, warn_of_unused
 from drafttree.llm import LLM
 from drafttree.models.decoder import Decoder
 from drafttree.params import Result, SamplingParams, Speculation, check_choice, check_integer, check_number
@@ -72,6 +72,8 @@ class Job:
         settings, student = self._settings, STUDENTS[self._settings.kind]
         check_folder(settings.output)
         entries = read_prompts(settings.data, strict=True) if settings.data else None
+        if settings.data and entries:
+            warn_of_unused(settings.data, entries, "train", ["tools"])
         start = time.monotonic()
         llm = self._load(draft=None, weights=weights)
         self._deadline = self._limit - min(MOST_MEASURING, MEASURING_SHARE * self._limit) - (time.monotonic() - start)
@@ -81,8 +83,9 @@ class Job:
         blueprint = Blueprint(settings.kind, settings.depth or student.depth, student.layers, described)
         identity = {"kind": settings.kind, "depth": blueprint.depth, "seed": settings.seed, "data": _digest(entries)}
         identity["chat-template-kwargs"] = settings.template
+        formerly = {"data": _digest(entries and [Entry(entry.line, entry.prompt) for entry in entries])}
 
-        with closing(Run(settings.output, blueprint, identity, self._started)) as run:
+        with closing(Run(settings.output, blueprint, identity, self._started, formerly)) as run:
             if run.resumed:
                 self._note(run, f"Resuming the run in {run.folder}.")
             features = self._gather(run, llm, target, lessons)
@@ -192,4 +195,7 @@ def as_percentages(shares: list[float]) -> str:
 
 
 def _digest(entries: list[Entry] | None) -> str | None:
-    return hashlib.sha256(json.dumps([entry.prompt for entry in entries]).encode()).hexdigest() if entries else None
+    if not entries:
+        return None
+    prompts = [[entry.prompt, entry.overrides] if entry.overrides else entry.prompt for entry in entries]
+    return hashlib.sha256(json.dumps(prompts).encode()).hexdigest()

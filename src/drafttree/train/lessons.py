@@ -1,6 +1,7 @@
 """What the target is given to continue: prompts of its own, or a user's data."""
 
 import random
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
@@ -63,7 +64,9 @@ class Syllabus:
 
     def given(self, entries: Sequence[Entry], name: str) -> Iterator[Lesson]:
         """Checks all entries at once. Equal prompts count as one, so that none is both held out and trained on."""
-        is_document = not self._has_encoder and all(entry.is_text for entry in entries)
+        is_document = not self._has_encoder and all(map(_is_passage, entries))
+        if is_document and self._template:
+            warnings.warn(f"--chat-template-kwargs has no effect on {name}, which is read as a document.", stacklevel=2)
         found = self._passages(entries) if is_document else self._prompts(entries, name)
         prompts = [list(prompt) for prompt in dict.fromkeys(map(tuple, found))]
         if len(prompts) < 2:
@@ -79,11 +82,12 @@ class Syllabus:
     def _prompts(self, entries: Sequence[Entry], name: str) -> Iterator[list[int]]:
         """A chat loses its last answer: the drafter must learn the target's own."""
         for entry in entries:
-            prompt: Any = as_asked(entry.prompt, self._llm.has_chat_template)
-            while len(prompt) > 1 and isinstance(prompt[-1], dict) and prompt[-1].get("role") == "assistant":
-                prompt = prompt[:-1]
             try:
-                yield self._encode(prompt)
+                prompt: Any = entry.asked(self._llm.has_chat_template)
+                while len(prompt) > 1 and isinstance(prompt[-1], dict) and prompt[-1].get("role") == "assistant":
+                    prompt = prompt[:-1]
+                template = entry.template_kwargs(self._template)
+                yield self._llm.encode(prompt, chat_template_kwargs=template, tools=entry.settings.get("tools"))
             except DrafttreeError as error:
                 raise DrafttreeError(f"{name}, line {entry.line}: {error}") from error
 
@@ -93,6 +97,11 @@ class Syllabus:
         size = max(1, min(PASSAGE_TOKENS, self._llm.max_context // 2, len(tokens) // 2))
         opening = [token for token in tokenizer.encode("a")[:1] if token in tokenizer.special_tokens]
         return (opening + tokens[start : start + size] for start in range(0, len(tokens), size))
+
+
+def _is_passage(entry: Entry) -> bool:
+    """Whether an entry is part of a document. Text with a system message or tools is a question."""
+    return entry.is_text and not (entry.system or entry.template or entry.settings.get("tools"))
 
 
 def _is_held_out(number: int) -> bool:

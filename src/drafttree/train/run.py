@@ -44,7 +44,16 @@ def _holds_data(work: Path) -> bool:
 class Run:
     """Holds the folder's lock until it is closed."""
 
-    def __init__(self, folder: Path, blueprint: Blueprint, settings: dict[str, Any], started: float) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        blueprint: Blueprint,
+        settings: dict[str, Any],
+        started: float,
+        formerly: dict[str, Any] | None = None,
+    ) -> None:
+        """`formerly` holds those of the `settings` that an earlier release spelled differently."""
+        self._former_settings = settings | (formerly or {})
         self.folder, self.work = folder, folder / WORK
         self.blueprint, self._settings = blueprint, settings
         with writing(folder):
@@ -73,7 +82,8 @@ class Run:
                     f"{self.folder} holds a run of version {state['version']!r:.20}; upgrade drafttree."
                 )
             theirs, progress = Blueprint.from_json(state["blueprint"]), Progress(**state["progress"])
-            differing = [f"--{name}" for name, value in self._settings.items() if state["settings"][name] != value]
+            spellings = {name: (value, self._former_settings[name]) for name, value in self._settings.items()}
+            differing = [f"--{name}" for name, values in spellings.items() if state["settings"][name] not in values]
         except (OSError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise DrafttreeError(
                 f"{self.work / STATE} is damaged ({first_line(error)}); name a new --output."
