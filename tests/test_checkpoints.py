@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from tiny import END, TEMPLATE, edited_copy, random_tokens, reference_logprobs, reference_model
 
-from drafttree import LLM, SamplingParams
+from drafttree import LLM, DrafttreeError, SamplingParams
 
 CHAT = [{"role": "user", "content": "Hi"}]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -96,3 +96,65 @@ def test_a_template_in_a_json_file_of_its_own(edited, llm):
     (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     assert LLM(folder).encode(CHAT) == llm.encode(CHAT)
+
+
+@pytest.mark.parametrize(
+    ("file", "keys"),
+    [
+        ("tokenizer_config.json", {"extra_special_tokens": {"image_token": "Z", "marker": "<new>"}}),
+        ("tokenizer_config.json", {"model_specific_special_tokens": {"image_token": "Z"}}),
+        ("tokenizer_config.json", {"extra_special_tokens": ["Z", "<new>"], "pad_token": "<pad>"}),
+        ("tokenizer_config.json", {"extra_special_tokens": {}, "additional_special_tokens": ["<new>", "Z"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": {"marker": "Z"}, "additional_special_tokens": ["<new>"]}),
+        (
+            "tokenizer_config.json",
+            {"extra_special_tokens": {"image_token": {"__type": "AddedToken", "content": "Z", "rstrip": True}}},
+        ),
+        (
+            "tokenizer_config.json",
+            {
+                "added_tokens_decoder": {"258": {"content": "<new>", "special": False}},
+                "extra_special_tokens": {"marker": "<new>"},
+            },
+        ),
+        (
+            "tokenizer_config.json",
+            {
+                "added_tokens_decoder": {"258": {"content": "<new>", "special": False}},
+                "additional_special_tokens": ["<new>", "Z"],
+            },
+        ),
+        ("special_tokens_map.json", {"extra_special_tokens": {"image_token": "Z"}}),
+        ("special_tokens_map.json", {"extra_special_tokens": [{"content": "Z", "rstrip": True}]}),
+        ("special_tokens_map.json", {"additional_special_tokens": ["Z"]}),
+    ],
+    ids=str,
+)
+def test_extra_special_tokens(checkpoint, tmp_path, file, keys):
+    edited_copy(checkpoint(vocab_size=300), tmp_path)
+    (tmp_path / "special_tokens_map.json").write_text("{}")
+    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | keys))
+    (tmp_path / "chat_template.jinja").write_text("{{ image_token }}|{{ marker }}|" + TEMPLATE)
+    llm, reference = LLM(tmp_path), theirs(tmp_path)
+    assert llm.encode(CHAT) == reference.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
+    tokens = reference.encode("aZ b<new>c")
+    assert llm.encode("aZ b<new>c") == tokens
+    assert llm._tokenizer.decode(tokens) == reference.decode(tokens, skip_special_tokens=True)
+    assert llm._tokenizer.fingerprint() == LLM(checkpoint())._tokenizer.fingerprint()
+
+
+def test_a_special_token_that_the_model_has_no_row_for_stays_text(edited, llm):
+    folder = edited("tokenizer_config.json", extra_special_tokens=["<new>"])
+    assert LLM(folder).encode("<new>") == llm.encode("<new>")
+
+
+@pytest.mark.filterwarnings("error")
+def test_suppress_tokens_hold_beside_the_users_own_biases(edited):
+    llm = LLM(edited("generation_config.json", suppress_tokens=[-1, 7, 9999]))
+    assert llm.generate("Hi", SamplingParams(max_tokens=3, logit_bias={7: 99, 8: 50})).token_ids == [8] * 3
+
+
+@pytest.mark.parametrize("value", [7, ["seven"]])
+def test_suppress_tokens_must_be_a_list_of_ids(edited, value):
+    with pytest.raises(DrafttreeError, match="suppress_tokens"):
+        LLM(edited("generation_config.json", suppress_tokens=value))

@@ -96,7 +96,7 @@ def measure(
     advance: Callable[[], None],
 ) -> dict[str, Any]:
     """With a rate, requests arrive at random. With clients, each sends its next request when its last has ended."""
-    encoded, filled = encode(llm, entries, template, params), llm._intake.defaults.fill(params)
+    encoded, filled = encode(llm, entries, template, params), llm._intake.defaults.fill_unset(params)
     warm_servers(llm, servers, filled)
     rates, clients, requests = levels
     if (most := max([requests, *clients])) < len(entries):

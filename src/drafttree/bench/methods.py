@@ -89,7 +89,7 @@ def compare(
     servers: Sequence[Server],
     advance: Callable[[], None],
 ) -> dict[str, Any]:
-    encoded, filled = encode(llm, entries, template, params), llm._intake.defaults.fill(params)
+    encoded, filled = encode(llm, entries, template, params), llm._intake.defaults.fill_unset(params)
     remote = {server.url: server for server in servers}
     lossy = any(speculation.verifier == "relaxed" for speculation in contenders.values())
     if lossy:

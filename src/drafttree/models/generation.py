@@ -1,6 +1,7 @@
 """What a checkpoint says about how to generate."""
 
 import dataclasses
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,7 +24,6 @@ NOT_APPLIED = {
     "min_length": 0,
     "min_new_tokens": 0,
     "bad_words_ids": [],
-    "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "sequence_bias": [],
     "stop_strings": [],
@@ -49,12 +49,28 @@ class GenerationDefaults:
     end_tokens: frozenset[int]
     fields: dict[str, Any]
     answer: AnswerRules | None = None  # For an encoder-decoder.
+    suppressed_tokens: tuple[int, ...] = ()
 
-    def fill(self, params: SamplingParams) -> SamplingParams:
+    def fill_unset(self, params: SamplingParams) -> SamplingParams:
+        """`params` with the checkpoint's value in each unset field."""
         unset = {name: value for name, value in self.fields.items() if getattr(params, name) is None}
         if unset.get("max_tokens"):
             unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
         return dataclasses.replace(params, **unset)
+
+    def fill(self, params: SamplingParams) -> SamplingParams:
+        """What a request runs with: `fill_unset`, and a bias of minus infinity on each suppressed token."""
+        if self.suppressed_tokens:
+            banned = dict.fromkeys(self.suppressed_tokens, -math.inf)
+            params = dataclasses.replace(params, logit_bias={**(params.logit_bias or {}), **banned})
+        return self.fill_unset(params)
+
+
+def _suppressed_tokens(given: Any, vocabulary: int) -> tuple[int, ...]:
+    """The ids in `suppress_tokens`. Those outside the vocabulary are dropped, as in transformers and llama.cpp."""
+    if not isinstance(given, list) or not all(isinstance(token, int) for token in given):
+        raise DrafttreeError(f"suppress_tokens is {given!r:.80}; give a list of token ids.")
+    return tuple(token for token in given if 0 <= token < vocabulary)
 
 
 def _answer_rules(config: dict[str, Any], vocabulary: int) -> AnswerRules:
@@ -92,6 +108,7 @@ def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None, model: Mode
         SamplingParams(**fields)
         answer = _answer_rules({**starts, **config}, model.vocab_size) if model.max_source else None
         end_tokens = frozenset(check_integer("eos_token_id", end, 0) for end in ends if end is not None)
+        suppressed = _suppressed_tokens(config.get("suppress_tokens", []), model.vocab_size)
     except DrafttreeError as error:
         raise DrafttreeError(f"In the generation config of {checkpoint.name}: {error}") from error
-    return GenerationDefaults(end_tokens, fields, answer)
+    return GenerationDefaults(end_tokens, fields, answer, suppressed)

@@ -8,22 +8,23 @@ import tokenizers
 
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.checkpoint import TEMPLATE_FILES, Checkpoint, read_json, read_text
+from drafttree.text.special_tokens import add_tokens, named_tokens
 from drafttree.text.tokenizer import Tokenizer
 from drafttree.text.vocabulary import build_core
-
-FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # Of an added token.
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     vocabulary = checkpoint.vocabulary
     if vocabulary is None:
-        return read_tokenizer(checkpoint.folder)
+        vocab_size = checkpoint.config.get("vocab_size")
+        return read_tokenizer(checkpoint.folder, vocab_size if isinstance(vocab_size, int) else 0)
     roles = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     special_tokens = {roles[key]: vocabulary.tokens[id] for key, id in vocabulary.named.items() if key in roles}
     return Tokenizer(build_core(checkpoint, vocabulary), special_tokens, vocabulary.template, vocabulary.tool_template)
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def read_tokenizer(folder: Path, vocab_size: int = 0) -> Tokenizer:
+    """The tokenizer in a folder. Its config may add special tokens with new ids below the model's `vocab_size`."""
     path = folder / "tokenizer.json"
     if not path.exists():
         raise DrafttreeError(f"{folder} has no tokenizer.json; write one with transformers' save_pretrained.")
@@ -35,30 +36,14 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     config.update(
         {k: v for k, v in read_json(folder / "tokenizer_config.json", optional=True).items() if v is not None}
     )
-    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-    special_tokens = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
     try:
-        _add_tokens(core, config, special_tokens)
+        add_tokens(core, config, vocab_size)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DrafttreeError(
             f"The added tokens in {folder / 'tokenizer_config.json'} are damaged ({first_line(error)}); "
             "download it again."
         ) from error
-    return Tokenizer(core, special_tokens, *_templates(folder, config))
-
-
-def _add_tokens(core: tokenizers.Tokenizer, config: Mapping[str, Any], special_tokens: Mapping[str, str]) -> None:
-    """Fine-tunes often add tokens, or make them special, in the config alone. Transformers honours that."""
-    present = {token.content: token for token in core.get_added_tokens_decoder().values()}
-    added = {}
-    for _, fields in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        flags = {flag: fields[flag] for flag in FLAGS if flag in fields}
-        flags["special"] = flags.get("special", False) or fields["content"] in special_tokens.values()
-        added[fields["content"]] = tokenizers.AddedToken(fields["content"], **flags)
-    for piece in special_tokens.values():
-        if piece not in added and piece not in present and core.token_to_id(piece) is not None:
-            added[piece] = tokenizers.AddedToken(piece, special=True)
-    core.add_tokens([token for piece, token in added.items() if repr(token) != repr(present.get(piece))])
+    return Tokenizer(core, named_tokens(config), *_templates(folder, config))
 
 
 def _templates(folder: Path, config: Mapping[str, Any]) -> list[str | None]:
