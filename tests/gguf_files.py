@@ -1,6 +1,7 @@
 """GGUF files for tests, written by the gguf package."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -34,10 +35,16 @@ def _encode(values, dtype, seed):
     return gguf.quants.quantize(values, Type[dtype.upper()])
 
 
-def write_gguf(folder, path, types=("bf16",), change=None, extra=None, **writer_options):
+def _fuse(tensors, layer, part):
+    separate = [tensors.pop(f"blk.{layer}.attn_{name}.{part}") for name in "qkv"]
+    tensors[f"blk.{layer}.attn_qkv.{part}"] = np.concatenate([data for data, _ in separate]), separate[0][1]
+
+
+def write_gguf(folder, path, types=("bf16",), change=None, extra=None, without_biases=None, fused=(), **writer_options):
     """Converts a tiny checkpoint, whose matrices take `types` by turns. Returns it in transformers, with those values.
 
-    `change` replaces metadata, or with None removes it. `extra` adds tensors.
+    `change` replaces metadata, or with None removes it. `extra` adds tensors. Biases whose names match the pattern
+    `without_biases` are left out. `fused` lists what goes into attn_qkv: "weight", "bias" or both.
     """
     model = reference_model(folder)
     config, family = model.config, model.config.model_type
@@ -67,7 +74,12 @@ def write_gguf(folder, path, types=("bf16",), change=None, extra=None, **writer_
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     matrices = 0
+    tensors = {}
     for key, parameter in model.named_parameters():
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        if without_biases and name.endswith(".bias") and re.search(without_biases, name):
+            parameter.data.zero_()
+            continue
         order = np.arange(len(parameter))
         if family == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
             order = order.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
@@ -75,8 +87,11 @@ def write_gguf(folder, path, types=("bf16",), change=None, extra=None, **writer_
         matrices += parameter.ndim == 2
         data, kind = _encode(parameter.detach().numpy()[order], dtype, matrices), Type[dtype.upper()]
         parameter.data[order] = torch.tensor(gguf.quants.dequantize(data, kind))
-        writer.add_tensor(names.get_name(key, try_suffixes=(".weight", ".bias")), data, raw_dtype=kind)
-    for name, (data, kind) in (extra or {}).items():
+        tensors[name] = data, kind
+    for layer in range(config.num_hidden_layers):
+        for part in fused:
+            _fuse(tensors, layer, part)
+    for name, (data, kind) in (tensors | (extra or {})).items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -60,6 +60,8 @@ class Vocabulary:
     scores: list[float]
     merges: list[str]
     named: dict[str, int]  # Such as "bos" and "eos".
+    end_tokens: list[int]
+    also_control: list[int]  # Control tokens, whatever `kinds` says.
     adds_start: bool | None  # None leaves it to the kind of tokenizer.
     adds_space: bool
     template: str | None

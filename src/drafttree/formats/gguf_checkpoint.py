@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from drafttree.errors import DrafttreeError
-from drafttree.formats.checkpoint import CONTROL, Checkpoint, Vocabulary
+from drafttree.formats.checkpoint import Checkpoint, Vocabulary
 from drafttree.formats.gguf import read_gguf, refuse_damaged
+from drafttree.formats.gguf_end_tokens import END_ROLES, find_end_tokens
 from drafttree.formats.tensors import StoredTensor
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's files say llama.
@@ -41,10 +42,12 @@ SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-# A file names one end token where the model may have several. llama.cpp ends at these too.
-END_TOKENS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
 
 _REQUIRED: Any = object()
+
+
+def _has_kind(value: Any, kind: type) -> bool:
+    return isinstance(value, (int, float) if kind is float else kind)
 
 
 class _Metadata:
@@ -55,15 +58,16 @@ class _Metadata:
         if key not in self._values:
             return refuse_damaged(self.path, f"it has no {key}") if default is _REQUIRED else default
         value = self._values[key]
-        if not isinstance(value, (int, float) if kind is float else kind):
+        if not _has_kind(value, kind):
             refuse_damaged(self.path, f"its {key} is {value!r:.80}")
         return value
 
     def items(self, key: str, kind: type, length: int | None = None) -> list[Any]:
+        """A list, which is empty if the file lacks it. As in llama.cpp, items past `length` are dropped."""
         items: list[Any] = self.get(key, list, [])
-        if items and (length not in (None, len(items)) or not isinstance(items[0], kind)):
+        if items and (len(items) < (length or 0) or not _has_kind(items[0], kind)):
             refuse_damaged(self.path, f"its {key} has {len(items)} items, such as {items[0]!r:.80}")
-        return items
+        return items[:length]
 
     def refuse(self, key: str, remedy: str = "without it") -> NoReturn:
         raise DrafttreeError(
@@ -101,11 +105,30 @@ def _config(metadata: _Metadata, tensors: dict[str, StoredTensor]) -> dict[str, 
         "head_dim": head_size,
         "rms_norm_eps": own("attention.layer_norm_rms_epsilon", float),
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "rope_parameters": rope,
         "rope_divisors": divisors.floats().tolist() if divisors and divisors.count == head_size // 2 else divisors,
     }
+
+
+def _split_qkv(tensors: dict[str, StoredTensor], config: dict[str, Any]) -> dict[str, StoredTensor]:
+    """Replaces each fused attn_qkv weight or bias with its three parts, which lie one below the other."""
+    query_rows = config["num_attention_heads"] * config["head_dim"]
+    key_rows = config["num_key_value_heads"] * config["head_dim"]
+    parts = {"attn_q": (0, query_rows), "attn_k": (query_rows, key_rows), "attn_v": (query_rows + key_rows, key_rows)}
+    rows = query_rows + 2 * key_rows
+    split = {}
+    for name, tensor in tensors.items():
+        if ".attn_qkv." not in name:
+            split[name] = tensor
+            continue
+        if tensor.shape[0] != rows:
+            refuse_damaged(tensor.path, f"its {name} has {tensor.shape[0]} rows, and its heads need {rows}")
+        for module, (start, count) in parts.items():
+            part = name.replace("attn_qkv", module)
+            if part in tensors:
+                refuse_damaged(tensor.path, f"it has both {name} and {part}")
+            split[part] = tensor.rows(start, count)
+    return split
 
 
 def _rename(tensors: dict[str, StoredTensor], config: dict[str, Any]) -> dict[str, StoredTensor]:
@@ -132,7 +155,9 @@ def _vocabulary(metadata: _Metadata) -> Vocabulary:
     if not tokens:
         refuse_damaged(metadata.path, "it has no tokenizer.ggml.tokens")
     defaults = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
-    named = {key: token(key, defaults.get(key)) for key in ("bos", "eos", "eot", "eom", "unknown", "padding")}
+    ids = {role: token(role, defaults.get(role)) for role in ("bos", "unknown", "padding", *END_ROLES)}
+    named = {role: number for role, number in ids.items() if number is not None}
+    ends = find_end_tokens(tokens, named)
     return Vocabulary(
         model=model,
         splitter=own("pre", str, "default"),
@@ -140,7 +165,9 @@ def _vocabulary(metadata: _Metadata) -> Vocabulary:
         kinds=metadata.items("tokenizer.ggml.token_type", int, len(tokens)) or [1] * len(tokens),
         scores=metadata.items("tokenizer.ggml.scores", float, len(tokens)),
         merges=metadata.items("tokenizer.ggml.merges", str),
-        named={key: number for key, number in named.items() if number is not None},
+        named=named,
+        end_tokens=ends.ids,
+        also_control=ends.found_by_text,
         adds_start=own("add_bos_token", bool, None),
         adds_space=own("add_space_prefix", bool, True),
         template=metadata.get("tokenizer.chat_template", str, None),
@@ -152,8 +179,7 @@ def read_gguf_checkpoint(name: str, path: Path) -> Checkpoint:
     file = read_gguf(path)
     metadata, tensors = _Metadata(path, file.metadata), dict(file.tensors)
     config, vocabulary = _config(metadata, tensors), _vocabulary(metadata)
-    kinds = zip(vocabulary.tokens, vocabulary.kinds, strict=True)
-    ends = [number for number, (token, kind) in enumerate(kinds) if kind == CONTROL and token in END_TOKENS]
     generation = {name: metadata.get(f"general.sampling.{key}", float, None) for key, name in SAMPLING.items()}
-    generation["eos_token_id"] = ends + [vocabulary.named[k] for k in ("eos", "eot", "eom") if k in vocabulary.named]
-    return Checkpoint(name, path.parent, config, generation, _rename(tensors, config), vocabulary)
+    generation["eos_token_id"] = vocabulary.end_tokens
+    generation["suppress_tokens"] = metadata.items("tokenizer.ggml.suppress_tokens", int)
+    return Checkpoint(name, path.parent, config, generation, _rename(_split_qkv(tensors, config), config), vocabulary)

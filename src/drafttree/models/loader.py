@@ -28,6 +28,7 @@ class Loader:
         """Names lose their `prefix`, if they have it. Tensors that match the pattern `ignored` hold no weights."""
         self._name, self._format = checkpoint.name, format
         self.ops = ops
+        self._is_gguf = checkpoint.vocabulary is not None
         tensors = checkpoint.tensors.items()
         self.unused = {name.removeprefix(prefix): tensor for name, tensor in tensors if not re.search(ignored, name)}
         self._bytes = self._weights = 0
@@ -64,7 +65,12 @@ class Loader:
     def linears(
         self, name: str, outputs: Sequence[int], inputs: int, bias: bool = False, transposed: bool = False
     ) -> list[Weight]:
-        """A matrix that holds several, one below the other."""
+        """A matrix that holds several, one below the other.
+
+        `bias` is what the config says. A GGUF file says nothing: each matrix has a bias if the file holds one.
+        """
+        if self._is_gguf:
+            bias = f"{name}.bias" in self.unused
         shape = (inputs, sum(outputs)) if transposed else (sum(outputs), inputs)
         matrix, biases = (
             self._take(f"{name}.weight", *shape),
@@ -93,6 +99,8 @@ class Loader:
         self.half |= tensor.dtype != "f32"
         biases = self._take(bias, 1, size) if bias in self.unused else None
         biases = StoredTensor(biases.path, biases.offset, biases.size_bytes, biases.dtype, (size,)) if biases else None
+        if self._is_gguf and "lm_head.bias" in self.unused:
+            biases = self._take("lm_head.bias", size)
         for copy in copies:
             if np.array_equal(self.unused[f"{copy}.weight"].raw(), tensor.raw()):
                 del self.unused[f"{copy}.weight"]

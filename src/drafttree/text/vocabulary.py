@@ -101,7 +101,9 @@ def build_core(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tokenizers.Tok
         core = builders[vocabulary.model](vocabulary, dict(reversed(ids.items())))
     except ValueError as error:
         refuse_damaged(checkpoint.name, first_line(error))
-    core.add_tokens([AddedToken(tokens[n], special=kinds[n] != USER_DEFINED, normalized=False) for n in added])
+    is_special = {number: kinds[number] != USER_DEFINED for number in added}
+    is_special.update(dict.fromkeys(vocabulary.also_control, True))
+    core.add_tokens([AddedToken(tokens[n], special=is_special[n], normalized=False) for n in sorted(is_special)])
 
     adds_start = vocabulary.adds_start
     if adds_start is None:
