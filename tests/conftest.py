@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from mock_hub import MockHub
 from tiny import make_checkpoint
 from training import train
 
@@ -51,6 +52,24 @@ def trained(checkpoint, tmp_path_factory):
         return folder, train(checkpoint(family), kind, folder)
 
     return lambda kind, family="llama": make(kind, family)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Points Hugging Face's client at a mock hub and an empty cache, with no token."""
+    with MockHub(tmp_path / "cache") as hub:
+        settings = {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(hub.cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_TOKEN_PATH": str(tmp_path / "token"),
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield hub
+        hub.shutdown()
 
 
 @pytest.fixture(params=_native.supported_kernels())

@@ -105,12 +105,8 @@ def test_unknown_models(name):
         LLM(name)
 
 
-def test_a_model_that_the_hub_lacks(monkeypatch):
-    def missing(*args, **kwargs):
-        raise OSError("404 Client Error.\nRepository Not Found")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", missing)
-    with refused("nobody/nothing.*404.*check the name"):
+def test_a_model_that_the_hub_lacks(hub):
+    with refused("nobody/nothing.*no such model.*check the name"):
         LLM("nobody/nothing")
 
 
@@ -158,6 +154,13 @@ def test_a_missing_shard(checkpoint, tmp_path):
 def test_pickles_are_never_loaded(checkpoint, tmp_path):
     (edited_copy(checkpoint(), tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with refused("never loads pickles"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize("other", [None, "consolidated.safetensors"])
+def test_a_folder_without_weights_is_not_said_to_hold_pickles(checkpoint, tmp_path, other):
+    (edited_copy(checkpoint(), tmp_path) / "model.safetensors").rename(tmp_path / (other or "notes"))
+    with refused("has no model.safetensors"):
         LLM(tmp_path)
 
 

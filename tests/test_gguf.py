@@ -1,12 +1,10 @@
 """Whole GGUF models: against transformers, as drafters, from the hub, and damaged."""
 
 import random
-import shutil
 import struct
 import tracemalloc
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 from gguf_files import QUANTIZED, WIDE, Type, write_gguf
@@ -122,18 +120,11 @@ def test_a_renamed_file_finds_its_partner_by_its_tokenizer(checkpoint, path, mon
     assert partners.find_partner(open_checkpoint(path)) == "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_split_files_load_from_the_hub(checkpoint, tmp_path, monkeypatch, llm):
-    remote, local = tmp_path / "remote", tmp_path / "local"
-    (remote / "q").mkdir(parents=True)
-    write_gguf(checkpoint(), remote / "q/model.gguf", split_max_tensors=12)
-
-    def download(name, revision, allow_patterns):
-        (local / "q").mkdir(parents=True, exist_ok=True)
-        for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
-            shutil.copy(file, local / file.relative_to(remote))
-        return str(local)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+def test_split_files_load_from_the_hub(checkpoint, tmp_path, hub, llm):
+    local = tmp_path / "local"
+    (local / "q").mkdir(parents=True)
+    write_gguf(checkpoint(), local / "q/model.gguf", split_max_tensors=12)
+    hub.publish("owner/tiny-GGUF", local)
     name = "owner/tiny-GGUF:q/model-00001-of-00002.gguf"
     assert outcome(LLM(name).generate(CHAT, PARAMS)) == outcome(llm.generate(CHAT, PARAMS))
     for wrong, message in [

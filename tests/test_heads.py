@@ -208,23 +208,12 @@ def test_damaged_weights_are_refused(checkpoint, trained, tmp_path):
             LLM(checkpoint(), tmp_path)
 
 
-def test_a_drafter_loads_from_the_hub_and_then_from_its_cache(checkpoint, trained, tmp_path, monkeypatch):
-    source, root, asked = trained("redrafter", "llama")[0], tmp_path / "models--owner--drafter", []
-
-    def download(name, revision, allow_patterns):
-        asked.append(name)
-        for folder in (root / "refs", root / "snapshots/abc"):
-            folder.mkdir(parents=True, exist_ok=True)
-        (root / "refs/main").write_text("abc")
-        for path in (path for path in source.iterdir() if path.name in allow_patterns):
-            (folder / path.name).write_bytes(path.read_bytes())
-        return folder
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    for _ in range(2):
+def test_a_drafter_loads_from_the_hub_and_then_from_its_cache(checkpoint, trained, hub):
+    hub.publish("owner/drafter", trained("redrafter", "llama")[0])
+    for asks in (True, False):
+        hub.clear_log()
         assert LLM(checkpoint(), "owner/drafter").generate(PROMPT, GREEDY, Speculation("redrafter")).stats.draft_passes
-        assert asked == ["owner/drafter"] * 2
+        assert bool(hub.requests) == asks
 
 
 def fixed_target(checkpoint, folder, family):

@@ -4,6 +4,7 @@ import importlib.util
 import shlex
 import sys
 import threading
+from pathlib import Path
 
 
 class DrafttreeError(Exception):
@@ -12,6 +13,19 @@ class DrafttreeError(Exception):
 
 class PromptTooLong(DrafttreeError):
     """OpenAI's clients know this one by its code."""
+
+
+class DamagedFile(DrafttreeError):
+    """A model's file that cannot be read. One that is in the hub's cache gets downloaded again."""
+
+    def __init__(self, path: Path, problem: str, remedy: str = "download it again") -> None:
+        super().__init__(path, problem, remedy)
+        self.path = path
+        self.problem = problem
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.remedy}."
 
 
 class CutShort(DrafttreeError):

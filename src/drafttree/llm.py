@@ -19,12 +19,11 @@ from drafttree.errors import DrafttreeError
 from drafttree.formats.calibration import read_calibration
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.prompts import read_corpus
-from drafttree.models import load_model, needs_adapter, open_checkpoint
+from drafttree.models import load_model, needs_adapter, open_target
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
 from drafttree.models.partners import find_partner
 from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation, check_choice, check_integer
-from drafttree.text.loading import load_tokenizer
 from drafttree.trace import write_trace
 
 Location = str | os.PathLike[str]
@@ -75,11 +74,11 @@ class LLM:
         check_choice("prefix_cache", prefix_cache, (True, False))
         ops = open_backend(backend, device, threads)
         check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
-        checkpoint = open_checkpoint(model, revision, backend)
+        checkpoint, self._tokenizer = open_target(model, revision, backend)
         if not checkpoint.vocabulary and needs_adapter(checkpoint.config, backend):
             ops = open_backend("torch", device, threads)
             check_choice("For a model that transformers runs, weights", weights, ("auto",))
-        self._ops, self._name, self._tokenizer = ops, checkpoint.name, load_tokenizer(checkpoint)
+        self._ops, self._name = ops, checkpoint.name
         target = load_model(checkpoint, ops, None if weights == "auto" else weights)
         defaults = read_defaults(checkpoint, self._tokenizer.end_token, target)
         self._draft_name, drafter = self._load_draft(checkpoint, target, draft)

@@ -16,10 +16,9 @@ from drafttree.engine.scheduler import PREFILL_ROWS
 from drafttree.errors import DrafttreeError
 from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM
-from drafttree.models import open_checkpoint
+from drafttree.models import open_target
 from drafttree.models.base import Feed, Model, chain
 from drafttree.params import SamplingParams
-from drafttree.text.loading import load_tokenizer
 
 
 def _logits(model: Model, tokens: Sequence[int], first: int) -> Iterator[NDArray[np.float32]]:
@@ -52,7 +51,7 @@ def measure(
     advance: Callable[[], None],
 ) -> dict[str, Any]:
     """A version is a format of ours, or another model. One is in memory at a time, so logits wait on disk."""
-    tokenizers = {name: load_tokenizer(open_checkpoint(name)) for name in versions if name not in QUANTIZED}
+    tokenizers = {name: open_target(name)[1] for name in versions if name not in QUANTIZED}
     llm = load()
     for name, tokenizer in tokenizers.items():
         if difference := llm._tokenizer.difference(tokenizer):

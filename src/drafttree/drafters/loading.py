@@ -9,6 +9,7 @@ from drafttree.drafters.model import DraftModel
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.drafter import is_drafter, read_blueprint
+from drafttree.formats.hub_repair import with_repairs
 from drafttree.models import load_model, open_checkpoint
 from drafttree.models.base import Model
 from drafttree.params import check_choice
@@ -17,9 +18,12 @@ from drafttree.text.tokenizer import Tokenizer
 
 
 def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:
-    checkpoint = open_checkpoint(name, backend=target.ops.backend)
-    load = _load_head if is_drafter(checkpoint.config) else _load_model
-    return load(checkpoint, target, target_name, tokenizer)
+    def read() -> Drafter:
+        checkpoint = open_checkpoint(name, backend=target.ops.backend)
+        load = _load_head if is_drafter(checkpoint.config) else _load_model
+        return load(checkpoint, target, target_name, tokenizer)
+
+    return with_repairs(read)
 
 
 def _load_head(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:

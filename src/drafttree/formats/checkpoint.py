@@ -1,11 +1,12 @@
 """A checkpoint's configs and tensors. Only JSON, safetensors and GGUF are read: never pickles, never code."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from drafttree.errors import DrafttreeError, first_line
+from drafttree.errors import DamagedFile, DrafttreeError, first_line
 from drafttree.formats.tensors import StoredTensor, read_safetensors
 
 SINGLE_FILE = "model.safetensors"
@@ -19,20 +20,21 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise DrafttreeError(f"Cannot read {path} ({first_line(error)}); restore it or download it again.") from error
+        raise DamagedFile(
+            path, f"Cannot read {path} ({first_line(error)})", "restore it or download it again"
+        ) from error
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
+    remedy = "mend it or download it again"
     try:
         value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise DrafttreeError(
-            f"{path} is not valid JSON ({first_line(error)}); mend it or download it again."
-        ) from error
+        raise DamagedFile(path, f"{path} is not valid JSON ({first_line(error)})", remedy) from error
     if not isinstance(value, dict):
-        raise DrafttreeError(f"{path} does not hold a JSON object; mend it or download it again.")
+        raise DamagedFile(path, f"{path} does not hold a JSON object", remedy)
     return value
 
 
@@ -40,12 +42,25 @@ def _is_file_name(name: Any) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name
 
 
+def require_weights(name: str, files: Collection[str]) -> None:
+    """Refuses a model whose `files` include neither a single safetensors file nor an index of shards."""
+    if SINGLE_FILE in files or INDEX_FILE in files:
+        return
+    if any(file.endswith((".bin", ".pt", ".pth")) for file in files):
+        raise DrafttreeError(
+            f"{name} has no safetensors weights, and drafttree never loads pickles (.bin, .pt); "
+            "convert it with transformers' save_pretrained."
+        )
+    raise DrafttreeError(f"{name} has no {SINGLE_FILE} or {INDEX_FILE}; write them with transformers' save_pretrained.")
+
+
 def weight_files(folder: Path) -> list[str]:
+    """The safetensors files to load. As in transformers, a single file wins over an index."""
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return [SINGLE_FILE]
     shards = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict) or not all(_is_file_name(name) for name in shards.values()):
-        raise DrafttreeError(f"{folder / INDEX_FILE} needs a weight_map of files in its own folder; download it again.")
+        raise DamagedFile(folder / INDEX_FILE, f"{folder / INDEX_FILE} needs a weight_map of files in its own folder")
     return sorted(set(shards.values()))
 
 
@@ -53,6 +68,7 @@ def weight_files(folder: Path) -> list[str]:
 class Vocabulary:
     """A tokenizer as a GGUF file describes it."""
 
+    path: Path
     model: str
     splitter: str
     tokens: list[str]
@@ -82,10 +98,6 @@ def read_checkpoint(name: str, folder: Path) -> Checkpoint:
     if not (folder / "config.json").exists() and (files := sorted(folder.glob("*.gguf"))):
         raise DrafttreeError(f"{name} is a folder of GGUF files; name one of them, such as {files[0]}.")
     config = read_json(folder / "config.json")
-    if not any(folder.glob("*.safetensors")):
-        raise DrafttreeError(
-            f"{name} has no safetensors weights, and drafttree never loads pickles (.bin, .pt); "
-            "convert it with transformers' save_pretrained."
-        )
+    require_weights(name, [path.name for path in folder.glob("*")])
     tensors = {key: tensor for file in weight_files(folder) for key, tensor in read_safetensors(folder / file).items()}
     return Checkpoint(name, folder, config, read_json(folder / "generation_config.json", optional=True), tensors)

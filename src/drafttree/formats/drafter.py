@@ -19,11 +19,12 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from drafttree.errors import DrafttreeError, first_line
+from drafttree.errors import DamagedFile, DrafttreeError, first_line
 from drafttree.formats.checkpoint import SINGLE_FILE, Checkpoint
 from drafttree.formats.writing import write_whole
 
 FORMAT, VERSION = "drafttree-drafter", 1
+REMEDY = "copy or download it again, or train another"
 MOST_DEPTH = 32
 LIKENESS = 0.9  # The cosine between two signatures of one model. Four-bit weights keep it above 0.99.
 
@@ -86,7 +87,11 @@ def write_drafter(folder: Path, blueprint: Blueprint, tensors: Mapping[str, NDAr
 
 
 def damaged(name: str, cause: str) -> DrafttreeError:
-    return DrafttreeError(f"The drafter {name} is damaged ({cause}); copy or download it again, or train another.")
+    return DrafttreeError(f"The drafter {name} is damaged ({cause}); {REMEDY}.")
+
+
+def _damaged_file(checkpoint: Checkpoint, file: str, cause: str) -> DamagedFile:
+    return DamagedFile(checkpoint.folder / file, f"The drafter {checkpoint.name} is damaged ({cause})", REMEDY)
 
 
 def read_blueprint(checkpoint: Checkpoint) -> Blueprint:
@@ -97,9 +102,9 @@ def read_blueprint(checkpoint: Checkpoint) -> Blueprint:
     try:
         blueprint = Blueprint.from_json(config)
     except (KeyError, TypeError, ValueError) as error:
-        raise damaged(name, f"config.json: {first_line(error)}") from error
+        raise _damaged_file(checkpoint, "config.json", f"config.json: {first_line(error)}") from error
     with safe_open(checkpoint.folder / SINGLE_FILE, "numpy") as file:
         expected = (file.metadata() or {}).get("sha256")
     if expected != _checksum({name: tensor.raw() for name, tensor in checkpoint.tensors.items() if tensor.count}):
-        raise damaged(name, "its weights do not match their checksum")
+        raise _damaged_file(checkpoint, SINGLE_FILE, "its weights do not match their checksum")
     return blueprint

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from drafttree.errors import DrafttreeError, first_line
+from drafttree.errors import DamagedFile, DrafttreeError, first_line
 from drafttree.formats.tensors import BLOCKS, StoredTensor
 
 # By number. A dash is a number that is no longer in use.
@@ -32,8 +32,8 @@ class Gguf:
     tensors: dict[str, StoredTensor]
 
 
-def refuse_damaged(path: object, reason: str) -> NoReturn:
-    raise DrafttreeError(f"The GGUF file {path} is truncated or damaged ({reason}); download it again.")
+def refuse_damaged(path: Path, reason: str) -> NoReturn:
+    raise DamagedFile(path, f"The GGUF file {path} is truncated or damaged ({reason})")
 
 
 class _Header:
@@ -89,11 +89,10 @@ class _Header:
 def _read_header(path: Path, data: mmap.mmap) -> Gguf:
     header = _Header(path, data)
     if header.take(4) != b"GGUF":
-        raise DrafttreeError(
-            f"{path} is not a GGUF file; give a .gguf file, or the folder that holds config.json and the weights."
-        )
+        remedy = "give a .gguf file, or the folder that holds config.json and the weights"
+        raise DamagedFile(path, f"{path} is not a GGUF file", remedy)
     if (version := header.integer(4)) not in (2, 3):
-        raise DrafttreeError(f"{path} has GGUF version {version}; use a little-endian file of version 2 or 3.")
+        raise DamagedFile(path, f"{path} has GGUF version {version}", "use a little-endian file of version 2 or 3")
     tensor_count, key_count = header.count("tensors", MOST_ENTRIES), header.count("keys", MOST_ENTRIES)
     metadata = {header.strings(1)[0]: header.values(header.integer(4), 1)[0] for _ in range(key_count)}
     entries = []
@@ -138,7 +137,9 @@ def _read_file(path: Path) -> Gguf:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _read_header(path, data)
     except OSError as error:
-        raise DrafttreeError(f"Cannot read {path} ({first_line(error)}); restore it or download it again.") from error
+        raise DamagedFile(
+            path, f"Cannot read {path} ({first_line(error)})", "restore it or download it again"
+        ) from error
 
 
 def shard_names(name: str) -> list[str]:

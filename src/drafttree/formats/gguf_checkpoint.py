@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint, Vocabulary
-from drafttree.formats.gguf import read_gguf, refuse_damaged
+from drafttree.formats.gguf import read_gguf, refuse_damaged, shard_names
 from drafttree.formats.gguf_end_tokens import END_ROLES, find_end_tokens
 from drafttree.formats.tensors import StoredTensor
 
@@ -159,6 +159,7 @@ def _vocabulary(metadata: _Metadata) -> Vocabulary:
     named = {role: number for role, number in ids.items() if number is not None}
     ends = find_end_tokens(tokens, named)
     return Vocabulary(
+        path=metadata.path,
         model=model,
         splitter=own("pre", str, "default"),
         tokens=tokens,
@@ -177,7 +178,8 @@ def _vocabulary(metadata: _Metadata) -> Vocabulary:
 
 def read_gguf_checkpoint(name: str, path: Path) -> Checkpoint:
     file = read_gguf(path)
-    metadata, tensors = _Metadata(path, file.metadata), dict(file.tensors)
+    metadata = _Metadata(path.with_name(shard_names(path.name)[0]), file.metadata)
+    tensors = dict(file.tensors)
     config, vocabulary = _config(metadata, tensors), _vocabulary(metadata)
     generation = {name: metadata.get(f"general.sampling.{key}", float, None) for key, name in SAMPLING.items()}
     generation["eos_token_id"] = vocabulary.end_tokens

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from drafttree.errors import DrafttreeError, first_line
+from drafttree.errors import DamagedFile, DrafttreeError, first_line
 
 FLOAT_TYPES = ("f32", "f16", "bf16")
 
@@ -75,9 +75,8 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
     except (SafetensorError, OSError) as error:
-        raise DrafttreeError(
-            f"The weights file {path} is missing, truncated or damaged ({first_line(error)}); download it again."
-        ) from error
+        problem = f"The weights file {path} is missing, truncated or damaged ({first_line(error)})"
+        raise DamagedFile(path, problem) from error
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():

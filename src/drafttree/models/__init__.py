@@ -11,10 +11,13 @@ from drafttree.formats.checkpoint import Checkpoint, read_checkpoint
 from drafttree.formats.drafter import is_drafter
 from drafttree.formats.gguf_checkpoint import read_gguf_checkpoint
 from drafttree.formats.hub import locate
+from drafttree.formats.hub_repair import with_repairs
 from drafttree.models.base import Model
 from drafttree.models.config import Unsupported
 from drafttree.models.families import FAMILIES, read_family
 from drafttree.models.loader import Loader
+from drafttree.text.loading import load_tokenizer
+from drafttree.text.tokenizer import Tokenizer
 
 
 def needs_adapter(config: Mapping[str, Any], backend: str) -> bool:
@@ -47,6 +50,20 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None, 
     name = os.fspath(model)
     path = locate(name, revision, lambda config: is_drafter(config) or needs_adapter(config, backend))
     return read_checkpoint(name, path) if path.is_dir() else read_gguf_checkpoint(name, path)
+
+
+def open_target(
+    model: str | os.PathLike[str], revision: str | None = None, backend: str = "auto"
+) -> tuple[Checkpoint, Tokenizer]:
+    """A model's checkpoint and tokenizer. Damaged files in the hub's cache are downloaded again."""
+
+    def read() -> tuple[Checkpoint, Tokenizer]:
+        checkpoint = open_checkpoint(model, revision, backend)
+        if not checkpoint.vocabulary:
+            needs_adapter(checkpoint.config, backend)  # Refuses a drafter as such, before its lack of a tokenizer.
+        return checkpoint, load_tokenizer(checkpoint)
+
+    return with_repairs(read)
 
 
 def load_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None) -> Model:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from drafttree.errors import DrafttreeError, first_line
+from drafttree.errors import DamagedFile, DrafttreeError, first_line
 from drafttree.formats.checkpoint import TEMPLATE_FILES, Checkpoint, read_json, read_text
 from drafttree.text.special_tokens import add_tokens, named_tokens
 from drafttree.text.tokenizer import Tokenizer
@@ -31,18 +31,15 @@ def read_tokenizer(folder: Path, vocab_size: int = 0) -> Tokenizer:
     try:
         core = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises the base class.
-        raise DrafttreeError(f"{path} is damaged ({first_line(error)}); download it again.") from error
+        raise DamagedFile(path, f"{path} is damaged ({first_line(error)})") from error
+    config_path = folder / "tokenizer_config.json"
     config = read_json(folder / "special_tokens_map.json", optional=True)
-    config.update(
-        {k: v for k, v in read_json(folder / "tokenizer_config.json", optional=True).items() if v is not None}
-    )
+    config.update({key: value for key, value in read_json(config_path, optional=True).items() if value is not None})
     try:
         add_tokens(core, config, vocab_size)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DrafttreeError(
-            f"The added tokens in {folder / 'tokenizer_config.json'} are damaged ({first_line(error)}); "
-            "download it again."
-        ) from error
+        problem = f"The added tokens in {config_path} are damaged ({first_line(error)})"
+        raise DamagedFile(config_path, problem) from error
     return Tokenizer(core, named_tokens(config), *_templates(folder, config))
 
 

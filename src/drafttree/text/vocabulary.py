@@ -100,7 +100,7 @@ def build_core(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tokenizers.Tok
     try:
         core = builders[vocabulary.model](vocabulary, dict(reversed(ids.items())))
     except ValueError as error:
-        refuse_damaged(checkpoint.name, first_line(error))
+        refuse_damaged(vocabulary.path, first_line(error))
     is_special = {number: kinds[number] != USER_DEFINED for number in added}
     is_special.update(dict.fromkeys(vocabulary.also_control, True))
     core.add_tokens([AddedToken(tokens[n], special=is_special[n], normalized=False) for n in sorted(is_special)])
