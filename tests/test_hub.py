@@ -332,7 +332,7 @@ def test_each_failure_has_its_own_message(hub, checkpoint, monkeypatch):
         "no revision 'v9'": [refusal(revision="v9"), refusal(f"{NAME}:m.gguf", revision="v9")],
         "not a valid name": [refusal("not a name!")],
     }
-    for outage, phrase in (("drops", "your connection"), (503, "answered 503"), (429, "answered 429")):
+    for outage, phrase in (("drops", "your connection"), (503, "answered 503"), (404, "answered 404 for 'main'")):
         hub.outage = outage
         messages[phrase] = [refusal()]
     with monkeypatch.context() as patch:

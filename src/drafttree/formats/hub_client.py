@@ -41,8 +41,9 @@ def _explain(error: Exception, revision: str) -> HubError:
         return NoSuchRevision(f"it has no revision {revision!r}; give 'main', or another branch, tag or commit.")
     if answer is not None:
         status = answer.response.status_code
-        remedy = "check the name, and that HF_TOKEN may read it" if status in (401, 403, 404) else "try again later"
-        return HubError(f"the hub answered {status}; {remedy}.")
+        if status in (401, 403, 404):  # A mirror may leave out the hub's error codes.
+            return HubError(f"the hub answered {status} for {revision!r}; check the name, the revision and HF_TOKEN.")
+        return HubError(f"the hub answered {status}; try again later.")
     if isinstance(error, errors.HFValidationError):
         return HubError("that is not a valid name on the hub; give owner/model, a folder or a GGUF file.")
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
