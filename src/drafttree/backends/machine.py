@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -44,14 +45,37 @@ def usable_cores() -> int:
     return max(1, cores)
 
 
+def _held_bytes(stat: Mapping[str, int]) -> int:
+    """The memory of a control group that the kernel cannot reclaim without swap. Cached files can be read again."""
+
+    def total(*names: str) -> int:
+        return sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in names)  # Version 1's include descendants.
+
+    # Two counts of the same pages. Only the second has locked files, and a locked page may be `anon` too.
+    by_kind = total("anon", "rss", "shmem")
+    by_list = total("active_anon", "inactive_anon", "unevictable")
+    if "kernel" in stat:  # Since Linux 5.18.
+        kernel = total("kernel") - total("slab_reclaimable")
+    else:
+        kernel = total("kernel_stack", "pagetables", "percpu", "slab_unreclaimable")
+    return max(by_kind, by_list) + kernel + total("sock", "hugetlb")
+
+
 def free_memory_bytes() -> int:
+    """What the machine has free, within the limits of the process's control groups.
+
+    `memory.high` counts as a limit: past it, the kernel slows the process to a crawl.
+    """
     free = int(psutil.virtual_memory().available)
     for folder in _cgroups("memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        if limit.isdigit():
-            usage = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            free = min(free, int(limit) - int(usage.get("anon", usage.get("total_rss", 0))))
-    return free
+        stat = {name: int(value) for name, value in map(str.split, _read(folder / "memory.stat").splitlines())}
+        settings = [_read(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
+        limits = [int(setting) for setting in settings if setting.isdigit()]
+        if "hierarchical_memory_limit" in stat:  # Version 1: that of ancestors too, which a container cannot see.
+            limits.append(stat["hierarchical_memory_limit"])
+        if limits:
+            free = min(free, min(limits) - _held_bytes(stat))
+    return max(0, free)
 
 
 def processor_name() -> str:
