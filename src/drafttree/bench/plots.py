@@ -1,9 +1,12 @@
 """Reports as pictures. Needs the `plot` extra."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+
+from drafttree.formats.writing import write_output, writing
 
 PANELS = {
     "block_efficiency": "Block efficiency (tokens per pass)",
@@ -16,6 +19,13 @@ LOAD_PANELS = {
     "tokens_per_second": "Tokens per second",
 }
 AXES = {"length": "Draft length", "budget": "Draft nodes per pass"}
+
+
+def _save(figure: Figure, path: Path) -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=90)
+    with writing(path):
+        write_output(path, picture.getvalue())
 
 
 def plot_study(report: dict[str, Any], path: Path) -> None:
@@ -34,7 +44,7 @@ def plot_study(report: dict[str, Any], path: Path) -> None:
         axes.grid(alpha=0.25)
     figure.axes[0].legend()
     figure.suptitle(f"Temperature {report['params']['temperature']:g}, {report['prompts']} prompts, 95% intervals")
-    figure.savefig(path, dpi=90)
+    _save(figure, path)
 
 
 def plot_passes(reports: dict[str, dict[str, Any]], path: Path) -> None:
@@ -50,7 +60,7 @@ def plot_passes(reports: dict[str, dict[str, Any]], path: Path) -> None:
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("Milliseconds")
     figure.axes[0].legend()
-    figure.savefig(path, dpi=90)
+    _save(figure, path)
 
 
 def plot_load(report: dict[str, Any], path: Path) -> None:
@@ -68,4 +78,4 @@ def plot_load(report: dict[str, Any], path: Path) -> None:
         axes.minorticks_off()
         axes.grid(alpha=0.25)
     figure.axes[0].legend()
-    figure.savefig(path, dpi=90)
+    _save(figure, path)

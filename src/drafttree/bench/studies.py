@@ -17,6 +17,7 @@ from drafttree.bench.methods import warm_up
 from drafttree.bench.prompts import generate
 from drafttree.errors import install_hint
 from drafttree.formats.prompts import Entry
+from drafttree.formats.writing import write_output, writing
 from drafttree.llm import LLM
 from drafttree.params import SamplingParams, Speculation, check_choice
 
@@ -95,7 +96,9 @@ def run(
         "cost_ratio": drafter / target,
         "rows": [summarize(s, runs[s.label], runs[settings[0].label], drafter / target) for s in settings[1:]],
     }
-    (folder / f"{name}.json").write_text(json.dumps(report, indent=2))
+    report_path = folder / f"{name}.json"
+    with writing(report_path):
+        write_output(report_path, json.dumps(report, indent=2).encode())
     if importlib.util.find_spec("matplotlib"):
         from drafttree.bench.plots import plot_study
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from drafttree.drafters.draft import Draft
 from drafttree.errors import DrafttreeError, first_line
+from drafttree.formats.writing import write_output
 from drafttree.params import Result
 from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import Tokenizer
@@ -68,6 +69,9 @@ def write_trace(path: Path, title: str, steps: Sequence[Step], result: Result, t
     data = json.dumps(_page_data(title, steps, result, tokenizer)).replace("<", "\\u003c")
     page = resources.files(__name__).joinpath("page.html").read_text("utf-8")
     try:
-        path.write_text(page.replace("TRACE_DATA", data), "utf-8")
+        write_output(path, page.replace("TRACE_DATA", data).encode())
     except OSError as error:
-        raise DrafttreeError(f"Cannot write the trace to {path} ({first_line(error)}); name another file.") from error
+        cause = error.strerror or first_line(error)
+        raise DrafttreeError(
+            f"Cannot write the trace to {path} ({cause}); free some space, or name another file."
+        ) from error
