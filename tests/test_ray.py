@@ -1,16 +1,21 @@
 """Replicas on a real Ray cluster, on loopback and with its usage reporting off."""
 
+import asyncio
+import importlib.metadata
 import ipaddress
 import json
+import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 from serving import Served, wait_for
 
-from drafttree import SamplingParams
+from drafttree import DrafttreeError, SamplingParams
 
 
 def family(process):
@@ -76,3 +81,70 @@ def test_a_cluster_that_is_not_there_is_refused_at_once(run):
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert f"Cannot join Ray at {address}" in run("serve", "--port", "0", "--ray-address", address, status=2)[1]
+
+
+CLUSTER = """
+import sys, ray
+context = ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=256 << 20)
+print(context.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+ray.shutdown()
+"""
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """The address of a cluster with two cores, which outlives the servers that join it."""
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], text=True, **pipes) as head:
+        address = head.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        yield address
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_servers_with_one_port_number_share_a_cluster(checkpoint, cluster, tmp_path):
+    def served(name, model, *flags):
+        (tmp_path / name).mkdir()
+        return Served(tmp_path / name, "--model", model, "--threads", "1", "--ray-address", cluster, *flags)
+
+    def answer(server):
+        return server.client.completions.create(model="tiny", prompt="Hi", seed=1, max_tokens=20).choices[0].text
+
+    with served("first", checkpoint()) as first:
+        expected = answer(first)
+        beside = "--host", "127.0.0.2", "--port", str(first.port)
+        with served("second", checkpoint(seed=1), *beside) as second:
+            other = answer(second)
+            assert answer(first) == expected != other
+            second.process.kill()
+        # This one needs the core that the killed server's replica still holds.
+        with served("third", checkpoint(seed=1), *beside) as third:
+            assert answer(third) == other
+        assert answer(first) == expected
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_ray_without_the_patched_function_is_refused_by_name(monkeypatch):
+    from drafttree.server import ray_serve
+
+    monkeypatch.delattr("ray.serve._private.replica.add_port_to_grpc_server")
+    monkeypatch.setattr("ray.serve.start", lambda **options: pytest.fail("Serve was started"))
+    message = r"Ray \d.* has no .*add_port_to_grpc_server.* install"
+    with pytest.raises(DrafttreeError, match=message), ray_serve.deployed(None, None, None, "drafttree-8000"):
+        pass
+    replica = ray_serve.Deployed(lambda: pytest.fail("The model was loaded"), None)
+    assert re.match(message, str(asyncio.run(replica.error())))
+
+
+def test_the_declared_range_of_ray_ends_with_the_release_that_is_tested():
+    project = (Path(__file__).parent.parent / "pyproject.toml").read_text()
+    declared = Requirement(re.search(r'"(ray\[serve\].*?)"', project)[1]).specifier
+    tested = importlib.metadata.version("ray")
+    major, minor = map(int, tested.split(".")[:2])
+    assert tested in declared
+    assert f"{major}.{minor + 1}.0" not in declared
