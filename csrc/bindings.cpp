@@ -1,6 +1,7 @@
 // The Python module. Ops check their own shapes and indices; here they give up the GIL and take their device's lock.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -25,10 +26,21 @@ using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::devic
 using Ids = std::vector<int>;
 using Values = std::vector<float>;
 using Stored = std::tuple<Array<uint8_t, 1>, std::string, int, int>;
+using PenaltyArrays = std::tuple<Array<int, 1>, Array<int, 1>, Array<float, 1>>;
 
 Source source_of(const Stored& stored) {
   const auto& [bytes, format, outputs, inputs] = stored;
   return {std::as_bytes(std::span(bytes.data(), bytes.size())), parse_format(format), outputs, inputs};
+}
+
+template <class T>
+std::vector<T> vector_of(const Array<T, 1>& array) {
+  return std::vector<T>(array.data(), array.data() + array.size());
+}
+
+SharedPenalties penalties_of(const PenaltyArrays& arrays) {
+  const auto& [repeated, biased, biases] = arrays;
+  return {vector_of<int>(repeated), vector_of<int>(biased), vector_of<float>(biases)};
 }
 
 struct Running {
@@ -101,14 +113,27 @@ void bind_records(nb::module_& module) {
       });
 
   nb::class_<Rule>(module, "Rule")
-      .def("__init__", [](Rule* self, int vocabulary, Ids repeated, float penalty, Ids biased, Values biases,
-                          float temperature, int top_k, float top_p, float min_p, const nb::bytes& allowed) {
-        std::vector<uint32_t> words((allowed.size() + 3) / 4);
-        std::copy_n(allowed.c_str(), allowed.size(), reinterpret_cast<char*>(words.data()));
-        new (self) Rule{
-            vocabulary, std::move(repeated), penalty, std::move(biased), std::move(biases), temperature, top_k, top_p,
-            min_p,      std::move(words)};
-      });
+      .def(
+          "__init__",
+          [](Rule* self, int vocabulary, Ids repeated, float penalty, Ids biased, Values biases, float temperature,
+             int top_k, float top_p, float min_p, const nb::bytes& allowed,
+             const std::optional<PenaltyArrays>& shared) {
+            std::vector<uint32_t> words((allowed.size() + 3) / 4);
+            std::copy_n(allowed.c_str(), allowed.size(), reinterpret_cast<char*>(words.data()));
+            new (self) Rule{vocabulary,
+                            std::move(repeated),
+                            penalty,
+                            std::move(biased),
+                            std::move(biases),
+                            temperature,
+                            top_k,
+                            top_p,
+                            min_p,
+                            std::move(words),
+                            shared ? penalties_of(*shared) : SharedPenalties{}};
+          },
+          "vocabulary"_a, "repeated"_a, "repetition_penalty"_a, "biased"_a, "biases"_a, "temperature"_a, "top_k"_a,
+          "top_p"_a, "min_p"_a, "allowed"_a, "shared"_a.none());
 }
 
 void bind_device(nb::module_& module) {

@@ -9,6 +9,12 @@ namespace {
 constexpr float kNoiseRange = 25.5f;  // More than the largest Gumbel noise minus the smallest.
 constexpr float kColdest = 1e-30f;
 
+void check_ids(std::span<const int> ids, int vocabulary) {
+  unsigned outside = 0;  // No early exit, so that the loop is vectorized.
+  for (int id : ids) outside |= unsigned(id) >= unsigned(vocabulary);
+  require(!outside, "a token id is outside the vocabulary");
+}
+
 // A working copy of one row, with -inf for the tokens that are ruled out.
 class Scores {
  public:
@@ -23,15 +29,15 @@ class Scores {
 
   Scores(Device& device, const Matrix& logits, int row, const Rule& rule)
       : Scores(device, logits, row, rule.vocabulary) {
-    require(rule.biased.size() == rule.biases.size(), "each biased token needs one bias");
+    require(rule.biased.size() == rule.biases.size() && rule.shared.biased.size() == rule.shared.biases.size(),
+            "each biased token needs one bias");
     require(rule.temperature >= 0 && rule.top_k >= 0, "temperature and top_k must not be negative");
-    for (const auto* ids : {&rule.repeated, &rule.biased}) {
-      for (int id : *ids) require(id >= 0 && id < rule.vocabulary, "a token id is outside the vocabulary");
+    for (const auto* ids : {&rule.repeated, &rule.biased, &rule.shared.repeated, &rule.shared.biased}) {
+      check_ids(*ids, rule.vocabulary);
     }
-    for (int id : rule.repeated) {
-      values[id] = values[id] > 0 ? values[id] / rule.repetition_penalty : values[id] * rule.repetition_penalty;
-    }
-    for (size_t i = 0; i < rule.biased.size(); ++i) values[rule.biased[i]] += rule.biases[i];
+    penalize(rule.shared.repeated, rule.repetition_penalty);
+    penalize(rule.repeated, rule.repetition_penalty);
+    add_biases(rule);
     if (!rule.allowed.empty()) mask(rule.allowed);
     if (rule.temperature > 0) filter(rule);
   }
@@ -65,6 +71,22 @@ class Scores {
 
  private:
   bool better(int a, int b) const { return values[a] > values[b] || (values[a] == values[b] && a < b); }
+
+  void penalize(const std::vector<int>& ids, float penalty) {
+    for (int id : ids) {
+      // Chosen by index: the signs are as good as random, so a branch would often be mispredicted.
+      const float penalized[] = {values[id] * penalty, values[id] / penalty};
+      values[id] = penalized[values[id] > 0];
+    }
+  }
+
+  // Each token gets one addition. Adding a shared bias and then a correction would round twice.
+  void add_biases(const Rule& rule) {
+    std::vector<float> own(rule.biased.size());
+    for (size_t i = 0; i < own.size(); ++i) own[i] = values[rule.biased[i]] + rule.biases[i];
+    for (size_t i = 0; i < rule.shared.biased.size(); ++i) values[rule.shared.biased[i]] += rule.shared.biases[i];
+    for (size_t i = 0; i < own.size(); ++i) values[rule.biased[i]] = own[i];
+  }
 
   void keep(const std::vector<int>& ids) {
     for (size_t i = 0; i < ids.size(); ++i) weights[i] = values[ids[i]];
@@ -142,9 +164,7 @@ Matrix spread(int rows, int vocabulary, std::span<const Piece> pieces) {
   for (const auto& [first_row, ids, logits] : pieces) {
     require(logits && first_row >= 0 && first_row <= rows - logits->rows() && int(ids.size()) == logits->columns(),
             "a piece does not fit the logits");
-    unsigned highest = 0;
-    for (int id : ids) highest = std::max(highest, unsigned(id));
-    require(highest < unsigned(vocabulary), "a token id is outside the vocabulary");
+    check_ids(ids, vocabulary);
     for (int r = 0; r < logits->rows(); ++r) {
       float* target = out.row(first_row + r);
       const float* source = logits->row(r);

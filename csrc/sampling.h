@@ -9,6 +9,13 @@
 
 namespace drafttree {
 
+// The penalties and biases of the text so far, which all nodes of a tree share.
+struct SharedPenalties {
+  std::vector<int> repeated;
+  std::vector<int> biased;
+  std::vector<float> biases;
+};
+
 // Applied in the order of the fields.
 struct Rule {
   int vocabulary;  // A row is cut or padded to this many tokens.
@@ -20,6 +27,8 @@ struct Rule {
   int top_k;
   float top_p, min_p;
   std::vector<uint32_t> allowed = {};  // Unless empty: one bit per token. It applies before the temperature.
+  // Applied along with `repeated` and `biases`. A token that is biased in both takes only the rule's own bias.
+  SharedPenalties shared = {};
 };
 
 using Ranking = std::pair<std::vector<int>, std::vector<float>>;

@@ -47,6 +47,14 @@ class Row(NamedTuple):
     number: int
 
 
+class SharedPenalties(NamedTuple):
+    """The penalties and biases of the text so far, which all nodes of a tree share. The fields are as in `Rule`."""
+
+    repeated: Ids
+    biased: Ids
+    biases: Floats
+
+
 class Rule(NamedTuple):
     """What turns a row of logits into a distribution, in the order applied. Ties go to the lower token id."""
 
@@ -60,6 +68,9 @@ class Rule(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     allowed: bytes = b""  # Unless empty: one bit per token, lowest first. It applies before the temperature.
+    # Applied along with `repeated` and `biases`. No token is repeated in both. One that is biased in both takes only
+    # the rule's own bias.
+    shared: SharedPenalties | None = None
 
 
 class MixerShape(NamedTuple):

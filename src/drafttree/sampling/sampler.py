@@ -2,8 +2,8 @@
 
 import math
 import secrets
-from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from drafttree.backends.ops import Ops, Ranking, Row, Rule
 from drafttree.errors import DrafttreeError
 from drafttree.params import SamplingParams, check_integer
 from drafttree.sampling.constraint import Constraint
+from drafttree.sampling.penalties import Penalties
 
 MASK = 2**64 - 1
 COUPLED = 0  # The noise stream that the target samples with, and that drafters use to guess its samples.
@@ -55,8 +56,6 @@ class Sampler:
         self.prompt_length, self.source = len(prompt), source
         self.end_tokens = frozenset() if params.ignore_eos else frozenset(t for t in end_tokens if t < vocabulary)
         self.constraint: Constraint | None = None
-        self._seen = set(prompt[source:])
-        self._generated: Counter[int] = Counter()
         fields = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p")
         self._rule = Rule(vocabulary, **{name: getattr(params, name) for name in fields})
 
@@ -64,25 +63,27 @@ class Sampler:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @cached_property
+    def _penalties(self) -> Penalties:
+        """Made on first use, so that a request that is still waiting holds no tables."""
+        return Penalties(self.params, self.tokens[self.source : self.prompt_length])
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        self._seen.add(token)
-        self._generated[token] += 1
+        self._penalties.append(token)
         if self.constraint and token not in self.end_tokens:
             self.constraint.append(token)
 
     def rule(self, path: Path) -> Rule:
-        params, rule = self.params, self._rule
-        biases = dict(params.logit_bias or ())
-        if params.presence_penalty or params.frequency_penalty:
-            for token, count in (self._generated + Counter(path)).items():
-                biases[token] = biases.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
-        if self.generated + len(path) < params.min_tokens:
+        """How the node after `path` is sampled. Making it takes time for the path alone, however long the text is."""
+        rule = self._rule
+        shared = self._penalties.shared
+        repeated = self._penalties.repeated_on(path)
+        biases = self._penalties.biases_on(path)
+        if self.generated + len(path) < self.params.min_tokens:
             biases.update(dict.fromkeys(self.end_tokens, -math.inf))
-        if biases:
-            rule = rule._replace(biased=list(biases), biases=list(biases.values()))
-        if rule.repetition_penalty != 1:
-            rule = rule._replace(repeated=list(self._seen.union(path)))
+        if shared or repeated or biases:
+            rule = rule._replace(shared=shared, repeated=repeated, biased=list(biases), biases=list(biases.values()))
         if self.constraint and self.end_tokens.isdisjoint(path):  # What a verifier samples after the end is dropped.
             rule = rule._replace(allowed=self.constraint.mask(path))
         return rule

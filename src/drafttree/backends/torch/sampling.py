@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from drafttree.backends.ops import Ranking, Row, Rule
+from drafttree.backends.ops import Ids, Ranking, Row, Rule
 from drafttree.backends.torch.transfer import send, upload
 
 WORD = 0xFFFFFFFF
@@ -40,17 +40,33 @@ def _keep(scores: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return torch.full_like(scores, -math.inf).index_copy(0, ids, scores[ids])
 
 
+def _penalize(scores: torch.Tensor, repeated: Sequence[int] | Ids, penalty: float) -> None:
+    if len(repeated):
+        (ids,) = upload([repeated], scores.device)
+        seen = scores[ids]
+        scores[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
+
+
+def _add_biases(scores: torch.Tensor, rule: Rule) -> None:
+    """The rule's own biases are written last, so that they replace the shared ones."""
+    parts = [part for part in (rule.shared, rule) if part is not None and len(part.biased)]
+    if not parts:
+        return
+    totals = torch.zeros_like(scores)
+    for part in parts:
+        (ids,) = upload([part.biased], scores.device)
+        totals[ids] = send(np.array(part.biases, np.float32), scores.device)
+    scores += totals
+
+
 def apply_rule(row: Row, rule: Rule) -> torch.Tensor:
     logits = row.logits[row.number, : rule.vocabulary]
     scores = torch.full((rule.vocabulary,), -math.inf, device=logits.device)
     scores[: len(logits)] = logits
-    if rule.repeated:
-        (ids,) = upload([rule.repeated], scores.device)
-        seen, penalty = scores[ids], rule.repetition_penalty
-        scores[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
-    if rule.biased:
-        biases = send(np.array(rule.biases, np.float32), scores.device)
-        scores[upload([rule.biased], scores.device)[0]] += biases
+    if rule.shared is not None:
+        _penalize(scores, rule.shared.repeated, rule.repetition_penalty)
+    _penalize(scores, rule.repeated, rule.repetition_penalty)
+    _add_biases(scores, rule)
     if rule.allowed:
         bits = np.unpackbits(np.frombuffer(rule.allowed, np.uint8), count=rule.vocabulary, bitorder="little")
         scores = scores.masked_fill(send(bits == 0, scores.device), -math.inf)
