@@ -98,7 +98,8 @@ def test_logprobs_are_the_models_own(checkpoint):
         assert top == pytest.approx({token: row[token] for token in np.argsort(-row)[:3]}, abs=1e-3)
 
 
-def test_a_request_without_a_seed_reports_one_that_repeats_it(llm):
-    first, second = (llm.generate("Hi", SamplingParams(max_tokens=20, min_tokens=20)) for _ in range(2))
+@pytest.mark.parametrize("seed", [None, -1])
+def test_a_request_without_a_seed_reports_one_that_repeats_it(llm, seed):
+    first, second = (llm.generate("Hi", SamplingParams(max_tokens=20, min_tokens=20, seed=seed)) for _ in range(2))
     again = llm.generate("Hi", SamplingParams(max_tokens=20, min_tokens=20, seed=first.seed))
     assert again.token_ids == first.token_ids != second.token_ids

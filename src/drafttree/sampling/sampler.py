@@ -15,6 +15,7 @@ from drafttree.sampling.constraint import Constraint
 from drafttree.sampling.penalties import Penalties
 
 MASK = 2**64 - 1
+RANDOM_SEED = -1  # As in llama.cpp and vLLM, it asks for a random seed.
 COUPLED = 0  # The noise stream that the target samples with, and that drafters use to guess its samples.
 
 Path = Sequence[int]  # The tokens between the end of the text and a node.
@@ -51,7 +52,7 @@ class Sampler:
         self.ops = ops
         self.params = params
         self.vocabulary = vocabulary
-        self.seed = secrets.randbits(32) if params.seed is None else params.seed
+        self.seed = secrets.randbits(32) if params.seed is None or params.seed == RANDOM_SEED else params.seed
         self.tokens = list(prompt)
         self.prompt_length, self.source = len(prompt), source
         self.end_tokens = frozenset() if params.ignore_eos else frozenset(t for t in end_tokens if t < vocabulary)
