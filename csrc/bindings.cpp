@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "attention.h"
+#include "corpus.h"
 #include "dispatch.h"
 #include "recurrent.h"
 #include "sampling.h"
@@ -223,6 +224,14 @@ NB_MODULE(_native, module) {
       "self_check", [](const std::string& name) { return self_check(find_kernels(name)); },
       nb::call_guard<nb::gil_scoped_release>());
   module.def("decode", [](const Stored& stored) { return decode(source_of(stored)); });
+  module.def(
+      "sort_contexts",
+      [](const Array<uint8_t, 1>& backwards, int context,
+         nb::ndarray<int, nb::ndim<1>, nb::c_contig, nb::device::cpu> order) {
+        const nb::gil_scoped_release release;
+        sort_contexts({backwards.data(), backwards.size()}, context, {order.data(), order.size()});
+      },
+      "backwards"_a, "context"_a, "order"_a.noconvert());
   bind_records(module);
   bind_device(module);
 }

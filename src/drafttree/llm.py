@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from drafttree.backends import open_backend
 from drafttree.backends.ops import PAGE_TOKENS
+from drafttree.drafters.corpus import read_texts
 from drafttree.drafters.drafter import Drafter
 from drafttree.drafters.knowledge import Knowledge
 from drafttree.drafters.loading import load_drafter
@@ -18,7 +19,6 @@ from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
 from drafttree.formats.calibration import read_calibration
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.formats.prompts import read_corpus
 from drafttree.models import load_model, needs_adapter, open_target
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
@@ -111,7 +111,7 @@ class LLM:
         if calibration is not None:
             calibrated = read_calibration(_path("calibration", calibration), tokenizer.fingerprint(), size)
         files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
-        texts = [text for file in files for text in read_corpus(_path("corpus", file))]
+        texts = read_texts([_path("corpus", file) for file in files])
         return Knowledge(size, drafter, tokenizer, end_tokens, calibrated, texts)
 
     def _load_draft(

@@ -1,9 +1,11 @@
 """What drafters know beyond one request: calibration, a corpus, acceptance rates, and shared text."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from importlib import resources
+from itertools import chain
 
+from drafttree.drafters.corpus import split_text
 from drafttree.drafters.draft import Source
 from drafttree.drafters.drafter import Drafter
 from drafttree.drafters.katz import Katz, NGrams
@@ -26,7 +28,7 @@ class Knowledge:
         tokenizer: Tokenizer,
         end_tokens: Collection[int],
         calibration: Calibration | None,
-        corpus: Sequence[str],
+        corpus: Iterable[str],
     ) -> None:
         self.drafter = drafter
         self.odds = Odds()
@@ -36,13 +38,18 @@ class Knowledge:
         self.vocabulary = vocabulary
         self._calibrated: list[int] = calibration.vocabulary.tolist() if calibration else []
         self.special_tokens = [*end_tokens, *tokenizer.added_tokens()]
-        self._corpora = [CorpusIndex(calibration.corpus, calibration.order)] if calibration else []
-        self._corpora += [CorpusIndex.build(map(self._encode, corpus))] if corpus else []
+        self._corpora = [CorpusIndex.from_arrays(calibration.corpus, calibration.order)] if calibration else []
+        index = CorpusIndex.build(map(self._encode_in_pieces, corpus))
+        if len(index.order):
+            self._corpora.append(index)
         self._heads: dict[int, TrimmedHead] = {}
         self.forget()
 
     def _encode(self, text: str) -> list[int]:
         return [token for token in self._tokenizer.encode(text, add_special_tokens=False) if token < self.vocabulary]
+
+    def _encode_in_pieces(self, text: str) -> Iterator[int]:
+        return chain.from_iterable(map(self._encode, split_text(text)))
 
     @cached_property
     def katz(self) -> Katz:

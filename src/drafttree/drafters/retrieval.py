@@ -1,5 +1,6 @@
 """Guesses what follows from what followed the same tokens before."""
 
+from array import array
 from bisect import bisect, bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+import drafttree.backends._native as _native
 from drafttree.backends.ops import Ids
 from drafttree.drafters.draft import TAIL, Guess
 from drafttree.sampling.verify import Scored
@@ -17,6 +19,7 @@ LENGTHS = tuple(RATES)
 OCCURRENCES = 6  # Remembered per suffix: the latest.
 GUESSES = 4
 BREAK = -1  # Between the texts of a corpus.
+BIG_ENDIAN = np.dtype(">i4")
 
 Match = tuple[int, Sequence[int]]  # A suffix's length, and the tokens that followed it.
 
@@ -57,41 +60,59 @@ class TextIndex:
 
 
 class CorpusIndex:
-    """A fixed index, at 12 bytes per token: a suffix array of the reversed text."""
+    """A fixed index, at 8 bytes per token: a suffix array of the reversed text."""
 
     name = "corpus"
 
-    def __init__(self, tokens: Ids, order: Ids) -> None:
-        """`order` lists the positions that have a token, sorted by the tokens before them, nearest first."""
-        self.tokens, self.order = tokens, order
-        self._backwards = self._as_bytes(np.concatenate([tokens[::-1], np.full(TAIL, BREAK)]))
+    def __init__(self, backwards: bytearray, order: Ids) -> None:
+        """`backwards` comes from `_reversed_bytes`.
+
+        `order` lists the positions that have a token, sorted by the TAIL tokens before each, nearest first.
+        """
+        self.order = order
+        self._backwards = backwards
+        self._text = np.frombuffer(backwards, BIG_ENDIAN)[:-TAIL][::-1]  # A view, in the order of reading.
         self._positions = order.data
 
-    @staticmethod
-    def _as_bytes(tokens: Iterable[int]) -> bytes:
-        return np.asarray(tokens).astype(">u4").tobytes()  # Compares as the tokens do.
+    @classmethod
+    def from_arrays(cls, tokens: Ids, order: Ids) -> "CorpusIndex":
+        """The index whose `tokens` and `order` were stored."""
+        return cls(_reversed_bytes(tokens), order)
 
     @classmethod
-    def build(cls, texts: Iterable[Sequence[int]]) -> "CorpusIndex":
-        tokens = np.array([token for text in texts for token in (*text, BREAK)], np.int32)
-        # Prefix doubling: rank each position by the one token before it, then by two, then by four...
-        ranks = np.concatenate([np.full(TAIL + 1, BREAK), tokens])[:-1].astype(np.uint32)
-        for span in (1 << step for step in range(TAIL.bit_length() - 1)):
-            pairs = ranks.astype(np.uint64) << np.uint64(32) | np.roll(ranks, span)
-            ranks = np.unique(pairs, return_inverse=True)[1].astype(np.uint32)
-        order = np.argsort(ranks[TAIL:], kind="stable")
-        return cls(tokens, order[tokens[order] != BREAK].astype(np.int32))
+    def build(cls, texts: Iterable[Iterable[int]]) -> "CorpusIndex":
+        """Reads each text once, and takes little more memory than the finished index."""
+        tokens = array("i")
+        breaks = 0
+        for text in texts:
+            tokens.extend(text)
+            tokens.append(BREAK)
+            breaks += 1
+        places = len(tokens) - breaks
+        backwards = _reversed_bytes(np.frombuffer(tokens, np.int32))
+        del tokens
+        order = np.empty(places, np.int32)
+        _native.sort_contexts(backwards, TAIL, order)
+        return cls(backwards, order)
 
-    def _find(self, query: bytes, low: int, high: int) -> tuple[int, int]:
-        def before(position: int) -> bytes:
-            start = 4 * (len(self.tokens) - position)
+    @property
+    def tokens(self) -> Ids:
+        """A copy of the texts, with BREAK after each."""
+        return self._text.astype(np.int32)
+
+    def _find(self, query: bytearray, low: int, high: int) -> tuple[int, int]:
+        length = len(self._text)
+
+        def before(position: int) -> bytearray:
+            start = 4 * (length - position)
             return self._backwards[start : start + len(query)]
 
         low = bisect_left(self._positions, query, low, high, key=before)
         return low, bisect(self._positions, query, low, high, key=before)
 
     def matches(self, tail: tuple[int, ...]) -> Iterator[Match]:
-        query, low, high = self._as_bytes(tail[::-1]), 0, len(self.order)
+        query = bytearray(np.array(tail[::-1], BIG_ENDIAN).data)
+        low, high = 0, len(self.order)
         ranges = []
         for length in LENGTHS[: bisect(LENGTHS, len(tail))]:
             low, high = self._find(query[: 4 * length], low, high)
@@ -100,7 +121,16 @@ class CorpusIndex:
             ranges.append((length, low, high))
         for length, low, high in reversed(ranges):
             spaced = self.order[low : high : 1 + (high - low) // (8 * OCCURRENCES)]
-            yield length, self.tokens[spaced].tolist()
+            yield length, self._text[spaced].tolist()
+
+
+def _reversed_bytes(tokens: Ids) -> bytearray:
+    """The tokens from last to first and then TAIL breaks, as bytes that compare as the tokens do."""
+    backwards = bytearray(4 * (len(tokens) + TAIL))
+    view = np.frombuffer(backwards, BIG_ENDIAN)
+    view[:-TAIL] = tokens[::-1]
+    view[-TAIL:] = BREAK
+    return backwards
 
 
 class Retrieval:
