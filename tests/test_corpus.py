@@ -16,6 +16,7 @@ from drafttree import LLM, DrafttreeError
 from drafttree.backends import _native
 from drafttree.drafters.draft import TAIL
 from drafttree.drafters.retrieval import BREAK, CorpusIndex
+from drafttree.formats.prompts import read_corpus
 from drafttree.text.tokenizer import Tokenizer
 
 SIZE = 600_000
@@ -27,9 +28,12 @@ def random_text(alphabet, length):
 
 FILES = {
     "lines.txt": lambda: random_text("abcdefgh  " * 6 + "\n", SIZE),
+    "short-lines.txt": lambda: random_text("abcdefgh  \n", SIZE),
     "one-word.txt": lambda: "a" * SIZE,
     "chinese.txt": lambda: random_text("天地玄黄宇宙洪荒。", SIZE // 3),
     "records.jsonl": lambda: (json.dumps({"text": random_text("abcdefgh ", 990)}) + "\n") * (SIZE // 1000),
+    "short-records.jsonl": lambda: '{"text": "a few words"}\n' * (SIZE // 24),
+    "short-rows.csv": lambda: "text\n" + "a few words\n" * (SIZE // 12),
 }
 
 
@@ -55,7 +59,7 @@ def test_a_corpus_loads_in_under_20_times_its_size(checkpoint, tmp_path, monkeyp
         tracemalloc.stop()
     assert peak_bytes < 20 * path.stat().st_size
     assert max(lengths) < 50_000  # tracemalloc cannot see the tokenizer's memory, which grows with what it is given.
-    assert len(llm._knowledge._corpora[0].order) > 0.98 * SIZE
+    assert len(llm._knowledge._corpora[0].order) == sum(len(text.encode()) for text in read_corpus(path))
 
 
 def test_a_long_text_is_cut_between_words_and_indexed_as_one(checkpoint, tmp_path, monkeypatch):
