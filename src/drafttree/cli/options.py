@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import secrets
 import sys
 import warnings
 from collections.abc import Callable
@@ -75,6 +76,8 @@ def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
 
 def with_defaults(params: SamplingParams, max_tokens: int, **defaults: Any) -> SamplingParams:
     """A command's own choices, for the flags that the user left out."""
+    if params.seed == -1:  # These commands count up from the seed, and give every contender the same one.
+        params = dataclasses.replace(params, seed=secrets.randbits(31))
     defaults["max_tokens"] = max(max_tokens, params.min_tokens)
     return dataclasses.replace(params, **{k: v for k, v in defaults.items() if getattr(params, k) is None})
 
@@ -115,6 +118,9 @@ def model_flags(
     calibration: Annotated[str | None, _model(help="A file from `drafttree calibrate`.")] = None,
     corpus: Annotated[list[str] | None, _model(help="A text or JSONL file to draft from. May be repeated.")] = None,
     prefix_cache: Annotated[bool, _model(help="Start prompts from what earlier ones have read.")] = True,
+    parse_special: Annotated[
+        bool, _model("--parse-special", help="Let messages spell control tokens, such as <|im_end|>.")
+    ] = False,
 ) -> Load:
     return Load({**locals(), "draft": None if draft.lower() == "none" else draft})
 
@@ -127,12 +133,14 @@ def sampling_flags(
     seed: Annotated[int | None, _sampling(help="The same seed gives the same text.")] = None,
     max_tokens: Annotated[int | None, _sampling(help="The most tokens to generate.")] = None,
     stop: Annotated[list[str] | None, _sampling(help="Stop before this text. May be repeated.")] = None,
+    stop_token_ids: Annotated[list[int] | None, _sampling(help="Stop at this token. May be repeated.")] = None,
     repetition_penalty: Annotated[float | None, _sampling(help="Above 1 discourages tokens already seen.")] = None,
     presence_penalty: Annotated[float, _sampling(help="Subtracted once from generated tokens.")] = 0.0,
     frequency_penalty: Annotated[float, _sampling(help="Subtracted for each time a token was generated.")] = 0.0,
     logit_bias: Annotated[str | None, _sampling(help="JSON, from token id to bias.")] = None,
     min_tokens: Annotated[int, _sampling(help="Do not stop before this many tokens.")] = 0,
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False,
+    skip_special_tokens: Annotated[bool, _sampling(help="Leave special tokens out of the text.")] = True,
     logprobs: Annotated[int | None, _sampling(help="Report logprobs, with this many alternatives.")] = None,
     prompt_logprobs: Annotated[int | None, _sampling(help="The same for the prompt's tokens.")] = None,
 ) -> SamplingParams:
