@@ -81,10 +81,11 @@ class Server:
 
     def memory(self) -> int:
         """Resident bytes, with those of its workers."""
-        total = 0
-        for process in (self.process, *self.process.children()):
+        total = self.process.memory_info().rss
+        for child in self.process.children():
             with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
+                if child.cmdline() != self.process.cmdline():  # One that is starting still shares its parent's.
+                    total += child.memory_info().rss
         return total
 
 

@@ -28,7 +28,7 @@ from drafttree.params import SamplingParams, Speculation
 from drafttree.server.settings import Defaults, Settings
 
 # A step takes the GIL back after every kernel. With Python's 5 ms, one busy thread would stretch it to seconds.
-SWITCH_SECONDS = 0.0002
+SWITCH_SECONDS = 50e-6
 
 
 def _origins(flags: list[str]) -> list[str]:

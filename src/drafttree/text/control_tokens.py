@@ -28,6 +28,13 @@ def any_of(words: Iterable[str]) -> str:
     return f"(?:{'|'.join(options)})" if options else "(?!)"
 
 
+def _replace(regex: re.Pattern[str], text: str, table: Mapping[str, str], keep: Collection[str] = ()) -> str:
+    """Replaces each match by its entry in the table. The regex is one group."""
+    parts = regex.split(text)
+    parts[1::2] = [found if found in keep else table.get(found, found) for found in parts[1::2]]
+    return "".join(parts)
+
+
 class ControlTokens:
     def __init__(self, core: tokenizers.Tokenizer) -> None:
         self._core, self._added = core, core.get_added_tokens_decoder()
@@ -36,19 +43,18 @@ class ControlTokens:
             for id, token in self._added.items()
             if token.content.strip() and (token.special or LOOKS_LIKE_CONTROL.fullmatch(token.content))
         }
-        self._spelling = re.compile(any_of(self.ids))
+        self._spelling = re.compile(f"({any_of(self.ids)})")
         # Random, so that no message holds them. They never reach the model.
-        self._hidden_prefix, self._alias_prefix = (f"{secrets.randbelow(10**20):020}" for _ in range(2))
-        self._hidden = re.compile(f"{self._hidden_prefix}([0-9]{{{ID_DIGITS}}})")
+        self._hidden_prefix, alias_prefix = (f"{secrets.randbelow(10**20):020}" for _ in range(2))
+        self._hidden = re.compile(f"({self._hidden_prefix}[0-9]{{{ID_DIGITS}}})")
+        self._placeholders = {text: f"{self._hidden_prefix}{id:0{ID_DIGITS}}" for text, id in self.ids.items()}
+        self._spellings = {placeholder: text for text, placeholder in self._placeholders.items()}
+        self._aliases = {text: f"{alias_prefix}{id:0{ID_DIGITS}}" for text, id in self.ids.items()}
 
     def hide(self, value: Any, keep: Collection[str] = ()) -> Any:
         """A copy of JSON data, with every spelling of a control token hidden, except those to keep."""
-
-        def placeholder(found: re.Match[str]) -> str:
-            return found[0] if found[0] in keep else f"{self._hidden_prefix}{self.ids[found[0]]:0{ID_DIGITS}}"
-
         if isinstance(value, str):
-            return self._spelling.sub(placeholder, value)
+            return _replace(self._spelling, value, self._placeholders, keep)
         if isinstance(value, Mapping):
             return {self.hide(key, keep): self.hide(inner, keep) for key, inner in value.items()}
         return [self.hide(inner, keep) for inner in value] if isinstance(value, list | tuple) else value
@@ -57,10 +63,7 @@ class ControlTokens:
         return self._hidden_prefix in text
 
     def reveal(self, text: str) -> str:
-        return self._hidden.sub(lambda found: self._added[int(found[1])].content, text)
-
-    def _alias(self, id: int) -> str:
-        return f"{self._alias_prefix}{id:0{ID_DIGITS}}"
+        return _replace(self._hidden, text, self._spellings)
 
     @cached_property
     def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
@@ -74,7 +77,7 @@ class ControlTokens:
                 setattr(twin, stage, getattr(self._core, stage))
         added = {}
         for id, token in self._added.items():
-            content = self._alias(id) if token.content in self.ids else token.content
+            content = self._aliases.get(token.content, token.content)
             normalized = token.normalized and token.content not in self.ids
             added[id] = tokenizers.AddedToken(content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=normalized)
         twin.add_tokens(list(added.values()))
@@ -84,7 +87,7 @@ class ControlTokens:
     def encode(self, text: str) -> list[int]:
         """The tokens of a rendered chat, with what was hidden in it as ordinary text."""
         twin, real_ids = self._twin
-        text = self.reveal(self._spelling.sub(lambda found: self._alias(self.ids[found[0]]), text))
+        text = self.reveal(_replace(self._spelling, text, self._aliases))
         encoding = twin.encode_batch([text], add_special_tokens=False)[0]
         tokens = []
         for id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
