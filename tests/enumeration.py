@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from drafttree.drafters.draft import Draft
-from drafttree.drafters.sampled import Drawing
 from drafttree.sampling.draws import Draws
 from drafttree.sampling.verify import Scored, without
+from drafttree.speculation.draft import Draft
+from drafttree.speculation.policies.sampled import Drawing
 
 TOKENS = 3
 

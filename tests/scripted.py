@@ -2,7 +2,7 @@
 
 from tiny import VOCABULARY
 
-from drafttree.engine.methods import METHODS, Method
+from drafttree.speculation.methods import METHODS, Method
 from drafttree.tree import ROOT
 
 TRAINED = [name for name, recipe in METHODS.items() if recipe.kind]

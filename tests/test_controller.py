@@ -7,10 +7,10 @@ import pytest
 from tiny import outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, SamplingParams, Speculation
-from drafttree.drafters.draft import Draft
-from drafttree.engine import methods
-from drafttree.engine.controller import Controller
-from drafttree.engine.costs import PassCost
+from drafttree.speculation import methods
+from drafttree.speculation.control.controller import Controller
+from drafttree.speculation.control.costs import PassCost
+from drafttree.speculation.draft import Draft
 
 
 class FixedCost(PassCost):
@@ -56,7 +56,9 @@ def test_a_useless_drafter_is_left_idle(checkpoint):
 
 
 def test_the_choice_beats_every_other_split(monkeypatch):
-    monkeypatch.setattr("drafttree.engine.controller.PERSISTENCE", 0.0)  # So that the price is known beforehand.
+    monkeypatch.setattr(
+        "drafttree.speculation.control.controller.PERSISTENCE", 0.0
+    )  # So that the price is known beforehand.
     random = np.random.default_rng(0)
     for _ in range(30):
         controller = Controller(PassCost(np.cumsum(random.choice([0.01, 0.4], 12)).tolist()), None)

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from drafttree import LLM, DrafttreeError
 from drafttree.backends import _native
-from drafttree.drafters.draft import TAIL
-from drafttree.drafters.retrieval import BREAK, CorpusIndex
 from drafttree.formats.prompts import read_corpus
+from drafttree.speculation.draft import TAIL
+from drafttree.speculation.proposers.retrieval import BREAK, CorpusIndex
 from drafttree.text.tokenizer import Tokenizer
 
 SIZE = 600_000
@@ -65,7 +65,7 @@ def test_a_corpus_loads_in_under_20_times_its_size(checkpoint, tmp_path, monkeyp
 def test_a_long_text_is_cut_between_words_and_indexed_as_one(checkpoint, tmp_path, monkeypatch):
     text = random_text(["one ", "two,\n", "three  ", "fünf "], 200)
     (tmp_path / "a.txt").write_text(text, "utf-8")
-    monkeypatch.setattr("drafttree.drafters.corpus.PIECE_CHARACTERS", 100)
+    monkeypatch.setattr("drafttree.speculation.proposers.corpus.PIECE_CHARACTERS", 100)
     llm = LLM(checkpoint(), None, corpus=tmp_path / "a.txt")
     assert llm._knowledge._corpora[0].tokens.tolist() == [*llm._tokenizer.encode(text, False), BREAK]
 
@@ -88,7 +88,7 @@ def test_a_corpus_past_the_limit_is_refused_unread(checkpoint, tmp_path, sizes):
 
 
 def test_a_pipe_counts_toward_the_limit(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("drafttree.drafters.corpus.MAX_CORPUS_BYTES", 100)
+    monkeypatch.setattr("drafttree.speculation.proposers.corpus.MAX_CORPUS_BYTES", 100)
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
     threading.Thread(target=pipe.write_text, args=["word " * 30], daemon=True).start()

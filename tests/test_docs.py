@@ -13,7 +13,7 @@ from tiny import edited_copy, outcome
 
 import drafttree
 from drafttree import LLM, SamplingParams, Speculation, cli
-from drafttree.engine import methods
+from drafttree.speculation import methods
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

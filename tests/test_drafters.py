@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from drafttree.backends.native import NativeOps
 from drafttree.backends.torch.ops import TorchOps
-from drafttree.drafters.draft import TAIL, Draft, Guess
-from drafttree.drafters.fusion import Fusion
-from drafttree.drafters.katz import Katz
-from drafttree.drafters.retrieval import LENGTHS, OCCURRENCES, CorpusIndex, Retrieval, TextIndex
 from drafttree.drafters.trim import Shortlist, TrimmedHead, kept_tokens
 from drafttree.models import load_model, open_checkpoint
 from drafttree.sampling.verify import Scored
+from drafttree.speculation.draft import TAIL, Draft, Guess
+from drafttree.speculation.policies.fusion import Fusion
+from drafttree.speculation.proposers.katz import Katz
+from drafttree.speculation.proposers.retrieval import LENGTHS, OCCURRENCES, CorpusIndex, Retrieval, TextIndex
 from drafttree.tree import ROOT, Tree
 
 TEXTS = st.lists(st.sampled_from([0, 0, 0, 1, 300]), min_size=1, max_size=45)

@@ -11,10 +11,10 @@ from scripted import SAMPLED
 from tiny import p_value
 
 from drafttree.backends.native import NativeOps
-from drafttree.drafters import sampled
-from drafttree.engine.methods import METHODS, VERIFIERS
 from drafttree.sampling import verify
 from drafttree.sampling.draws import Dice
+from drafttree.speculation.methods import METHODS, VERIFIERS
+from drafttree.speculation.policies import sampled
 
 # Method, policy, budget, depth, and whether siblings are drawn with replacement.
 TREES = {

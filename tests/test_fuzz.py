@@ -22,7 +22,7 @@ from drafttree.formats.results import open_results
 from drafttree.server.bodies import ChatBody, CompletionBody, parse_body
 from drafttree.server.failure import Failure
 from drafttree.text import calls
-from drafttree.text.reply import Reply
+from drafttree.text.output_parser import Reply
 
 SAMPLES = Path(__file__).parent / "samples"
 PIECES = [

@@ -8,10 +8,10 @@ from simulation import FIXED, MACHINES, Clock, simulate
 from tiny import outcome
 
 from drafttree import LLM, Speculation
-from drafttree.drafters.draft import Draft, Guess
-from drafttree.drafters.odds import Odds, OwnOdds
-from drafttree.engine.controller import Controller, Record
-from drafttree.engine.costs import PassCost
+from drafttree.speculation.control.acceptance import Odds, OwnOdds
+from drafttree.speculation.control.controller import Controller, Record
+from drafttree.speculation.control.costs import PassCost
+from drafttree.speculation.draft import Draft, Guess
 
 AUTO = Speculation()
 

@@ -14,10 +14,10 @@ from tiny import VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
 from training import load_student, train
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
-from drafttree.drafters import best_first
 from drafttree.engine.engine import state_pages
-from drafttree.engine.methods import Method
 from drafttree.formats.drafter import write_drafter
+from drafttree.speculation.methods import Method
+from drafttree.speculation.policies import best_first
 from drafttree.tree import ROOT
 
 CASES = [("redrafter", "llama"), ("specdec", "llama"), ("redrafter", "t5"), ("specdec", "t5")]

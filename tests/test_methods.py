@@ -8,8 +8,8 @@ from scripted import SAMPLED, UNTRAINED
 from tiny import END, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
-from drafttree.engine import shapes
-from drafttree.engine.methods import METHODS
+from drafttree.speculation import shapes
+from drafttree.speculation.methods import METHODS
 
 PROMPT = random_tokens(20)
 PARAMS = SamplingParams(temperature=0.7, seed=2, max_tokens=60, ignore_eos=True)

@@ -9,7 +9,7 @@ from test_controller import with_costs
 from tiny import outcome, pages_in_use, random_tokens, reference_logprobs, reference_model
 
 from drafttree import LLM, SamplingParams, Speculation
-from drafttree.engine import methods
+from drafttree.speculation import methods
 
 PARAMS = SamplingParams(temperature=0.8, seed=2, max_tokens=20, ignore_eos=True, logprobs=1)
 PLAIN, TREE = Speculation("plain"), Speculation("tree", 7)

@@ -16,9 +16,9 @@ from test_structure import CHAT, SCHEMA
 from drafttree import SamplingParams
 from drafttree.bench.remote import Server
 from drafttree.errors import DrafttreeError
-from drafttree.server.answers import CompletionAnswer
 from drafttree.server.listen import serving_in_thread
 from drafttree.server.replica import Replica
+from drafttree.server.responses import CompletionAnswer
 from drafttree.server.settings import Defaults, Settings
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 10**6}

@@ -11,7 +11,7 @@ from tiny import END, TEMPLATE, outcome, pages_in_use
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.text import calls
-from drafttree.text.reply import Reply
+from drafttree.text.output_parser import Reply
 
 PLAIN = Speculation("plain")
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -10,7 +10,7 @@ from tiny import FUZZ, VOCABULARY, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.engine.engine import page_bytes, state_pages
-from drafttree.engine.methods import Method
+from drafttree.speculation.methods import Method
 from drafttree.tree import ROOT
 
 PLAIN = Speculation("plain")

@@ -17,9 +17,9 @@ from training import load_student, train, write_data
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.formats.prompts import read_prompts
 from drafttree.train import job
+from drafttree.train.data import Syllabus
 from drafttree.train.features import FeatureStore
 from drafttree.train.gather import gather
-from drafttree.train.lessons import Syllabus
 from drafttree.train.trainer import Trainer
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)

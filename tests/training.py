@@ -12,9 +12,9 @@ from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.heads.base import describe
 from drafttree.formats.drafter import Blueprint
 from drafttree.train import job, lessons, trainer
+from drafttree.train.dataset import Material
 from drafttree.train.features import FeatureStore
 from drafttree.train.gather import Lesson, gather
-from drafttree.train.material import Material
 from drafttree.train.students import STUDENTS
 
 

@@ -9,9 +9,7 @@ from typing import Any, cast
 
 from drafttree.backends import open_backend
 from drafttree.backends.ops import PAGE_TOKENS
-from drafttree.drafters.corpus import read_texts
-from drafttree.drafters.drafter import Drafter
-from drafttree.drafters.knowledge import Knowledge
+from drafttree.drafters.base import Drafter
 from drafttree.drafters.loading import load_drafter
 from drafttree.engine.engine import Engine, networks, page_bytes, state_pages
 from drafttree.engine.intake import Intake
@@ -24,6 +22,8 @@ from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
 from drafttree.models.partners import find_partner
 from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation, check_choice, check_integer
+from drafttree.speculation.proposers.corpus import read_texts
+from drafttree.speculation.resources import Knowledge
 from drafttree.trace import write_trace
 
 Location = str | os.PathLike[str]

@@ -2,7 +2,7 @@
 
 import os
 
-from drafttree.drafters.drafter import Drafter
+from drafttree.drafters.base import Drafter
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, readable
 from drafttree.drafters.model import DraftModel

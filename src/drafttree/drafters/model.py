@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from drafttree.drafters.draft import Draft
-from drafttree.drafters.drafter import Job, View, apply_head
+from drafttree.drafters.base import Job, View, apply_head
 from drafttree.drafters.trim import Shortlist, TrimmedHead
 from drafttree.models.base import Feed, Model, State, chain
+from drafttree.speculation.draft import Draft
 from drafttree.tree import ROOT
 
 CHUNK_TOKENS = 192

@@ -7,15 +7,15 @@ from itertools import accumulate
 
 from drafttree.backends import forks
 from drafttree.backends.ops import PAGE_TOKENS, Matrix, Row
-from drafttree.drafters.draft import Draft
-from drafttree.drafters.drafter import Drafter
+from drafttree.drafters.base import Drafter
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Scheduler, Work
-from drafttree.engine.speculator import Proposal, Speculator
 from drafttree.errors import CutShort, DrafttreeError, is_out_of_memory
 from drafttree.models.base import Feed, Model, Network, chain, split_rows
 from drafttree.params import Chunk
 from drafttree.sampling.verify import Scored, match
+from drafttree.speculation.draft import Draft
+from drafttree.speculation.speculator import Proposal, Speculator
 from drafttree.trace import record_step
 from drafttree.tree import ROOT
 

@@ -8,19 +8,19 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from drafttree.drafters.knowledge import Knowledge
-from drafttree.engine.methods import Method, build_method
 from drafttree.engine.request import Request
 from drafttree.errors import Cancelled, DrafttreeError, PromptTooLong
 from drafttree.models.base import Model
 from drafttree.models.generation import AnswerRules, GenerationDefaults
 from drafttree.params import Prompt, SamplingParams, Speculation, check_integer
 from drafttree.sampling.constraint import Grammar
-from drafttree.sampling.conventions import Conventions
 from drafttree.sampling.sampler import Sampler
+from drafttree.sampling.seq2seq import Conventions
+from drafttree.speculation.methods import Method, build_method
+from drafttree.speculation.resources import Knowledge
 from drafttree.structure import Structure
 from drafttree.text.calls import QWEN, CallForm
-from drafttree.text.reply import END_THINK, THINK, Reply, Thinking
+from drafttree.text.output_parser import END_THINK, THINK, Reply, Thinking
 from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import LONG_TEXT, Tokenizer
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from drafttree.backends.ops import Ops, Row
-from drafttree.drafters.draft import Reader
-from drafttree.engine.methods import Method
 from drafttree.errors import DrafttreeError
 from drafttree.models.base import State
 from drafttree.params import Chunk, Result, Stats
 from drafttree.sampling.sampler import Sampler
-from drafttree.text.reply import Reply
+from drafttree.speculation.draft import Reader
+from drafttree.speculation.methods import Method
+from drafttree.text.output_parser import Reply
 from drafttree.text.stream import TextStream
 from drafttree.trace import Step
 

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from drafttree.cache.paged import pages_for
+from drafttree.cache.prefixes import common_length
 from drafttree.engine.request import Request
-from drafttree.models.paged import pages_for
-from drafttree.models.prefixes import common_length
 
 # Rows of prompts per pass. Both are multiples of every register tile, and the first reaches the limit of arithmetic.
 PREFILL_ROWS = 192

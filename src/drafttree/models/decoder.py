@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from drafttree.backends.ops import PAGE_TOKENS, Matrix, Norm, Row, Span, Weight
+from drafttree.cache.paged import Paged, PagedCache, pages_for
 from drafttree.models.base import Feed, Verifies, chain, split_rows
 from drafttree.models.blocks import Attention, Embedding, Layer, Pass, run_layers
 from drafttree.models.loader import Head, Loader
-from drafttree.models.paged import Paged, PagedCache, pages_for
 
 PROBE_BYTES = 32 << 20  # Enough weights to time, in about a millisecond.
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from drafttree.backends.ops import PAGE_TOKENS, Matrix, Norm, Span, Weight
+from drafttree.cache.paged import PagedState, pages_for
 from drafttree.models.base import Feed, chain
 from drafttree.models.blocks import Embedding, Layer, Pass, run_layers
 from drafttree.models.decoder import Decoder, Parts
 from drafttree.models.loader import Loader
-from drafttree.models.paged import PagedState, pages_for
 
 
 @dataclass(kw_only=True)

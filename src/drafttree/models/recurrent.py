@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from drafttree.backends.ops import Cache, Mixer, Ops, Recurrent, Span
+from drafttree.cache.paged import PagedCache, PagedState
 from drafttree.models.blocks import Mamba, Pass
 from drafttree.models.decoder import Decoder, Parts
 from drafttree.models.loader import Loader
-from drafttree.models.paged import PagedCache, PagedState
 
 MOST_SAVED, SAVED_SHARE = 32, 0.25  # States kept for later texts: at most this many, and this share of the cache.
 WORTH_SAVING = 16  # Tokens that a state at a fork must spare.

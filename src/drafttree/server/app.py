@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from drafttree.server.bodies import ChatBody, CompletionBody
-from drafttree.server.exchange import Exchange, Front, refusal
 from drafttree.server.failure import Failure
 from drafttree.server.guards import with_key, with_origins
+from drafttree.server.handler import Exchange, Front, refusal
 
 ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health or GET /metrics"
 

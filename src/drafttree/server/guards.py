@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from drafttree.server.exchange import refusal
 from drafttree.server.failure import Failure
+from drafttree.server.handler import refusal
 from drafttree.server.settings import Settings
 
 

@@ -8,10 +8,10 @@ from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
 from drafttree.llm import LLM
 from drafttree.params import Stats
-from drafttree.server.answers import begin_answer
 from drafttree.server.bodies import Body
 from drafttree.server.encoding import encode, encode_in_parts
 from drafttree.server.failure import Failure
+from drafttree.server.responses import begin_answer
 from drafttree.server.settings import Defaults
 
 

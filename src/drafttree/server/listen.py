@@ -20,7 +20,7 @@ from drafttree.server.connections import (
     connection_limit,
     watched_protocol,
 )
-from drafttree.server.exchange import Front
+from drafttree.server.handler import Front
 from drafttree.server.replica import Service
 from drafttree.server.settings import Settings
 

@@ -8,7 +8,7 @@ from typing import Any
 from drafttree.errors import DrafttreeError
 from drafttree.structure import Structure
 from drafttree.text.calls import CallForm, bare_head
-from drafttree.text.reply import END_THINK, THINK, Thinking
+from drafttree.text.output_parser import END_THINK, THINK, Thinking
 from drafttree.text.schema.keywords import Document
 from drafttree.text.schema.lark import Lark, compile_error, either, on_deep_stack
 from drafttree.text.schema.rules import PUNCTUATION, write_schema

@@ -11,7 +11,7 @@ from drafttree.errors import DrafttreeError, first_line
 from drafttree.structure import Structure
 from drafttree.text.answer_grammar import write_grammar
 from drafttree.text.calls import CallForm
-from drafttree.text.reply import END_THINK, THINK, Thinking
+from drafttree.text.output_parser import END_THINK, THINK, Thinking
 from drafttree.text.schema.lark import LIMITS, on_deep_stack, short_reason
 from drafttree.text.tokenizer import Tokenizer
 from drafttree.text.worker import OverLimit, run_limited

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from drafttree.structure import TOOL_NAME
 from drafttree.text.calls import CallForm, bare_head
-from drafttree.text.reply import END_THINK, THINK, Thinking
+from drafttree.text.output_parser import END_THINK, THINK, Thinking
 
 _SPACE = re.compile(r"\s*")
 _BARE_CALL = re.compile(rf"\s*{bare_head(TOOL_NAME)}")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from drafttree.text.calls import CallForm
-from drafttree.text.reply import Thinking
+from drafttree.text.output_parser import Thinking
 from drafttree.text.stops import Stops
 from drafttree.text.tokenizer import Tokenizer
 

@@ -13,7 +13,7 @@ import tokenizers
 from drafttree.errors import DrafttreeError
 from drafttree.text.control_tokens import ControlTokens
 from drafttree.text.messages import Message, normalized
-from drafttree.text.reply import END_THINK, THINK
+from drafttree.text.output_parser import END_THINK, THINK
 from drafttree.text.template import ChatTemplate
 
 LONG_TEXT = 20_000  # Characters.

@@ -6,10 +6,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from drafttree.drafters.draft import Draft
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.writing import write_output
 from drafttree.params import Result
+from drafttree.speculation.draft import Draft
 from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import Tokenizer
 

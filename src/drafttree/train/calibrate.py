@@ -7,12 +7,12 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from drafttree.drafters.katz import ORDER, Katz
-from drafttree.drafters.retrieval import CorpusIndex
 from drafttree.drafters.trim import default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
 from drafttree.llm import LLM
 from drafttree.params import Result, SamplingParams, Speculation
+from drafttree.speculation.proposers.katz import ORDER, Katz
+from drafttree.speculation.proposers.retrieval import CorpusIndex
 
 HELD_OUT_EVERY = 10
 TEXTS_AT_ONCE = 32

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from drafttree.backends.ops import Matrix
+from drafttree.cache.prefixes import common_length
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.errors import DrafttreeError
 from drafttree.llm import LLM
 from drafttree.models.base import State
 from drafttree.models.decoder import Decoder
-from drafttree.models.prefixes import common_length
 from drafttree.params import SamplingParams, Speculation
 from drafttree.train.features import FeatureStore, Halves
 

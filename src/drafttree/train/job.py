@@ -21,10 +21,10 @@ from drafttree.formats.prompts import Entry, read_prompts, warn_of_unused
 from drafttree.llm import LLM
 from drafttree.models.decoder import Decoder
 from drafttree.params import Result, SamplingParams, Speculation, check_choice, check_integer, check_number
+from drafttree.train.data import Syllabus
+from drafttree.train.dataset import Material
 from drafttree.train.features import Features, FeatureStore
 from drafttree.train.gather import Lesson, gather
-from drafttree.train.lessons import Syllabus
-from drafttree.train.material import Material
 from drafttree.train.run import Run, check_folder
 from drafttree.train.students import STUDENTS
 from drafttree.train.trainer import Trainer

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drafttree.backends.ops import Matrix, Weight
-from drafttree.drafters.draft import Draft
-from drafttree.drafters.drafter import Job, View
+from drafttree.drafters.base import Job, View
 from drafttree.drafters.trim import Shortlist, TrimmedHead
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.drafter import Blueprint, Target, damaged
 from drafttree.models.base import Memory, Model, NoPages, State
 from drafttree.models.decoder import Decoder
+from drafttree.speculation.draft import Draft
 from drafttree.text.tokenizer import Tokenizer
 
 SIGNED_TOKENS, SIGNED_COLUMNS = range(40, 120, 10), 8

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from drafttree.backends.ops import Matrix, Ops, Weight
-from drafttree.drafters.drafter import Job, View, apply_head
+from drafttree.drafters.base import Job, View, apply_head
 from drafttree.drafters.heads.base import Follower, Shape, TrainedHead
 from drafttree.drafters.trim import Shortlist
 from drafttree.formats.drafter import Blueprint

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from drafttree.backends.ops import PAGE_TOKENS, Matrix, Ops, Row, Span, Weight
-from drafttree.drafters.drafter import Job, View, apply_head
+from drafttree.cache.paged import PagedCache, PagedState, pages_for
+from drafttree.drafters.base import Job, View, apply_head
 from drafttree.drafters.heads.base import Follower, Shape, TrainedHead
 from drafttree.drafters.trim import Shortlist
 from drafttree.formats.checkpoint import Checkpoint
@@ -14,7 +15,6 @@ from drafttree.formats.drafter import Blueprint
 from drafttree.models.base import State, chain
 from drafttree.models.decoder import Decoder
 from drafttree.models.encoder_decoder import as_cached
-from drafttree.models.paged import PagedCache, PagedState, pages_for
 
 HEAD_SIZE = 64
 SCORE_SCALE = HEAD_SIZE**-0.5

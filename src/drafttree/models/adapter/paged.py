@@ -12,9 +12,9 @@ from torch import Tensor
 from drafttree.backends.ops import PAGE_TOKENS
 from drafttree.backends.torch.attention import Shape, grown
 from drafttree.backends.torch.transfer import send, upload
+from drafttree.cache.paged import Paged, PagedCache
 from drafttree.models.adapter.wrapped import Adapter, Wrapped
 from drafttree.models.base import Feed, Verifies
-from drafttree.models.paged import Paged, PagedCache
 
 Indices = NDArray[np.int64]
 

@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Hashable, Iterable, Sequence
 
 from drafttree.backends.ops import Rule
-from drafttree.drafters.draft import Guess
-from drafttree.drafters.odds import bucket
 from drafttree.sampling.verify import Scored
+from drafttree.speculation.control.acceptance import bucket
+from drafttree.speculation.draft import Guess
 
 KEPT = 8
 GUESSES = 4

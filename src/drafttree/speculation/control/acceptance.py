@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from drafttree.drafters.draft import DRAFTER, Draft, Guess
+from drafttree.speculation.draft import DRAFTER, Draft, Guess
 
 DECAY = 0.995  # A memory of about 200 observations of each kind.
 TRUST = 1.5  # A guess's own claim counts for this many acceptances.

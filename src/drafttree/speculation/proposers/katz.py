@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from drafttree.backends.ops import Ids
-from drafttree.drafters.draft import Guess
-from drafttree.drafters.odds import bucket
 from drafttree.sampling.verify import Scored
+from drafttree.speculation.control.acceptance import bucket
+from drafttree.speculation.draft import Guess
 
 ORDER = 3
 RELIABLE = 5  # Counts above this are not discounted.

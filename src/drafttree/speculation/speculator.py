@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from drafttree.drafters.draft import Draft, Growth
-from drafttree.drafters.drafter import Drafter, View
-from drafttree.engine.controller import Controller, Prices
-from drafttree.engine.costs import PassCost
+from drafttree.drafters.base import Drafter, View
 from drafttree.engine.request import Request
 from drafttree.models.base import Model
 from drafttree.sampling.verify import Scored
+from drafttree.speculation.control.controller import Controller, Prices
+from drafttree.speculation.control.costs import PassCost
+from drafttree.speculation.draft import Draft, Growth
 from drafttree.tree import ROOT
 
 LONG_BACKLOG = 64  # A shorter one is not worth pricing in every step.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from drafttree.backends.ops import PAGE_TOKENS, Cache, Ops, Span
-from drafttree.models.prefixes import Page
+from drafttree.cache.prefixes import Page
 
 
 def pages_for(tokens: int) -> int:

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from drafttree.drafters import best_first, sampled
-from drafttree.drafters.draft import Growth, Policy, Source
-from drafttree.drafters.knowledge import Knowledge
-from drafttree.drafters.odds import OwnOdds
 from drafttree.drafters.trim import Shortlist
-from drafttree.engine import shapes
 from drafttree.errors import DrafttreeError
 from drafttree.formats.drafter import MOST_DEPTH
 from drafttree.params import Speculation, check_choice, check_integer
 from drafttree.sampling import relaxed, verify
+from drafttree.speculation import shapes
+from drafttree.speculation.control.acceptance import OwnOdds
+from drafttree.speculation.draft import Growth, Policy, Source
+from drafttree.speculation.policies import best_first, sampled
+from drafttree.speculation.resources import Knowledge
 
 VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
 WIDTH = 6  # Of best-first trees: the nodes scored per pass, and the children given to each.

@@ -10,8 +10,8 @@ import numpy as np
 
 import drafttree.backends._native as _native
 from drafttree.backends.ops import Ids
-from drafttree.drafters.draft import TAIL, Guess
 from drafttree.sampling.verify import Scored
+from drafttree.speculation.draft import TAIL, Guess
 
 # The lengths of suffix that are indexed, each with a first estimate of how often its continuation is right.
 RATES = {1: 0.2, 2: 0.45, 3: 0.6, 4: 0.7, 6: 0.76, 9: 0.85, 16: 0.93, TAIL: 0.97}

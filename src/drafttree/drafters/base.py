@@ -6,9 +6,9 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from drafttree.backends.ops import Matrix, Row
-from drafttree.drafters.draft import Draft
 from drafttree.drafters.trim import Shortlist, TrimmedHead
 from drafttree.models.base import Network, split_rows
+from drafttree.speculation.draft import Draft
 
 Job = tuple[Any, Draft, Sequence[int]]  # A follower, its draft, and the nodes to score, parents first.
 

@@ -5,15 +5,15 @@ from functools import cached_property
 from importlib import resources
 from itertools import chain
 
-from drafttree.drafters.corpus import split_text
-from drafttree.drafters.draft import Source
-from drafttree.drafters.drafter import Drafter
-from drafttree.drafters.katz import Katz, NGrams
-from drafttree.drafters.odds import Odds
-from drafttree.drafters.recycling import Recycling, Successors
-from drafttree.drafters.retrieval import CorpusIndex, LiveRetrieval, Retrieval, TextIndex
+from drafttree.drafters.base import Drafter
 from drafttree.drafters.trim import Shortlist, TrimmedHead, default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
+from drafttree.speculation.control.acceptance import Odds
+from drafttree.speculation.draft import Source
+from drafttree.speculation.proposers.corpus import split_text
+from drafttree.speculation.proposers.katz import Katz, NGrams
+from drafttree.speculation.proposers.recycling import Recycling, Successors
+from drafttree.speculation.proposers.retrieval import CorpusIndex, LiveRetrieval, Retrieval, TextIndex
 from drafttree.text.tokenizer import Tokenizer
 
 SHARED_ENTRIES = 1_000_000  # Shared text is forgotten when a table outgrows this: some 150,000 tokens.
@@ -57,7 +57,11 @@ class Knowledge:
         if self._calibration:
             return Katz.from_table(self._calibration.ngrams, self.vocabulary)
         model = Katz(self.vocabulary)
-        model.add(self._encode(resources.files("drafttree.drafters").joinpath("common_english.txt").read_text("utf-8")))
+        model.add(
+            self._encode(
+                resources.files("drafttree.speculation.proposers").joinpath("common_english.txt").read_text("utf-8")
+            )
+        )
         return model
 
     def forget(self) -> None:

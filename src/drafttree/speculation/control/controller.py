@@ -9,8 +9,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from drafttree.drafters.draft import Draft
-from drafttree.engine.costs import PassCost
+from drafttree.speculation.control.costs import PassCost
+from drafttree.speculation.draft import Draft
 
 MEMORY = 0.97  # Per step, of the speed-up that sets the price.
 # Easy text tends to stay easy, so what an easy step leaves out is won as cheaply in the next. The price of its nodes

@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Container, Sequence
 
-from drafttree.drafters.draft import DRAFTER, GRAMMAR, Draft, Guess, Source
-from drafttree.drafters.odds import SURE, OwnOdds, bucket
+from drafttree.speculation.control.acceptance import SURE, OwnOdds, bucket
+from drafttree.speculation.draft import DRAFTER, GRAMMAR, Draft, Guess, Source
 from drafttree.tree import ROOT
 
 AGREEMENT = 2.0  # How much more a source's guess counts when the drafter makes it too.

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drafttree.drafters.best_first import SOFTNESS
-from drafttree.drafters.draft import Draft, Growth, Policy
 from drafttree.sampling.draws import Dice, Draw, Draws
 from drafttree.sampling.sampler import Probabilities
+from drafttree.speculation.draft import Draft, Growth, Policy
+from drafttree.speculation.policies.best_first import SOFTNESS
 
 
 class Drawing:

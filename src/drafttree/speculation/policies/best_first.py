@@ -5,9 +5,9 @@ Nothing here is drawn at random, so nodes may be pruned, reordered and fused fre
 
 from collections.abc import Sequence
 
-from drafttree.drafters.draft import Draft, Growth, Source
-from drafttree.drafters.fusion import Fusion
-from drafttree.drafters.odds import OwnOdds
+from drafttree.speculation.control.acceptance import OwnOdds
+from drafttree.speculation.draft import Draft, Growth, Source
+from drafttree.speculation.policies.fusion import Fusion
 from drafttree.tree import ROOT
 
 SOFTNESS = 0.6  # A draft's noisy scores at this temperature estimate its chances of acceptance.

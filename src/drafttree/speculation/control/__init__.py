@@ -1,0 +1,1 @@
+"""Sizes trees, from what passes cost and how often guesses are accepted."""

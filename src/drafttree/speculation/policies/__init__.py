@@ -1,0 +1,1 @@
+"""Policies: the ways to grow a tree."""

@@ -1,0 +1,1 @@
+"""Proposers: guesses that need no pass of a network."""
