@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from drafttree.sampling.draws import Draws
-from drafttree.sampling.verify import Scored, without
+from drafttree.sampling.verify import ScoredTree, without
 from drafttree.speculation.draft import Draft
 from drafttree.speculation.policies.sampled import Drawing
 
@@ -21,7 +21,7 @@ class Toy:
     ops = SimpleNamespace(remote=False)
 
     def __init__(self, kind, seed=0, end_tokens=()):
-        self.tokens, self.end_tokens, self.dice = [0], end_tokens, None
+        self.tokens, self.end_tokens, self.rng = [0], end_tokens, None
 
         @cache
         def pair(path):
@@ -40,7 +40,7 @@ class Toy:
         return self._pair(tuple(path))[row]
 
     def sample(self, row, path):
-        return self.dice.pick(self.probabilities(row, path))
+        return self.rng.pick(self.probabilities(row, path))
 
     def chance(self, model, text, start=0):
         return np.prod([self.probabilities(model, text[:i])[text[i]] for i in range(start, len(text))])
@@ -76,14 +76,14 @@ def outcomes(function):
     """Every result of function(dice), with its probability."""
     scripts = [[]]
     while scripts:
-        dice = ReplayedDice(scripts.pop())
-        yield function(dice), dice.weight
-        scripts += dice.untried
+        rng = ReplayedDice(scripts.pop())
+        yield function(rng), rng.weight
+        scripts += rng.untried
 
 
-def grow(toy, policy, dice, budget, depth, replacement=False):
+def grow(toy, policy, rng, budget, depth, replacement=False):
     draft = Draft(toy, budget, depth, reach=depth)
-    for nodes in policy(Drawing(draft, Draws(dice, replacement), 1.0)):
+    for nodes in policy(Drawing(draft, Draws(rng, replacement), 1.0)):
         draft.rows.update(dict.fromkeys(nodes, "draft"))
         draft.passes += 1
     return draft
@@ -96,7 +96,7 @@ def shape(draw):
 def trees(toy, policy, budget, depth, replacement=False):
     """Each distinct tree, with its probability."""
     found = {}
-    for draft, weight in outcomes(lambda dice: grow(toy, policy, dice, budget, depth, replacement)):
+    for draft, weight in outcomes(lambda rng: grow(toy, policy, rng, budget, depth, replacement)):
         assert len(draft.tree) <= budget + 1
         found.setdefault(shape(draft.draws.root), SimpleNamespace(draft=draft, weight=0.0)).weight += weight
     return found
@@ -109,7 +109,7 @@ def beam_by_definition(drawing, width):
     weights = np.array([toy.chance("draft", text) for text in texts])
     draws = {(): drawing.draws.root}
     while weights.any():
-        text = texts[drawing.dice.pick(weights)]
+        text = texts[drawing.rng.pick(weights)]
         for length in range(1, draft.depth + 1):
             if text[:length] not in draws and sum(len(path) == length for path in draws) < width:
                 yield from drawing.score([draws[text[: length - 1]]])
@@ -124,10 +124,10 @@ def bias(toy, found, verifier, depth):
     emitted = defaultdict(float)
     for tree in found.values():
         draft = tree.draft
-        scored = Scored(draft.tree, dict.fromkeys(range(len(draft.tree)), "target"), toy)
+        scored = ScoredTree(draft.tree, dict.fromkeys(range(len(draft.tree)), "target"), toy)
 
-        def verify(dice, draft=draft, scored=scored):
-            toy.dice = draft.draws.dice = dice
+        def verify(rng, draft=draft, scored=scored):
+            toy.rng = draft.draws.rng = rng
             return tuple(verifier(scored, draft.draws))
 
         for tokens, weight in outcomes(verify):

@@ -26,7 +26,7 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def reply(self, status, body=b"", **headers):
+    def parser(self, status, body=b"", **headers):
         self.send_response(status)
         for key, value in {"Content_Length": len(body), **headers}.items():
             self.send_header(key.replace("_", "-"), str(value))
@@ -39,38 +39,38 @@ class Handler(BaseHTTPRequestHandler):
         matches = (re.fullmatch(route, urlsplit(self.path).path) for route in ROUTES)
         route = next((match.groupdict() for match in matches if match), None)
         if route is None:
-            return self.reply(404)
+            return self.parser(404)
         hub.requests.append(self.path)
         if hub.outage == "drops":
             return None
         if hub.outage:
-            return self.reply(hub.outage)
+            return self.parser(hub.outage)
         name, revision = route["name"], unquote(route.get("revision", "main"))
         if name not in hub.refs:
-            return self.reply(401, X_Error_Code="RepoNotFound")
+            return self.parser(401, X_Error_Code="RepoNotFound")
         commit = hub.refs[name].get(revision, revision)
         if commit not in hub.commits:
-            return self.reply(404, X_Error_Code="RevisionNotFound")
+            return self.parser(404, X_Error_Code="RevisionNotFound")
         files = hub.commits[commit]
         if "file" in route:
             return self.send_file(name, commit, unquote(route["file"]))
         answer = {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
         if route.get("kind") == "tree":
             answer = [{"type": "file", "path": f, "size": len(data), "oid": etag(f, data)} for f, data in files.items()]
-        return self.reply(200, json.dumps(answer).encode())
+        return self.parser(200, json.dumps(answer).encode())
 
     do_HEAD = do_GET
 
     def send_file(self, name, commit, file):
         hub = self.server
         if name in hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
-            return self.reply(403 if self.headers["Authorization"] else 401, X_Error_Code="GatedRepo")
+            return self.parser(403 if self.headers["Authorization"] else 401, X_Error_Code="GatedRepo")
         data = hub.commits[commit].get(file)
         if data is None:
-            return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+            return self.parser(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         if self.command == "GET":
             hub.downloads.append(file)
-        return self.reply(200, data, X_Repo_Commit=commit, ETag=f'"{etag(file, data)}"')
+        return self.parser(200, data, X_Repo_Commit=commit, ETag=f'"{etag(file, data)}"')
 
 
 class MockHub(ThreadingHTTPServer):

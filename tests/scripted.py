@@ -2,7 +2,7 @@
 
 from tiny import VOCABULARY
 
-from drafttree.speculation.methods import METHODS, Method
+from drafttree.speculation.methods import METHODS, Strategy
 from drafttree.tree import ROOT
 
 TRAINED = [name for name, recipe in METHODS.items() if recipe.kind]
@@ -24,7 +24,7 @@ def scripted(kind, answer, depth=6):
             node = draft.add(node, wrong if kind == f"wrong at {level}" else token)
         yield from ()
 
-    return Method(grow, 3 * depth, depth)
+    return Strategy(grow, 3 * depth, depth)
 
 
 def run_scripted(llm, prompt, params, method):

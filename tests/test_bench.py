@@ -28,17 +28,19 @@ ANSWER = [
 
 
 class Handler(BaseHTTPRequestHandler):
-    def reply(self, text):
+    def parser(self, text):
         self.send_response(200 if self.headers["Authorization"] == "Bearer secret" else 401)
         self.end_headers()
         self.wfile.write(text.encode())
 
     def do_GET(self):
-        self.reply(json.dumps({"data": [{"id": "theirs"}]}) if self.path == "/v1/models" else "<html>")
+        self.parser(json.dumps({"data": [{"id": "theirs"}]}) if self.path == "/v1/models" else "<html>")
 
     def do_POST(self):
         self.server.requests.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-        self.reply(": hello\n\n" + "".join(f"data: {json.dumps(e)}\n\n" for e in self.server.events) + "data: [DONE]\n")
+        self.parser(
+            ": hello\n\n" + "".join(f"data: {json.dumps(e)}\n\n" for e in self.server.events) + "data: [DONE]\n"
+        )
 
     def log_message(self, *arguments):
         pass

@@ -57,11 +57,11 @@ def test_ctrl_c_keeps_the_texts_that_are_finished(llm):
 def test_a_version_1_file_opens_whole(checkpoint):
     llm = LLM(checkpoint(), checkpoint(), calibration=SAMPLE)
     a, b, c = llm.encode("abc")
-    knowledge = llm._knowledge
+    resources = llm._resources
     assert read(llm, SAMPLE).model == "sample"
-    assert knowledge.shortlist(True).head.members == {0, 1, a, b, c}
-    assert knowledge.katz.top((a, b))[0][1] == c
-    assert [guess.token for guess in knowledge.retrieval(1, False)[1].guess((c, a, b), 0)] == [c]
+    assert resources.shortlist(True).head.members == {0, 1, a, b, c}
+    assert resources.katz.top((a, b))[0][1] == c
+    assert [guess.token for guess in resources.retrieval(1, False)[1].guess((c, a, b), 0)] == [c]
 
 
 def test_another_tokenizer_is_refused(checkpoint):

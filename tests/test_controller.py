@@ -62,14 +62,14 @@ def test_the_choice_beats_every_other_split(monkeypatch):
     random = np.random.default_rng(0)
     for _ in range(30):
         controller = Controller(PassCost(np.cumsum(random.choice([0.01, 0.4], 12)).tolist()), None)
-        prices = controller.prices(2, 0)
-        drafts = [Draft(SimpleNamespace(tokens=[0]), 5, market=prices) for _ in range(2)]
+        prices = controller.costs(2, 0)
+        drafts = [Draft(SimpleNamespace(tokens=[0]), 5, costs=prices) for _ in range(2)]
         for draft in drafts:
             for token in range(5):
                 draft.add(random.integers(token + 1), token, random.random())
 
         def profit(choice, drafts=drafts, prices=prices):
-            tokens = sum(draft.chances[node] for draft, nodes in zip(drafts, choice, strict=True) for node in nodes)
+            tokens = sum(draft.path_probs[node] for draft, nodes in zip(drafts, choice, strict=True) for node in nodes)
             return tokens - prices.rate * prices.verify_seconds(sum(map(len, choice)))
 
         best = max(profit([drafts[0].best()[:i], drafts[1].best()[:j]]) for i in range(6) for j in range(6))
@@ -93,7 +93,7 @@ def test_a_drafter_that_becomes_useful_is_noticed(checkpoint):
     llm = with_costs(LLM(checkpoint(), checkpoint(seed=9)), 4, draft_seconds=0.1)
     run(llm)
     better = with_costs(LLM(checkpoint(), checkpoint(disturb=0.005)), 4, draft_seconds=0.1)
-    better._knowledge.odds = llm._knowledge.odds
+    better._resources.odds = llm._resources.odds
     assert max(run(better).tokens_per_pass for _ in range(2)) > 2
 
 

@@ -13,7 +13,7 @@ from drafttree.backends.native import NativeOps
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.trim import Shortlist, TrimmedHead, kept_tokens
 from drafttree.models import load_model, open_checkpoint
-from drafttree.sampling.verify import Scored
+from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.draft import TAIL, Draft, Guess
 from drafttree.speculation.policies.fusion import Fusion
 from drafttree.speculation.proposers.katz import Katz
@@ -98,8 +98,8 @@ def test_a_fused_tree_holds_the_prefixes_of_both():
         fusion = Fusion(draft, [source], None)
         fusion.add_drafted(ROOT, [3, 1], [0.5, 0.3])
         fusion.add_drafted(draft.tree.children[ROOT][1], [4], [0.9])
-        fusion.consult(ROOT, allowed)
-        fusion.sprout(fusion.hinted(ROOT))
+        fusion.query_proposers(ROOT, allowed)
+        fusion.expand_best_first(fusion.hinted(ROOT))
         paths = [draft.tree.paths[node] for node in draft.best()]
         assert sorted(paths) == sorted({(3,), (1,), (1, 4), (1, 2), (1, 2, 5)} | extra)
         assert paths[0] == (1,)  # Both guessed it.
@@ -128,7 +128,7 @@ def test_a_trimmed_head_keeps_its_tokens_logits(checkpoint, backend, format):
 def test_a_shortlist_follows_its_request_and_gives_up_on_foreign_text():
     ops = SimpleNamespace(subset=lambda weight, ids: None, ranks=lambda *args: [([70, 71], [])])
     sampler = SimpleNamespace(ops=ops, tokens=[1, 50, 60], prompt_length=2, vocabulary=99)
-    scored = Scored(Tree(50), {ROOT: None}, sampler)
+    scored = ScoredTree(Tree(50), {ROOT: None}, sampler)
     shortlist = Shortlist(TrimmedHead(SimpleNamespace(ops=ops, head=None, norm=None, vocab_size=99), np.arange(10)))
     shortlist.observe(scored, [60])
     assert sorted(shortlist.parts()[0][0]) == [50, 60, 70, 71]

@@ -12,7 +12,7 @@ from tiny import p_value
 
 from drafttree.backends.native import NativeOps
 from drafttree.sampling import verify
-from drafttree.sampling.draws import Dice
+from drafttree.sampling.draws import StepRng
 from drafttree.speculation.methods import METHODS, VERIFIERS
 from drafttree.speculation.policies import sampled
 
@@ -55,7 +55,7 @@ def test_the_real_dice_draw_the_enumerated_trees(name):
     toy, ops = Toy("random"), NativeOps(1)
     real = partial(sampled.grow_beam, width=2) if "beam" in name else policy
     found = trees(toy, policy, *size)
-    drawn = Counter(shape(grow(toy, real, Dice(ops, 1, position), *size).draws.root) for position in range(4000))
+    drawn = Counter(shape(grow(toy, real, StepRng(ops, 1, position), *size).draws.root) for position in range(4000))
     assert drawn.keys() <= found.keys()
     assert p_value([drawn[key] for key in found], [tree.weight for tree in found.values()]) > 1e-3
 
@@ -65,9 +65,9 @@ def test_traversal_accepts_more_of_a_chain_than_rrs():
     found = trees(toy, *TREES["chain"][1:]).values()
 
     def tokens_per_step(rule):
-        def run(dice, draft):
-            draft.draws.dice = dice
-            return len(rule(verify.Scored(draft.tree, dict.fromkeys(range(99), "target"), toy), draft.draws))
+        def run(rng, draft):
+            draft.draws.rng = rng
+            return len(rule(verify.ScoredTree(draft.tree, dict.fromkeys(range(99), "target"), toy), draft.draws))
 
         return sum(t.weight * w * n for t in found for n, w in outcomes(partial(run, draft=t.draft)))
 
@@ -99,7 +99,7 @@ def one_level(choose):
     def policy(drawing):
         root = drawing.draws.root
         yield from drawing.score([root])
-        for token in choose(drawing.dice, drawing.draws.draft_probs[root.node]):
+        for token in choose(drawing.rng, drawing.draws.draft_probs[root.node]):
             drawing.add(root, token)
 
     return policy
@@ -107,29 +107,29 @@ def one_level(choose):
 
 def resample_from_the_target(draws, candidates, target_probs, draft_probs):
     token, accepted = verify._reject_in_turn(draws, candidates, target_probs, draft_probs)
-    return (token, True) if accepted else (draws.dice.pick(target_probs), False)
+    return (token, True) if accepted else (draws.rng.pick(target_probs), False)
 
 
 def skip_a_repeat_of_the_retrieved(draws, candidates, target_probs, draft_probs):
     retrieved, drawn = candidates
-    if draws.dice.flip(target_probs[retrieved]):
+    if draws.rng.flip(target_probs[retrieved]):
         return retrieved, True
     rest = verify.without(target_probs, retrieved)
     return verify._reject_in_turn(draws, [drawn] * (drawn != retrieved), rest, draft_probs)
 
 
 UNCHANGED = then(lambda drawing, children, probs: children)
-RETRIEVED_AND_DRAWN = one_level(lambda dice, probs: [0, dice.pick(probs)])
+RETRIEVED_AND_DRAWN = one_level(lambda rng, probs: [0, rng.pick(probs)])
 MISTAKES = {
     "keeping the top nodes by path probability": (then(keep_top_by_path_probability), verify.rrs, False),
     "dropping an unlikely draw": (then(lambda _, draws, q: [d for d in draws if q[d.token] > 0.2]), verify.rrs, False),
     "sorting siblings": (then(lambda _, draws, q: sorted(draws, key=lambda d: -q[d.token])), verify.rrs, False),
-    "treating top-k as samples": (one_level(lambda dice, q: np.argsort(-q)[:2]), verify.rrs, False),
-    "the same, under traversal": (one_level(lambda dice, q: np.argsort(-q)[:2]), verify.traversal, False),
+    "treating top-k as samples": (one_level(lambda rng, q: np.argsort(-q)[:2]), verify.rrs, False),
+    "the same, under traversal": (one_level(lambda rng, q: np.argsort(-q)[:2]), verify.traversal, False),
     "not removing a rejected sibling": (UNCHANGED, verify.rrs, True),
     "resampling from the target": (UNCHANGED, partial(verify._descend, choose=resample_from_the_target), False),
-    "dividing by an untruncated q": (one_level(lambda dice, q: [dice.pick(q * (q > q.min()))]), verify.rrs, False),
-    "testing a retrieved token with p/q": (one_level(lambda dice, q: [TOKENS - 1]), verify.rrs, False),
+    "dividing by an untruncated q": (one_level(lambda rng, q: [rng.pick(q * (q > q.min()))]), verify.rrs, False),
+    "testing a retrieved token with p/q": (one_level(lambda rng, q: [TOKENS - 1]), verify.rrs, False),
     "skipping a repeat": (RETRIEVED_AND_DRAWN, partial(verify._descend, choose=skip_a_repeat_of_the_retrieved), True),
     "K-SEQ without replacement": (UNCHANGED, verify.kseq, False),
 }

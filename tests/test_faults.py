@@ -217,7 +217,7 @@ def test_a_tree_larger_than_the_sliding_window(checkpoint, drafter, tmp_path):
 @pytest.mark.parametrize("kind", TRAINED)
 def test_rejected_guesses_of_a_trained_drafter_leave_no_trace_in_a_recurrent_state(checkpoint, tmp_path, kind):
     student, _ = load_student(checkpoint("mamba2"), kind, tmp_path)
-    write_drafter(tmp_path, student.blueprint, student.export())
+    write_drafter(tmp_path, student.head_config, student.export())
     llm, params = LLM(checkpoint("mamba2"), tmp_path), vary(temperature=2.0)
     check_against_plain(llm, params)
     stats = llm.generate(PROMPT, params, Speculation(kind, 12)).stats

@@ -22,7 +22,7 @@ from drafttree.formats.results import open_results
 from drafttree.server.bodies import ChatBody, CompletionBody, parse_body
 from drafttree.server.failure import Failure
 from drafttree.text import calls
-from drafttree.text.output_parser import Reply
+from drafttree.text.output_parser import OutputParser
 
 SAMPLES = Path(__file__).parent / "samples"
 PIECES = [
@@ -60,34 +60,34 @@ STRUCTURE = {"response_format": {"type": "json_schema", "json_schema": {"name": 
 STRUCTURE |= {"tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}], "tool_choice": "auto"}
 
 
-def mutated_bytes(dice, data, end=None):
+def mutated_bytes(rng, data, end=None):
     data = bytearray(data)
-    for _ in range(dice.randint(1, 3)):
-        at, piece = dice.randrange((end or len(data)) + 1), dice.choice([b"", dice.randbytes(1), dice.choice(PIECES)])
-        data[at : at + (len(piece) if end else dice.choice([0, 1, 1, 8]))] = piece
+    for _ in range(rng.randint(1, 3)):
+        at, piece = rng.randrange((end or len(data)) + 1), rng.choice([b"", rng.randbytes(1), rng.choice(PIECES)])
+        data[at : at + (len(piece) if end else rng.choice([0, 1, 1, 8]))] = piece
     return bytes(data)
 
 
-def mutated_json(dice, value):
+def mutated_json(rng, value):
     """One part, at any depth, is removed or replaced."""
     root = parent = copy.deepcopy(value)
     while True:
-        key = dice.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
-        if not (isinstance(parent[key], dict | list) and parent[key] and dice.random() < 0.75):
+        key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
+        if not (isinstance(parent[key], dict | list) and parent[key] and rng.random() < 0.75):
             break
         parent = parent[key]
-    if dice.random() < 0.15:
+    if rng.random() < 0.15:
         del parent[key]
     else:
-        parent[key] = dice.choice(VALUES)
+        parent[key] = rng.choice(VALUES)
     return root
 
 
 def fuzz(count, make, parse, errors=DrafttreeError):
     """Some inputs must pass and some must be refused, or the mutations would be testing nothing."""
-    dice, refused = random.Random(0), 0
+    rng, refused = random.Random(0), 0
     for _ in range(count * FUZZ):
-        given = make(dice)
+        given = make(rng)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -105,15 +105,15 @@ def saved(path, data):
 
 
 def test_prompt_files(tmp_path):
-    def make(dice):
-        name = dice.choice(list(FORMS))
-        if dice.random() < 0.2:
+    def make(rng):
+        name = rng.choice(list(FORMS))
+        if rng.random() < 0.2:
             record = {
                 "id": 1,
-                dice.choice(["messages", "conversations", "turns"]): [{"from": "gpt", "value": "a"}, *CHAT],
+                rng.choice(["messages", "conversations", "turns"]): [{"from": "gpt", "value": "a"}, *CHAT],
             }
-            return name, json.dumps(mutated_json(dice, record)).encode()
-        return name, mutated_bytes(dice, FORMS[name].encode(dice.choice(["utf-8", "utf-8", "utf-16"])))
+            return name, json.dumps(mutated_json(rng, record)).encode()
+        return name, mutated_bytes(rng, FORMS[name].encode(rng.choice(["utf-8", "utf-8", "utf-16"])))
 
     def parse(given):
         assert all(isinstance(text, str) for text in read_corpus(saved(tmp_path / given[0], given[1])))
@@ -131,8 +131,8 @@ def test_results_and_journals(tmp_path):
 
     results, study = ((SAMPLES / name).read_bytes() for name in ("results-v0.jsonl", "study-v1.jsonl"))
     identity = json.loads(study.splitlines()[0])["identity"]
-    fuzz(200, lambda dice: mutated_bytes(dice, results), resume)
-    fuzz(200, lambda dice: mutated_bytes(dice, study), lambda data: Journal(saved(tmp_path / "study", data), identity))
+    fuzz(200, lambda rng: mutated_bytes(rng, results), resume)
+    fuzz(200, lambda rng: mutated_bytes(rng, study), lambda data: Journal(saved(tmp_path / "study", data), identity))
 
 
 def test_calibration_files(tmp_path, llm):
@@ -142,14 +142,14 @@ def test_calibration_files(tmp_path, llm):
     def parse(data):
         read_calibration(saved(tmp_path / "file", data), fingerprint, 258)
 
-    fuzz(200, lambda dice: mutated_bytes(dice, data, header), parse)
+    fuzz(200, lambda rng: mutated_bytes(rng, data, header), parse)
 
 
 def test_gguf_headers(checkpoint, tmp_path):
     path = tmp_path / "model.gguf"
     write_gguf(checkpoint(), path)
     data, end = path.read_bytes(), gguf.GGUFReader(path).data_offset
-    fuzz(50, lambda dice: mutated_bytes(dice, data, end), lambda data: LLM(saved(path, data)).generate("Hi", BRIEF))
+    fuzz(50, lambda rng: mutated_bytes(rng, data, end), lambda data: LLM(saved(path, data)).generate("Hi", BRIEF))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_a_checkpoints_files(checkpoint, tmp_path, monkeypatch, family, file):
         saved(folder / file, config)
         LLM(folder, None, threads=1).generate(CHAT[:1] if "tokenizer" in file else "Hi", BRIEF, Speculation("plain"))
 
-    fuzz(30, lambda dice: mutated_json(dice, config), parse)
+    fuzz(30, lambda rng: mutated_json(rng, config), parse)
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
@@ -181,10 +181,10 @@ def test_a_drafters_files(checkpoint, trained, tmp_path, file):
     folder = shutil.copytree(trained("specdec")[0], tmp_path / "drafter")
     data = (folder / file).read_bytes()
 
-    def make(dice):
+    def make(rng):
         if file == "config.json":
-            return mutated_json(dice, json.loads(data))
-        return mutated_bytes(dice, data, 8 + int.from_bytes(data[:8], "little")) if dice.random() < 0.9 else data
+            return mutated_json(rng, json.loads(data))
+        return mutated_bytes(rng, data, 8 + int.from_bytes(data[:8], "little")) if rng.random() < 0.9 else data
 
     fuzz(60, make, lambda data: LLM(checkpoint(), saved(folder / file, data).parent).generate("Hi", BRIEF))
 
@@ -196,7 +196,7 @@ def test_messages_schemas_and_tools(llm):
 
     big = LLM(llm._name, None)
     big._intake.max_context, llm = 10**4, big
-    fuzz(150, lambda dice: mutated_json(dice, {"messages": CHAT, **STRUCTURE}), parse)
+    fuzz(150, lambda rng: mutated_json(rng, {"messages": CHAT, **STRUCTURE}), parse)
 
 
 @pytest.mark.parametrize("kind", [ChatBody, CompletionBody])
@@ -214,10 +214,8 @@ def test_request_bodies(kind):
         {"messages": CHAT, "logprobs": True, **STRUCTURE} if kind is ChatBody else {"prompt": [[1, 2]], "logprobs": 1}
     )
 
-    def make(dice):
-        return dice.choice(
-            [json.dumps(mutated_json(dice, body)).encode(), mutated_bytes(dice, json.dumps(body).encode())]
-        )
+    def make(rng):
+        return rng.choice([json.dumps(mutated_json(rng, body)).encode(), mutated_bytes(rng, json.dumps(body).encode())])
 
     def parse(data):
         parsed = parse_body(kind, data)
@@ -228,20 +226,20 @@ def test_request_bodies(kind):
 
 def test_method_labels():
     good = b"auto,tree:15,rsd-c:branching=2x1:trim=true,dyspec:threshold=0.1"
-    fuzz(500, lambda dice: mutated_bytes(dice, good).decode("latin-1"), lambda text: parse_methods(text, Speculation()))
+    fuzz(500, lambda rng: mutated_bytes(rng, good).decode("latin-1"), lambda text: parse_methods(text, Speculation()))
 
 
 @pytest.mark.parametrize("form", [calls.QWEN, calls.LLAMA, calls.MISTRAL, calls.MISTRAL_LIST])
 def test_replies_part_alike_however_they_arrive(form):
-    dice, found = random.Random(0), set()
+    rng, found = random.Random(0), set()
     good = f"<think>Hm</think> {form.write([('f', json.dumps(SCHEMA))])}".encode()
     for _ in range(200 * FUZZ):
-        text, parts = mutated_bytes(dice, good).decode(errors="replace"), []
-        for size in (len(text), dice.randint(1, 9) + len(text) // 100):
-            reply = Reply("may", form, {"f"})
+        text, parts = mutated_bytes(rng, good).decode(errors="replace"), []
+        for size in (len(text), rng.randint(1, 9) + len(text) // 100):
+            parser = OutputParser("may", form, {"f"})
             for start in range(0, len(text), size):
-                reply.add(text[start : start + size], final=start + size >= len(text))
-            parts.append((reply.reasoning, reply.content, reply.calls))
-        assert parts[0] == parts[1] and all(isinstance(json.loads(call.arguments), dict) for call in reply.calls), text
-        found.add(len(reply.calls))
+                parser.add(text[start : start + size], final=start + size >= len(text))
+            parts.append((parser.reasoning, parser.content, parser.calls))
+        assert parts[0] == parts[1] and all(isinstance(json.loads(call.arguments), dict) for call in parser.calls), text
+        found.add(len(parser.calls))
     assert found == {0, 1}

@@ -8,8 +8,8 @@ from simulation import FIXED, MACHINES, Clock, simulate
 from tiny import outcome
 
 from drafttree import LLM, Speculation
-from drafttree.speculation.control.acceptance import Odds, OwnOdds
-from drafttree.speculation.control.controller import Controller, Record
+from drafttree.speculation.control.acceptance import AcceptanceStats, RequestAcceptance
+from drafttree.speculation.control.controller import Controller, Goodput
 from drafttree.speculation.control.costs import PassCost
 from drafttree.speculation.draft import Draft, Guess
 
@@ -60,9 +60,9 @@ def test_guessing_rests_while_it_only_costs_time_and_comes_back():
     def share_of_steps(chance):
         tried = 0
         for _ in range(600):
-            prices = controller.prices(1, 0)
-            if not prices.record.rests():
-                draft = Draft(SimpleNamespace(tokens=[0]), 5, market=prices)
+            prices = controller.costs(1, 0)
+            if not prices.goodput.rests():
+                draft = Draft(SimpleNamespace(tokens=[0]), 5, costs=prices)
                 draft.add(0, 1, chance)
                 controller.choose(prices, [draft], 0.15)
                 tried += 1
@@ -74,21 +74,21 @@ def test_guessing_rests_while_it_only_costs_time_and_comes_back():
 
 
 def test_one_stall_does_not_put_guessing_to_rest():
-    record = Record()
+    goodput = Goodput()
     for step in range(20):
-        record.add(2.0, 500.0 if step == 8 else 1.3)
-        assert not record.rests()
+        goodput.add(2.0, 500.0 if step == 8 else 1.3)
+        assert not goodput.rests()
 
 
 def test_rows_that_prompts_take_are_not_free():
     controller = Controller(PassCost([1.0] * 8), None)
-    assert controller.prices(1, 0).hurdle([]) == 0
-    assert controller.prices(1, 0, busy=48).hurdle([0.9]) == pytest.approx(1 / 8)
+    assert controller.costs(1, 0).min_path_prob([]) == 0
+    assert controller.costs(1, 0, prefill_rows=48).min_path_prob([0.9]) == pytest.approx(1 / 8)
 
 
 def test_each_request_learns_its_own_acceptance():
-    shared, random, guess = Odds(), np.random.default_rng(0), Guess(1, 0.6, 5)
-    requests = {0.9: OwnOdds(shared), 0.2: OwnOdds(shared)}
+    shared, random, guess = AcceptanceStats(), np.random.default_rng(0), Guess(1, 0.6, 5)
+    requests = {0.9: RequestAcceptance(shared), 0.2: RequestAcceptance(shared)}
     for _ in range(400):
         for rate, odds in requests.items():
             draft = Draft(SimpleNamespace(tokens=[0]))
@@ -96,4 +96,4 @@ def test_each_request_learns_its_own_acceptance():
             odds.observe(draft, [int(random.random() < rate)])
     for rate, odds in requests.items():
         assert odds.rate(guess) == pytest.approx(rate, abs=0.13)
-    assert OwnOdds(shared).rate(guess) == pytest.approx(0.55, abs=0.06)
+    assert RequestAcceptance(shared).rate(guess) == pytest.approx(0.55, abs=0.06)

@@ -16,7 +16,7 @@ from training import load_student, train
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.engine.engine import state_pages
 from drafttree.formats.drafter import write_drafter
-from drafttree.speculation.methods import Method
+from drafttree.speculation.methods import Strategy
 from drafttree.speculation.policies import best_first
 from drafttree.tree import ROOT
 
@@ -30,7 +30,7 @@ SAMPLES = Path(__file__).parent / "samples"
 def drafts_of(llm, prompt, policy, params=GREEDY):
     """The drafts of a request that grows its trees with this policy."""
     request, drafts = llm._intake.request(prompt, params, None, None), []
-    request.method = Method(lambda draft: drafts.append(draft) or policy(draft), 64, 3, scores=True)
+    request.method = Strategy(lambda draft: drafts.append(draft) or policy(draft), 64, 3, scores=True)
     *_, (_, last) = llm._run([request])
     return drafts, last.result
 
@@ -47,7 +47,7 @@ def test_training_raises_acceptance(checkpoint, trained, tmp_path, kind, family)
         model, folder = checkpoint(initializer_range=0.03), tmp_path / "drafter"
         report = train(model, kind, folder)
     student, _ = load_student(model, kind, tmp_path)
-    write_drafter(tmp_path, student.blueprint, student.export())
+    write_drafter(tmp_path, student.head_config, student.export())
     prompts, rates = [random_tokens(12, seed) for seed in range(100, 108)], []
     for drafter in (tmp_path, folder):
         results = LLM(model, drafter).generate_batch(prompts, GREEDY, Speculation(kind, width=1, depth=3))
@@ -96,7 +96,7 @@ def test_training_logits_equal_drafting_logits(checkpoint, tmp_path, kind, famil
     with torch.no_grad():  # Every layer must matter.
         for name, parameter in student.parameters.items():
             parameter += (0.1 if name.endswith("bias") else 0.08) * torch.randn_like(parameter)
-    write_drafter(tmp_path, student.blueprint, student.export())
+    write_drafter(tmp_path, student.head_config, student.export())
     text = features.texts[0]
     answer = features.tokens[text.answer : text.end].tolist()
 
@@ -110,10 +110,10 @@ def test_training_logits_equal_drafting_logits(checkpoint, tmp_path, kind, famil
 
     drafts, result = drafts_of(LLM(model, tmp_path, backend=backend), PROMPT, along_the_answer, varied)
     assert result.token_ids == answer
-    material, order = student.material, np.argsort(student.material.kept)
+    dataset, order = student.dataset, np.argsort(student.dataset.kept)
     for step, draft in enumerate(drafts[:8]):
         with torch.no_grad():
-            expected = material.logits(student.guess(text, np.array([text.answer + 3 * step]))[0])[:3, order].numpy()
+            expected = dataset.logits(student.guess(text, np.array([text.answer + 3 * step]))[0])[:3, order].numpy()
         drafted = np.stack([logits_of(draft, node) for node in range(3)])
         assert np.abs(drafted - expected).max() < tolerance * expected.std()
 
@@ -130,7 +130,7 @@ def test_beams_are_the_best_paths_and_share_their_prefixes(checkpoint, trained):
                     logprobs = torch.tensor(logits_of(draft, draft.tree.follow(path)[-1])).log_softmax(0).tolist()
                     longer |= {(*path, token): score + logprob for token, logprob in enumerate(logprobs)}
                 beams = dict(sorted(longer.items(), key=lambda beam: -beam[1])[:width])
-            verified = {draft.tree.paths[node]: draft.chances[node] for node in draft.best()}
+            verified = {draft.tree.paths[node]: draft.path_probs[node] for node in draft.best()}
             assert len(verified) == len(draft.best())
             assert set(verified) == {path[:length] for path in beams for length in (1, 2, 3)}
             assert [np.log(verified[path]) for path in beams] == pytest.approx(list(beams.values()), abs=1e-3)
@@ -145,11 +145,11 @@ def test_a_block_takes_one_pass_however_wide_its_tree(checkpoint, trained):
 
 def test_a_mask_sees_neither_its_label_nor_later_text(checkpoint, tmp_path):
     student, features = load_student(checkpoint(), "specdec", tmp_path, [PROMPT, PROMPT[:20]], GREEDY)
-    text, material = features.texts[0], student.material
+    text, dataset = features.texts[0], student.dataset
     roots = np.array([text.answer + 5, text.answer + 20])
     before = student.guess(text, roots)
-    material._states = np.array(material._states)
-    material._states[roots[0] + 1 : text.end], material._tokens[roots[0] + 1 : text.end] = 1, 0
+    dataset._states = np.array(dataset._states)
+    dataset._states[roots[0] + 1 : text.end], dataset._tokens[roots[0] + 1 : text.end] = 1, 0
     after = student.guess(text, roots)
     assert torch.allclose(before[0], after[0], atol=1e-6) and not torch.allclose(before[1], after[1], atol=1e-3)
 
@@ -158,7 +158,7 @@ def test_glancing_reveals_a_falling_share_of_the_wrong_masks(checkpoint, tmp_pat
     student, _ = load_student(checkpoint(), "specdec", tmp_path, [PROMPT, PROMPT[:20]], GREEDY, depth=10)
 
     def learnt(right, progress):
-        monkeypatch.setattr(student.material, "is_right", lambda _, rows, size: torch.full((len(rows),), right))
+        monkeypatch.setattr(student.dataset, "is_right", lambda _, rows, size: torch.full((len(rows),), right))
         return len(student.draw(np.random.default_rng(0), 2000, progress).rows)
 
     every = learnt(True, 0.0)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from drafttree import DrafttreeError
 from drafttree.backends import _native, native
 from drafttree.backends.native import NativeOps
-from drafttree.backends.ops import PAGE_TOKENS, Row, Rule, Span
+from drafttree.backends.ops import PAGE_TOKENS, LogitParams, Row, Span
 from drafttree.backends.torch.ops import DTYPES, TorchOps
 from drafttree.formats.tensors import FLOAT_TYPES, StoredTensor
 
@@ -137,14 +137,14 @@ def test_tree_attention_matches_torch_and_each_path_alone(name, data):
 
 
 RULES = [
-    Rule(300, temperature=0.0),
-    Rule(300),
-    Rule(280, temperature=0.3, top_k=7),
-    Rule(333, temperature=1.7, top_p=0.8),
-    Rule(300, top_p=0.0),
-    Rule(300, temperature=1e-40),
-    Rule(300, min_p=0.05),
-    Rule(300, list(range(0, 300, 2)), 1.6, [1, 4], [9.0, -math.inf], 0.9, 40, 0.95, 0.01),
+    LogitParams(300, temperature=0.0),
+    LogitParams(300),
+    LogitParams(280, temperature=0.3, top_k=7),
+    LogitParams(333, temperature=1.7, top_p=0.8),
+    LogitParams(300, top_p=0.0),
+    LogitParams(300, temperature=1e-40),
+    LogitParams(300, min_p=0.05),
+    LogitParams(300, list(range(0, 300, 2)), 1.6, [1, 4], [9.0, -math.inf], 0.9, 40, 0.95, 0.01),
 ]
 
 
@@ -164,9 +164,9 @@ def test_sampling_matches_torch(ops, rule):
 def test_ties_go_to_the_lower_id(ops):
     for backend in (ops, TorchOps("cpu")):
         row = Row(backend.from_numpy(np.array([[0.0] * 50 + [9.0] * 4 + [0.0] * 9], np.float32)), 0)
-        assert backend.rank(row, Rule(63, temperature=0), 0, 5)[0] == [50, 51, 52, 53, 0]
-        assert backend.probabilities(row, Rule(63, top_k=3)).nonzero()[0].tolist() == [50, 51, 52]
-        assert backend.probabilities(row, Rule(63, top_p=0.4)).nonzero()[0].tolist() == [50, 51]
+        assert backend.rank(row, LogitParams(63, temperature=0), 0, 5)[0] == [50, 51, 52, 53, 0]
+        assert backend.probabilities(row, LogitParams(63, top_k=3)).nonzero()[0].tolist() == [50, 51, 52]
+        assert backend.probabilities(row, LogitParams(63, top_p=0.4)).nonzero()[0].tolist() == [50, 51]
 
 
 def test_bindings_refuse_bad_shapes_and_indices(stored):
@@ -204,8 +204,8 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: ops.place(wide, 1.0, weight, ops.layout([Span([0], 0, [-1], 1)]), 0),
         lambda: ops.linear(x, weight, activation="tanh"),
         lambda: ops.copy_slots(cache, [0], [PAGE_TOKENS]),
-        lambda: ops.rank(Row(x, 1), Rule(8), 0, 1),
-        lambda: ops.rank(Row(x, 0), Rule(8, repeated=[8]), 0, 1),
+        lambda: ops.rank(Row(x, 1), LogitParams(8), 0, 1),
+        lambda: ops.rank(Row(x, 0), LogitParams(8, repeated=[8]), 0, 1),
         lambda: ops.logprobs(Row(x, 0), 8, 0),
         lambda: ops._device.pack((np.zeros(7, np.uint8), "f32", 1, 2), "f32", []),
         lambda: ops._device.pack((np.zeros(144, np.uint8), "q4_k", 1, 288), "q4_k", []),

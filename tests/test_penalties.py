@@ -9,7 +9,7 @@ import pytest
 
 from drafttree import SamplingParams
 from drafttree.backends.native import NativeOps
-from drafttree.backends.ops import Row, Rule
+from drafttree.backends.ops import LogitParams, Row
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.sampling.sampler import Sampler
 
@@ -102,4 +102,4 @@ def test_the_kernels_refuse_shared_penalties_that_do_not_fit(repeated, biased, b
     ops = NativeOps(1)
     shared = np.array(repeated, np.int32), np.array(biased, np.int32), np.array(biases, np.float32)
     with pytest.raises(ValueError):
-        ops.rank(Row(ops.from_numpy(np.zeros((1, 8), np.float32)), 0), Rule(8, shared=shared), 0, 1)
+        ops.rank(Row(ops.from_numpy(np.zeros((1, 8), np.float32)), 0), LogitParams(8, shared=shared), 0, 1)

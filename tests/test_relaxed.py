@@ -13,7 +13,7 @@ from drafttree.backends.native import NativeOps
 from drafttree.backends.ops import Row
 from drafttree.sampling.relaxed import relaxed
 from drafttree.sampling.sampler import Sampler
-from drafttree.sampling.verify import Scored
+from drafttree.sampling.verify import ScoredTree
 from drafttree.tree import Tree
 
 GREEDY = SamplingParams(temperature=0, seed=0, max_tokens=60, ignore_eos=True, logprobs=3)
@@ -27,7 +27,7 @@ def scored(logits, guesses, end_tokens=()):
         tree.add(*guess)
     matrix = ops.from_numpy(np.broadcast_to(np.float32(logits), (len(tree), np.shape(logits)[-1])).copy())
     sampler = Sampler(ops, FILLED, [0], np.shape(logits)[-1], frozenset(end_tokens))
-    return Scored(tree, {node: Row(matrix, node) for node in range(len(tree))}, sampler)
+    return ScoredTree(tree, {node: Row(matrix, node) for node in range(len(tree))}, sampler)
 
 
 @pytest.mark.parametrize(

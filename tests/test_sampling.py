@@ -12,7 +12,7 @@ from scripted import SAMPLED
 from tiny import p_value, random_tokens, reference_logprobs, reference_model
 
 from drafttree import LLM, SamplingParams, Speculation
-from drafttree.backends.ops import Row, Rule
+from drafttree.backends.ops import LogitParams, Row
 from drafttree.sampling.sampler import Sampler, noise_key
 
 
@@ -46,7 +46,7 @@ def test_sampled_texts_follow_the_targets_distribution(checkpoint, speculation):
 
 def test_noise_is_fair_over_a_wide_vocabulary(ops):
     logits = np.random.default_rng(0).normal(0, 1.5, (1, 700)).astype(np.float32)
-    row, rule = Row(ops.from_numpy(logits), 0), Rule(700, temperature=0.8)
+    row, rule = Row(ops.from_numpy(logits), 0), LogitParams(700, temperature=0.8)
     drawn = [ops.rank(row, rule, noise_key(7, position), 1)[0][0] for position in range(20000)]
     assert p_value(np.bincount(drawn, minlength=700), np.exp(logits[0] / 0.8)) > 1e-3
 
@@ -54,7 +54,7 @@ def test_noise_is_fair_over_a_wide_vocabulary(ops):
 def test_the_noise_never_changes(ops):
     """Users keep seeds, and expect their texts back."""
     row = Row(ops.from_numpy(np.zeros((1, 1000), np.float32)), 0)
-    assert ops.rank(row, Rule(1000), noise_key(1, 2), 4)[0] == [84, 202, 423, 445]
+    assert ops.rank(row, LogitParams(1000), noise_key(1, 2), 4)[0] == [84, 202, 423, 445]
 
 
 def test_options_mean_what_they_do_in_transformers_and_the_openai_api(ops):

@@ -42,10 +42,10 @@ def accepts(llm, compiled, answer):
     return all(token in allowed(matcher) and matcher.consume_token(token) for token in [*llm.encode(answer), END])
 
 
-def shuffled(dice, value):
+def shuffled(rng, value):
     if isinstance(value, dict):
-        return {key: shuffled(dice, value[key]) for key in dice.sample(list(value), len(value))}
-    return [shuffled(dice, item) for item in value] if isinstance(value, list) else value
+        return {key: shuffled(rng, value[key]) for key in rng.sample(list(value), len(value))}
+    return [shuffled(rng, item) for item in value] if isinstance(value, list) else value
 
 
 @pytest.fixture(scope="module")
@@ -56,37 +56,37 @@ def llm(family):  # noqa: F811
 @pytest.mark.parametrize("name", CASES)
 def test_valid_documents_pass_in_any_order_and_spelling(llm, name):
     schema, valid, invalid = CASES[name]
-    compiled, dice = grammar(llm, lenient(schema)), random.Random(0)
+    compiled, rng = grammar(llm, lenient(schema)), random.Random(0)
     for document in valid + invalid:
         for spelling in SPELLINGS:
-            answer = json.dumps(shuffled(dice, document), **spelling)
+            answer = json.dumps(shuffled(rng, document), **spelling)
             assert accepts(llm, compiled, answer) == any(document is other for other in valid), answer
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("zod", "collections", "counted map")])
 def test_random_walks_never_get_stuck_and_end_in_valid_documents(llm, name):
     """Left out are those with keywords that are not enforced or that the validator lacks, and with repeatable keys."""
-    schema, dice = CASES[name][0], random.Random(0)
+    schema, rng = CASES[name][0], random.Random(0)
     compiled, weights = grammar(llm, lenient(schema)), dict.fromkeys([*llm.encode('"]},'), END], 20)
     for _ in range(25):
         matcher, tokens = compiled.matcher.deep_copy(), []
         while tokens[-1:] != [END]:
             assert len(tokens) < 20_000
             choices = allowed(matcher).tolist()
-            tokens += dice.choices(choices, [weights.get(token, 1) for token in choices])
+            tokens += rng.choices(choices, [weights.get(token, 1) for token in choices])
             assert matcher.consume_token(tokens[-1]), llm._tokenizer.decode(tokens)
         jsonschema.validate(json.loads(llm._tokenizer.decode(tokens)), schema)
 
 
 def test_bounds_on_numbers_are_exact_in_both_notations(llm):
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def number():
-        return Decimal(dice.choice([0, 1, 10, 15, 99, 101, 999])).scaleb(dice.randint(-3, 2)) * dice.choice([1, -1])
+        return Decimal(rng.choice([0, 1, 10, 15, 99, 101, 999])).scaleb(rng.randint(-3, 2)) * rng.choice([1, -1])
 
     for _ in range(25):
         low, high = sorted([number(), number()])
-        exclusive = dice.random() < 0.5
+        exclusive = rng.random() < 0.5
         schema = {
             "type": "number",
             "exclusiveMinimum" if exclusive else "minimum": float(low),

@@ -18,7 +18,7 @@ from drafttree.bench.remote import Server
 from drafttree.errors import DrafttreeError
 from drafttree.server.listen import serving_in_thread
 from drafttree.server.replica import Replica
-from drafttree.server.responses import CompletionAnswer
+from drafttree.server.responses import CompletionWriter
 from drafttree.server.settings import Defaults, Settings
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 10**6}
@@ -145,14 +145,14 @@ def test_a_costly_schema_stops_when_its_client_leaves(llm, monkeypatch):
 
 
 def test_health_answers_while_logprobs_are_written(llm, monkeypatch):
-    replica, statuses, rows = Replica(llm, Defaults()), [], CompletionAnswer._prompt_rows
+    replica, statuses, rows = Replica(llm, Defaults()), [], CompletionWriter._prompt_rows
 
     def check_health_first(*arguments):
         with urlopen(url.replace("/v1", "/health"), timeout=10) as health:
             statuses.append(health.status)
         return rows(*arguments)
 
-    monkeypatch.setattr(CompletionAnswer, "_prompt_rows", check_health_first)
+    monkeypatch.setattr(CompletionWriter, "_prompt_rows", check_health_first)
     with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
         urlopen(f"{url}/completions", b'{"prompt": "Hi", "echo": true, "logprobs": 2}').close()
     assert statuses == [200]
@@ -167,32 +167,32 @@ def test_a_dead_engine_is_503(llm, monkeypatch):
                 urlopen(url.replace("/v1", path), body, timeout=10)
 
 
-def mutated(dice, body):
-    if dice.random() < 0.3:
+def mutated(rng, body):
+    if rng.random() < 0.3:
         data = json.dumps(body).encode()
-        at = dice.randrange(len(data))
-        return dice.choice([data[:at], data[:at] + b"\xff" + data[at:], b"[" * 5000, b'{"prompt": "\\ud800"}', b"7"])
+        at = rng.randrange(len(data))
+        return rng.choice([data[:at], data[:at] + b"\xff" + data[at:], b"[" * 5000, b'{"prompt": "\\ud800"}', b"7"])
     values = [None, -1, 1e999, 2**70, True, "", "x", [], [[]], [None], [-1], [{}], {}, {"1": "2"}, {"type": []}]
     names = ["prompt", "messages", "seed", "stop", "n", "tools", "tool_choice", "logit_bias", "response_format"]
     names += ["temperature", "top_k", "logprobs", "stream_options", "min_tokens", "chat_template_kwargs", "model"]
-    return body | {dice.choice(names): dice.choice(values)}
+    return body | {rng.choice(names): rng.choice(values)}
 
 
 def test_two_thousand_mixed_requests_leak_nothing(checkpoint, llm, tmp_path):
     def one(number):
-        dice = random.Random(number)
-        text = "".join(dice.choices("ab ", k=dice.randrange(1, 90)))
-        path, body = "/v1/completions", {"prompt": text, "seed": number, "max_tokens": dice.randrange(1, 9)}
-        kind = dice.choices(["check", "chat", "schema", "leave", "nonsense"], [2, 2, 1, 2, 3])[0]
+        rng = random.Random(number)
+        text = "".join(rng.choices("ab ", k=rng.randrange(1, 90)))
+        path, body = "/v1/completions", {"prompt": text, "seed": number, "max_tokens": rng.randrange(1, 9)}
+        kind = rng.choices(["check", "chat", "schema", "leave", "nonsense"], [2, 2, 1, 2, 3])[0]
         if kind == "leave":
-            with server.begin(body | {"max_tokens": 300, "stream": number % 2 == 0}, dice.choice([0, 0, 3])):
+            with server.begin(body | {"max_tokens": 300, "stream": number % 2 == 0}, rng.choice([0, 0, 3])):
                 return kind
         if kind in ("chat", "schema") or (kind == "nonsense" and number % 2):
             path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": body.pop("prompt")}]
-            body |= {"n": dice.choice([1, 2]), "stream": dice.random() < 0.5}
+            body |= {"n": rng.choice([1, 2]), "stream": rng.random() < 0.5}
         if kind == "schema":
             body["response_format"] = SCHEMA
-        status, data = server.call(path, mutated(dice, body) if kind == "nonsense" else body)
+        status, data = server.call(path, mutated(rng, body) if kind == "nonsense" else body)
         if status != 200:
             assert (kind, status in (400, 404), bool(json.loads(data)["error"]["message"])) == ("nonsense", True, True)
         elif data.startswith(b"data:"):

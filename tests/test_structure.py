@@ -11,7 +11,7 @@ from tiny import END, TEMPLATE, outcome, pages_in_use
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.text import calls
-from drafttree.text.output_parser import Reply
+from drafttree.text.output_parser import OutputParser
 
 PLAIN = Speculation("plain")
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -74,9 +74,9 @@ def dictate(llm, text, params, method, monkeypatch):
     """Makes the model want to say `text`, which the grammar may or may not allow."""
     answer, linear = [*llm.encode(text), END], llm._ops.rank
 
-    def rank(self, row, path, count, softness=0.0):
+    def rank(self, row, path, count, score_temperature=0.0):
         rule = self.rule(path)._replace(biased=answer[self.generated + len(path) :][:1], biases=[1e4])
-        return linear(row, rule if rule.biased else self.rule(path), 0, count, softness)
+        return linear(row, rule if rule.biased else self.rule(path), 0, count, score_temperature)
 
     monkeypatch.setattr("drafttree.sampling.sampler.Sampler.rank", rank)
     return run_scripted(llm, CHAT, params, method(answer))[0]
@@ -194,10 +194,10 @@ def test_a_call_that_is_cut_short_stays_as_content(family):
 )
 def test_the_parts_are_the_same_at_every_chunk_size(thinking, form, text, parts):
     for size in range(1, len(text) + 1):
-        reply = Reply(thinking, form, ["f"])
-        pieces = [reply.add(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-        assert (*map("".join, zip(*pieces, strict=True)), len(reply.calls)) == parts
-        assert (reply.reasoning, reply.content) == parts[:2]
+        parser = OutputParser(thinking, form, ["f"])
+        pieces = [parser.add(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
+        assert (*map("".join, zip(*pieces, strict=True)), len(parser.calls)) == parts
+        assert (parser.reasoning, parser.content) == parts[:2]
 
 
 def test_a_template_without_tools_has_them_described(llm, checkpoint):

@@ -10,32 +10,32 @@ from tiny import FUZZ, VOCABULARY, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.engine.engine import page_bytes, state_pages
-from drafttree.speculation.methods import Method
+from drafttree.speculation.methods import Strategy
 from drafttree.tree import ROOT
 
 PLAIN = Speculation("plain")
 PARAMS = SamplingParams(seed=1, max_tokens=20, logprobs=1)
 
 
-def random_trees(dice, answer):
+def random_trees(rng, answer):
     """Each node hangs anywhere, and holds the right token for its depth about half of the time."""
 
     def grow(draft):
         nodes, rest = [ROOT], answer[draft.sampler.generated :]
-        for _ in range(dice.randrange(draft.budget + 1)):
-            parent = dice.choice([nodes[-1], dice.choice(nodes)])
+        for _ in range(rng.randrange(draft.budget + 1)):
+            parent = rng.choice([nodes[-1], rng.choice(nodes)])
             if (depth := draft.tree.depth(parent)) < draft.depth:
-                right = depth < len(rest) and dice.random() < 0.6
-                nodes.append(draft.add(parent, rest[depth] if right else dice.randrange(VOCABULARY), dice.random()))
+                right = depth < len(rest) and rng.random() < 0.6
+                nodes.append(draft.add(parent, rest[depth] if right else rng.randrange(VOCABULARY), rng.random()))
         yield from ()
 
-    return Method(grow, dice.choice([1, 5, 40]), dice.choice([1, 4, 40]))
+    return Strategy(grow, rng.choice([1, 5, 40]), rng.choice([1, 4, 40]))
 
 
-def random_params(dice):
-    options = {"temperature": dice.choice([0, 1.0]), "top_k": dice.choice([0, 5]), "stop": dice.choice([None, "a"])}
-    options |= {"repetition_penalty": dice.choice([1.0, 1.5]), "frequency_penalty": dice.choice([0.0, 0.5])}
-    return SamplingParams(seed=dice.randrange(2), max_tokens=dice.randint(1, 70), logprobs=1, **options)
+def random_params(rng):
+    options = {"temperature": rng.choice([0, 1.0]), "top_k": rng.choice([0, 5]), "stop": rng.choice([None, "a"])}
+    options |= {"repetition_penalty": rng.choice([1.0, 1.5]), "frequency_penalty": rng.choice([0.0, 0.5])}
+    return SamplingParams(seed=rng.randrange(2), max_tokens=rng.randint(1, 70), logprobs=1, **options)
 
 
 @pytest.mark.parametrize(
@@ -45,26 +45,26 @@ def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind)
     drafter = trained(kind, family)[0] if kind else checkpoint(family, disturb=0.01)
     cold, models = LLM(checkpoint(family), None, prefix_cache=False), LLM(checkpoint(family), drafter)._engine.models
     llm = LLM(checkpoint(family), drafter, cache_bytes=page_bytes(models) * (9 + 3 * state_pages(models)))
-    engine, dice, texts, live = llm._engine, random.Random(0), [random_tokens(90)], {}
+    engine, rng, texts, live = llm._engine, random.Random(0), [random_tokens(90)], {}
     left, finished, accepted, cached = 40 * FUZZ, 0, 0, 0
     while left > 0 or live or not engine.scheduler.preemptions:  # Pressure is certain only in the long run.
         assert left > -400
-        if (left > 0 or not engine.scheduler.preemptions) and len(live) < 8 and dice.random() < 0.3:
-            prompt, params = dice.choice(texts)[: dice.choice([1, 31, 32, 33, 64, 90])], random_params(dice)
+        if (left > 0 or not engine.scheduler.preemptions) and len(live) < 8 and rng.random() < 0.3:
+            prompt, params = rng.choice(texts)[: rng.choice([1, 31, 32, 33, 64, 90])], random_params(rng)
             plain = cold.generate(prompt, params, PLAIN)
-            request = llm._intake.request(prompt, params, Speculation(dice.choice(["auto", "tree", "rasd"])), None)
-            if dice.random() < 0.6:
-                request.method = random_trees(dice, plain.token_ids)
+            request = llm._intake.request(prompt, params, Speculation(rng.choice(["auto", "tree", "rasd"])), None)
+            if rng.random() < 0.6:
+                request.method = random_trees(rng, plain.token_ids)
             engine.submit([request])
             live[request], left = plain, left - 1
             texts.append(prompt + plain.token_ids)
-        if live and dice.random() < 0.02:
-            cancelled = dice.choice(list(live))
+        if live and rng.random() < 0.02:
+            cancelled = rng.choice(list(live))
             cancelled.closed = True
             assert [t for chunk in cancelled.outbox for t in chunk.token_ids] == live.pop(cancelled).token_ids[
                 : cancelled.sampler.generated
             ]
-        if dice.random() < 0.005:
+        if rng.random() < 0.005:
             llm.reset()
         engine.advance()
         for request in [request for request in live if request.closed]:

@@ -17,7 +17,7 @@ from training import load_student, train, write_data
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.formats.prompts import read_prompts
 from drafttree.train import job
-from drafttree.train.data import Syllabus
+from drafttree.train.data import PromptSet
 from drafttree.train.features import FeatureStore
 from drafttree.train.gather import gather
 from drafttree.train.trainer import Trainer
@@ -185,10 +185,10 @@ def test_data_may_be_prompts_chats_or_text(checkpoint, tmp_path):
     def prompts(family, name, text):
         (tmp_path / name).write_text(text)
         llm = LLM(checkpoint(family), None)
-        lessons = list(Syllabus(llm, None, 0).given(read_prompts(tmp_path / name), name))
-        held_out = [lesson.prompt for lesson in lessons if lesson.held_out]
-        assert len(held_out) == 1 == [lesson.prompt for lesson in lessons].count(held_out[0])
-        return {llm._tokenizer.decode(lesson.prompt) for lesson in lessons}
+        examples = list(PromptSet(llm, None, 0).given(read_prompts(tmp_path / name), name))
+        held_out = [example.prompt for example in examples if example.held_out]
+        assert len(held_out) == 1 == [example.prompt for example in examples].count(held_out[0])
+        return {llm._tokenizer.decode(example.prompt) for example in examples}
 
     chat = [{"role": "user", "content": "B"}, {"role": "assistant", "content": "Not the target's"}]
     lines = f'{{"prompt": "A"}}\n{json.dumps({"messages": chat})}'
@@ -202,7 +202,7 @@ def test_data_may_be_prompts_chats_or_text(checkpoint, tmp_path):
 def test_stored_features_are_the_targets_even_for_a_prompt_that_it_wrote(checkpoint, tmp_path):
     llm = LLM(checkpoint(dtype="float32"), None)
     store = FeatureStore(tmp_path, 48, 0, 0, [])
-    for _ in gather(llm, llm._engine.target, islice(Syllabus(llm, None, 0).own(), 2), store, 10**6, True):
+    for _ in gather(llm, llm._engine.target, islice(PromptSet(llm, None, 0).own(), 2), store, 10**6, True):
         pass
     features, (prompt,) = store.read(), store.prompts
     text = next(text for text in features.texts if text.held_out)
@@ -216,14 +216,14 @@ def test_stored_features_are_the_targets_even_for_a_prompt_that_it_wrote(checkpo
 def test_held_out_acceptance_is_what_a_chain_accepts(checkpoint, tmp_path):
     prompts = [random_tokens(9, seed) for seed in range(3)]
     student, features = load_student(checkpoint(), "redrafter", tmp_path, prompts, GREEDY)
-    student.material.held_out, trainer = features.texts, Trainer(student, 0)
+    student.dataset.held_out, trainer = features.texts, Trainer(student, 0)
     for step in range(12):
         trainer.step(step / 24)
     right = []
     for text in features.texts:
         for root in range(text.answer, text.end - 2):
-            guessed = student.material.logits(student.guess(text, np.array([root]))[0]).argmax(1)
-            right.append((student.material.kept[guessed[:2]] == features.tokens[root + 1 : root + 3]).all())
+            guessed = student.dataset.logits(student.guess(text, np.array([root]))[0]).argmax(1)
+            right.append((student.dataset.kept[guessed[:2]] == features.tokens[root + 1 : root + 3]).all())
     assert 0 < np.mean(right) < 1 and trainer.acceptance(10**6)[1] == pytest.approx(np.mean(right))
 
 

@@ -153,8 +153,8 @@ def test_special_tokens_may_be_shown_and_any_token_may_stop(say, llm):
 
 
 def test_invalid_bytes_stream_as_they_decode_from_a_short_window(monkeypatch):
-    dice, high = random.Random(0), sorted(set(BYTES.encode("é€😀\ufffd")))
-    tokens = [dice.choice(high) for _ in range(1500)] + BYTES.encode("€")[1:2] * 500 + BYTES.encode("😀")
+    rng, high = random.Random(0), sorted(set(BYTES.encode("é€😀\ufffd")))
+    tokens = [rng.choice(high) for _ in range(1500)] + BYTES.encode("€")[1:2] * 500 + BYTES.encode("😀")
     whole, decode, lengths = BYTES.decode(tokens), BYTES.decode, []
     monkeypatch.setattr(BYTES, "decode", lambda window: lengths.append(len(window)) or decode(window))
     assert "".join(stream(BYTES, tokens)) == whole

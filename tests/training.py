@@ -10,11 +10,11 @@ from tiny import random_tokens
 from drafttree import LLM, SamplingParams
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.heads.base import describe
-from drafttree.formats.drafter import Blueprint
-from drafttree.train import job, lessons, trainer
-from drafttree.train.dataset import Material
+from drafttree.formats.drafter import HeadConfig
+from drafttree.train import examples, job, trainer
+from drafttree.train.dataset import FeatureDataset
 from drafttree.train.features import FeatureStore
-from drafttree.train.gather import Lesson, gather
+from drafttree.train.gather import Example, gather
 from drafttree.train.students import STUDENTS
 
 
@@ -30,7 +30,7 @@ def train(model, kind, output, say=lambda line: None, steps=120, **changes):
     settings = job.Settings(kind, output, **defaults | changes)
     with (
         mock.patch.multiple(job, MOST_GUESSES=0, LEAST_STEPS=steps, MEASURED_PROMPTS=1, MEASURED_TOKENS=12),
-        mock.patch.multiple(lessons, ROUNDS=1, ANSWER_TOKENS=32, PROMPT_TOKENS=8),
+        mock.patch.multiple(examples, ROUNDS=1, ANSWER_TOKENS=32, PROMPT_TOKENS=8),
         mock.patch.dict(trainer.BATCH, cpu=192),
     ):
         return job.Job(settings, partial(LLM, model), say, time.monotonic()).run(TorchOps("cpu"), "auto")
@@ -40,11 +40,11 @@ def load_student(model, kind, folder, prompts=None, params=None, depth=None):
     """An untrained student, with the features of the model's answers to these prompts."""
     llm, student = LLM(model, None), STUDENTS[kind]
     target = llm._engine.target
-    blueprint = Blueprint(kind, depth or student.depth, 2, describe(target, "tiny", llm._tokenizer))
-    store = FeatureStore(folder, blueprint.target.width, 0, 0, [])
+    head_config = HeadConfig(kind, depth or student.depth, 2, describe(target, "tiny", llm._tokenizer))
+    store = FeatureStore(folder, head_config.target.width, 0, 0, [])
     params = params or SamplingParams(temperature=0, max_tokens=32)
     for prompt in prompts or [random_tokens(12, seed) for seed in range(8)]:
-        for _ in gather(llm, target, iter([Lesson(prompt, params)]), store, 10**6, False):
+        for _ in gather(llm, target, iter([Example(prompt, params)]), store, 10**6, False):
             pass
     features, ops = store.read(), TorchOps("cpu")
-    return student(blueprint, Material(features, target, [], ops.device), ops, 0), features
+    return student(head_config, FeatureDataset(features, target, [], ops.device), ops, 0), features

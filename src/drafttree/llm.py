@@ -23,7 +23,7 @@ from drafttree.models.generation import read_defaults
 from drafttree.models.partners import find_partner
 from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation, check_choice, check_integer
 from drafttree.speculation.proposers.corpus import read_texts
-from drafttree.speculation.resources import Knowledge
+from drafttree.speculation.resources import Resources
 from drafttree.trace import write_trace
 
 Location = str | os.PathLike[str]
@@ -94,25 +94,25 @@ class LLM:
             limit = check_integer("max_context", max_context, 2, limit)
         limited_by = "max_context" if limit <= (pages - spare) * PAGE_TOKENS else "cache_bytes"
         limit = min(limit, (pages - spare) * PAGE_TOKENS)
-        self._knowledge = self._load_knowledge(target, drafter, defaults.end_tokens, calibration, corpus)
-        self._intake = Intake(target, self._tokenizer, defaults, self._knowledge, limit, limited_by, parse_special)
+        self._resources = self._load_resources(target, drafter, defaults.end_tokens, calibration, corpus)
+        self._intake = Intake(target, self._tokenizer, defaults, self._resources, limit, limited_by, parse_special)
         self._engine = Engine(target, drafter, pages, (kept_pages or pages) if prefix_cache else 0)
 
-    def _load_knowledge(
+    def _load_resources(
         self,
         target: Model,
         drafter: Drafter | None,
         end_tokens: frozenset[int],
         calibration: Location | None,
         corpus: Location | Sequence[Location],
-    ) -> Knowledge:
+    ) -> Resources:
         tokenizer, size = self._tokenizer, target.vocab_size
         calibrated = None
         if calibration is not None:
             calibrated = read_calibration(_path("calibration", calibration), tokenizer.fingerprint(), size)
         files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
         texts = read_texts([_path("corpus", file) for file in files])
-        return Knowledge(size, drafter, tokenizer, end_tokens, calibrated, texts)
+        return Resources(size, drafter, tokenizer, end_tokens, calibrated, texts)
 
     def _load_draft(
         self, target: Checkpoint, model: Model, draft: Location | None
@@ -230,7 +230,7 @@ class LLM:
     def reset(self) -> None:
         """Forgets cached prefixes and shared text. Measured costs and acceptance rates, which hold no text, stay."""
         self._engine.forget()
-        self._knowledge.forget()
+        self._resources.forget()
 
     def _run(self, requests: Sequence[Request]) -> Generator[tuple[int, Chunk], None, None]:
         with closing(self._engine.run(requests)) as items:

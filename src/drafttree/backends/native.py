@@ -17,6 +17,7 @@ from drafttree.backends.ops import (
     Floats,
     Ids,
     Layout,
+    LogitParams,
     Matrix,
     Mixer,
     MixerWeights,
@@ -24,7 +25,6 @@ from drafttree.backends.ops import (
     Ranking,
     Recurrent,
     Row,
-    Rule,
     Span,
     Weight,
 )
@@ -201,14 +201,18 @@ class NativeOps:
     def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
         self._device.replay(mixers, state, path)
 
-    def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
-        tokens, shares = self._device.rank(*row, _native.Rule(*rule), key, count, softness)
+    def rank(
+        self, row: Row, rule: LogitParams, key: int, count: int, score_temperature: float = 0.0
+    ) -> tuple[list[int], list[float]]:
+        tokens, shares = self._device.rank(*row, _native.Rule(*rule), key, count, score_temperature)
         return tokens, shares
 
-    def ranks(self, asked: Sequence[tuple[Row, Rule, int]], count: int, softness: float = 0.0) -> list[Ranking]:
-        return [self.rank(*own, count, softness) for own in asked]
+    def ranks(
+        self, asked: Sequence[tuple[Row, LogitParams, int]], count: int, score_temperature: float = 0.0
+    ) -> list[Ranking]:
+        return [self.rank(*own, count, score_temperature) for own in asked]
 
-    def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
+    def probabilities(self, row: Row, rule: LogitParams) -> NDArray[np.float32]:
         return self.to_numpy(self._device.probabilities(*row, _native.Rule(*rule))).reshape(-1)
 
     def logprobs(self, row: Row, token: int, count: int) -> tuple[list[int], list[float]]:

@@ -48,14 +48,14 @@ class Row(NamedTuple):
 
 
 class SharedPenalties(NamedTuple):
-    """The penalties and biases of the text so far, which all nodes of a tree share. The fields are as in `Rule`."""
+    """The penalties and biases of the text so far, which all nodes of a tree share. The fields are as in `LogitParams`."""
 
     repeated: Ids
     biased: Ids
     biases: Floats
 
 
-class Rule(NamedTuple):
+class LogitParams(NamedTuple):
     """What turns a row of logits into a distribution, in the order applied. Ties go to the lower token id."""
 
     vocabulary: int  # The row is cut or padded to this many tokens.
@@ -205,16 +205,20 @@ class Ops(Protocol):
     def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
         """Advances along one path of the tentative nodes, and forgets them all."""
 
-    def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
+    def rank(
+        self, row: Row, rule: LogitParams, key: int, count: int, score_temperature: float = 0.0
+    ) -> tuple[list[int], list[float]]:
         """The best possible tokens by logit + temperature * gumbel(key, token), best first. The first is a sample.
 
-        Each comes with that score or, given a `softness`, with its share of softmax(score / softness).
+        Each comes with that score or, given a `score_temperature`, with its share of softmax(score / softness).
         """
 
-    def ranks(self, asked: Sequence[tuple[Row, Rule, int]], count: int, softness: float = 0.0) -> list[Ranking]:
+    def ranks(
+        self, asked: Sequence[tuple[Row, LogitParams, int]], count: int, score_temperature: float = 0.0
+    ) -> list[Ranking]:
         """`rank` for several rows, with one wait."""
 
-    def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
+    def probabilities(self, row: Row, rule: LogitParams) -> NDArray[np.float32]:
         """The distribution that `rank` samples from. All zeros if no token is possible."""
 
     def logprobs(self, row: Row, token: int, count: int) -> tuple[list[int], list[float]]:

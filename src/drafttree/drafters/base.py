@@ -13,7 +13,7 @@ from drafttree.speculation.draft import Draft
 Job = tuple[Any, Draft, Sequence[int]]  # A follower, its draft, and the nodes to score, parents first.
 
 
-class View(NamedTuple):
+class DrafterStatus(NamedTuple):
     """What the drafter will have of a text, once it has caught up."""
 
     length: int = 0
@@ -35,17 +35,17 @@ class Drafter(Protocol):
     def open(self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None) -> Any:
         """A follower that has as much of `text` as is cached."""
 
-    def free(self, follower: Any) -> None: ...
+    def free(self, draft_state: Any) -> None: ...
 
-    def view(self, follower: Any, length: int, window: int | None) -> View: ...
+    def view(self, draft_state: Any, length: int, window: int | None) -> DrafterStatus: ...
 
-    def catch_up(self, follower: Any, draft: Draft, window: int | None) -> float:
+    def catch_up(self, draft_state: Any, draft: Draft, window: int | None) -> float:
         """Comes before a step's first pass. Returns the seconds that it spent on the prompt."""
 
     def score(self, jobs: Sequence[Job]) -> int:
         """Puts the logits of the jobs' nodes into their drafts, in one pass. Returns the rows that it ran."""
 
-    def keep(self, follower: Any, path: Sequence[int]) -> None:
+    def keep(self, draft_state: Any, path: Sequence[int]) -> None:
         """Ends a step in which the target accepted these nodes, from the root on."""
 
 

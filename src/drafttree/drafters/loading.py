@@ -4,11 +4,11 @@ import os
 
 from drafttree.drafters.base import Drafter
 from drafttree.drafters.heads import HEADS
-from drafttree.drafters.heads.base import describe, readable
+from drafttree.drafters.heads.base import describe, require_hidden_states
 from drafttree.drafters.model import DraftModel
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.formats.drafter import is_drafter, read_blueprint
+from drafttree.formats.drafter import is_drafter, read_head_config
 from drafttree.formats.hub_repair import with_repairs
 from drafttree.models import load_model, open_checkpoint
 from drafttree.models.base import Model
@@ -27,14 +27,14 @@ def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, 
 
 
 def _load_head(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:
-    blueprint, decoder = read_blueprint(checkpoint), readable(target, target_name)
-    check_choice(f"The kind of the drafter {checkpoint.name}", blueprint.kind, list(HEADS))
-    if difference := blueprint.target.difference(describe(decoder, target_name, tokenizer)):
+    head_config, decoder = read_head_config(checkpoint), require_hidden_states(target, target_name)
+    check_choice(f"The kind of the drafter {checkpoint.name}", head_config.kind, list(HEADS))
+    if difference := head_config.target.difference(describe(decoder, target_name, tokenizer)):
         raise DrafttreeError(
-            f"The drafter {checkpoint.name} was trained for {blueprint.target.name!s:.200}, and {target_name} has "
+            f"The drafter {checkpoint.name} was trained for {head_config.target.name!s:.200}, and {target_name} has "
             f"{difference}; use that model, or make a drafter for this one with `drafttree train`."
         )
-    return HEADS[blueprint.kind](checkpoint, blueprint, decoder)
+    return HEADS[head_config.kind](checkpoint, head_config, decoder)
 
 
 def _load_model(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:

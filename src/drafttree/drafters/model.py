@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from drafttree.drafters.base import Job, View, apply_head
+from drafttree.drafters.base import DrafterStatus, Job, apply_head
 from drafttree.drafters.trim import Shortlist, TrimmedHead
 from drafttree.models.base import Feed, Model, State, chain
 from drafttree.speculation.draft import Draft
@@ -56,64 +56,64 @@ class DraftModel:
         opening, skipped = max(reaches, key=reaches.__getitem__)
         return Follower(self.model.open(reading(opening, skipped), self._known(prompt)), shortlist, skipped=skipped)
 
-    def free(self, follower: Follower) -> None:
-        self.model.free(follower.state)
+    def free(self, draft_state: Follower) -> None:
+        self.model.free(draft_state.state)
 
-    def view(self, follower: Follower, length: int, window: int | None) -> View:
+    def view(self, draft_state: Follower, length: int, window: int | None) -> DrafterStatus:
         """With a window, it skips the middle of a text that is far ahead of it, or has grown too long."""
-        position, skipped = follower.position, follower.skipped
+        position, skipped = draft_state.position, draft_state.skipped
         if window and not self.model.max_source:  # An encoder must see all of its source.
             limit = min(SLACK * window, self.model.max_context * 7 // 8)
             window = min(window, max(2, limit // 2))
             if length - position > window or length - skipped > max(window, limit):
-                return View(window, window - 1, self.model.max_context - window + 1, restarts=True)
-        return View(length - skipped, length - 1 - position, self.model.max_context - length + skipped + 1)
+                return DrafterStatus(window, window - 1, self.model.max_context - window + 1, restarts=True)
+        return DrafterStatus(length - skipped, length - 1 - position, self.model.max_context - length + skipped + 1)
 
-    def catch_up(self, follower: Follower, draft: Draft, window: int | None) -> float:
+    def catch_up(self, draft_state: Follower, draft: Draft, window: int | None) -> float:
         """Returns the seconds that it spent on the prompt. A short backlog rides along with the root."""
         text, start = draft.sampler.tokens, time.perf_counter()
-        view = self.view(follower, len(text), window)
-        unread = follower.position < draft.sampler.prompt_length
+        view = self.view(draft_state, len(text), window)
+        unread = draft_state.position < draft.sampler.prompt_length
         if view.restarts:
-            self.free(follower)
-            follower.state, follower.skipped = self.model.open(), 0
-            self._read(follower, text, view.length // OPENING_SHARE)
-            follower.skipped = len(text) - view.length
-            self._skips.append((follower.state.length, follower.skipped))
-        self._read(follower, text, draft.sampler.prompt_length)
+            self.free(draft_state)
+            draft_state.state, draft_state.skipped = self.model.open(), 0
+            self._read(draft_state, text, view.length // OPENING_SHARE)
+            draft_state.skipped = len(text) - view.length
+            self._skips.append((draft_state.state.length, draft_state.skipped))
+        self._read(draft_state, text, draft.sampler.prompt_length)
         prefill_seconds = time.perf_counter() - start if unread else 0.0
-        if len(text) - follower.position > CHUNK_TOKENS:
-            self._read(follower, text, len(text) - 1)
+        if len(text) - draft_state.position > CHUNK_TOKENS:
+            self._read(draft_state, text, len(text) - 1)
         return prefill_seconds
 
-    def _read(self, follower: Follower, text: Sequence[int], end: int) -> None:
-        while follower.position < end:
-            tokens = self._known(text[follower.position : min(end, follower.position + CHUNK_TOKENS)])
-            self.model.hidden([Feed(follower.state, tokens, chain(len(tokens)), 0)])
-            self.model.commit(follower.state, range(len(tokens)))
+    def _read(self, draft_state: Follower, text: Sequence[int], end: int) -> None:
+        while draft_state.position < end:
+            tokens = self._known(text[draft_state.position : min(end, draft_state.position + CHUNK_TOKENS)])
+            self.model.hidden([Feed(draft_state.state, tokens, chain(len(tokens)), 0)])
+            self.model.commit(draft_state.state, range(len(tokens)))
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         """The target's vocabulary may be padded further than ours. Any stand-in will do: it only affects guesses."""
         return [token if token < self.model.vocab_size else 0 for token in tokens]
 
-    def _feed(self, follower: Follower, draft: Draft, nodes: Sequence[int]) -> Feed:
-        state, tree = follower.state, draft.tree
-        backlog = draft.sampler.tokens[follower.position : -1] if nodes[0] == ROOT else []
-        parents = [*chain(len(backlog)), *tree.pack(nodes, follower.places, len(state.parents) + len(backlog))]
+    def _feed(self, draft_state: Follower, draft: Draft, nodes: Sequence[int]) -> Feed:
+        state, tree = draft_state.state, draft.tree
+        backlog = draft.sampler.tokens[draft_state.position : -1] if nodes[0] == ROOT else []
+        parents = [*chain(len(backlog)), *tree.pack(nodes, draft_state.places, len(state.parents) + len(backlog))]
         return Feed(state, self._known(backlog + [tree.tokens[node] for node in nodes]), parents, len(nodes))
 
     def score(self, jobs: Sequence[Job]) -> int:
         feeds = [self._feed(*job) for job in jobs]
-        shortlists, counts = [follower.shortlist for follower, _, _ in jobs], [feed.scored for feed in feeds]
+        shortlists, counts = [draft_state.shortlist for draft_state, _, _ in jobs], [feed.scored for feed in feeds]
         logits = apply_head(self.model, self.model.hidden(feeds), shortlists, counts)
         for (_, draft, nodes), rows in zip(jobs, logits, strict=True):
             draft.scored(nodes, rows)
         return sum(len(feed.tokens) for feed in feeds)
 
-    def keep(self, follower: Follower, path: Sequence[int]) -> None:
+    def keep(self, draft_state: Follower, path: Sequence[int]) -> None:
         """Commits as much of the accepted path, from the root on, as was scored."""
-        places, follower.places = follower.places, {}
+        places, draft_state.places = draft_state.places, {}
         if places:
             self.model.commit(
-                follower.state, [*range(places[ROOT]), *(places[node] for node in path if node in places)]
+                draft_state.state, [*range(places[ROOT]), *(places[node] for node in path if node in places)]
             )

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from drafttree.backends.ops import Ids, Matrix, Rule, Weight
+from drafttree.backends.ops import Ids, LogitParams, Matrix, Weight
 from drafttree.models.base import Network
-from drafttree.sampling.verify import Scored
+from drafttree.sampling.verify import ScoredTree
 
 # A request goes back to the whole head when more of its tokens than this were missing: another language, perhaps.
 MISSES_ALLOWED, MISS_RATE_ALLOWED = 4, 0.1
@@ -66,14 +66,14 @@ class Shortlist:
         self._fresh += missing
         return len(missing)
 
-    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+    def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
         sampler = scored.sampler
         if not self._generated:
             self.add(sampler.tokens[: sampler.prompt_length])
         self._generated += len(tokens)
         self._misses += self.add(tokens)
         if len(self._tokens) < MOST_ADDED:
-            rule, path = Rule(sampler.vocabulary, temperature=0.0), scored.tree.follow(tokens[:-1])
+            rule, path = LogitParams(sampler.vocabulary, temperature=0.0), scored.tree.follow(tokens[:-1])
             for nearby, _ in sampler.ops.ranks([(scored.rows[node], rule, 0) for node in path], NEARBY):
                 self.add(nearby)
 

@@ -13,7 +13,7 @@ from drafttree.engine.scheduler import Scheduler, Work
 from drafttree.errors import CutShort, DrafttreeError, is_out_of_memory
 from drafttree.models.base import Feed, Model, Network, chain, split_rows
 from drafttree.params import Chunk
-from drafttree.sampling.verify import Scored, match
+from drafttree.sampling.verify import ScoredTree, match
 from drafttree.speculation.draft import Draft
 from drafttree.speculation.speculator import Proposal, Speculator
 from drafttree.trace import record_step
@@ -113,7 +113,7 @@ class Engine:
     def _verify(self, request: Request, proposal: Proposal, rows: list[Row]) -> list[int]:
         """Emits the accepted tokens and one of the target's own. Returns the accepted nodes' places in the proposal."""
         draft, nodes = proposal
-        scored = Scored(draft.tree, dict(zip(nodes, rows, strict=True)), request.sampler)
+        scored = ScoredTree(draft.tree, dict(zip(nodes, rows, strict=True)), request.sampler)
         verifier, walk = request.method.verifier, request.method.relaxed or match
         try:
             tokens = verifier(scored, draft.draws) if verifier and draft.draws else walk(scored)

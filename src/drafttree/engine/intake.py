@@ -15,12 +15,12 @@ from drafttree.models.generation import AnswerRules, GenerationDefaults
 from drafttree.params import Prompt, SamplingParams, Speculation, check_integer
 from drafttree.sampling.constraint import Grammar
 from drafttree.sampling.sampler import Sampler
-from drafttree.sampling.seq2seq import Conventions
-from drafttree.speculation.methods import Method, build_method
-from drafttree.speculation.resources import Knowledge
+from drafttree.sampling.seq2seq import Seq2SeqRules
+from drafttree.speculation.methods import Strategy, build_strategy
+from drafttree.speculation.resources import Resources
 from drafttree.structure import Structure
-from drafttree.text.calls import QWEN, CallForm
-from drafttree.text.output_parser import END_THINK, THINK, Reply, Thinking
+from drafttree.text.calls import QWEN, ToolCallFormat
+from drafttree.text.output_parser import END_THINK, THINK, OutputParser, Thinking
 from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import LONG_TEXT, Tokenizer
 
@@ -53,15 +53,15 @@ class Intake:
         target: Model,
         tokenizer: Tokenizer,
         defaults: GenerationDefaults,
-        knowledge: Knowledge,
+        resources: Resources,
         max_context: int,
         limited_by: str,
         parse_special: bool = False,
     ) -> None:
-        self._target, self._tokenizer, self._knowledge, self._limited_by = target, tokenizer, knowledge, limited_by
+        self._target, self._tokenizer, self._resources, self._limited_by = target, tokenizer, resources, limited_by
         self.defaults, self.max_context = defaults, max_context
         self._parse_special = parse_special
-        self._form: CallForm = (tokenizer.template and tokenizer.template.form) or QWEN
+        self._form: ToolCallFormat = (tokenizer.template and tokenizer.template.form) or QWEN
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -124,15 +124,15 @@ class Intake:
         """An encoder-decoder's source is followed by the token that its decoder starts from."""
         return [*tokens, self.defaults.answer.start_token] if self.defaults.answer else list(tokens)
 
-    def _method(self, speculation: Speculation, params: SamplingParams) -> Method:
+    def _method(self, speculation: Speculation, params: SamplingParams) -> Strategy:
         if params.prompt_logprobs is not None and self._target.max_source:
             raise DrafttreeError("prompt_logprobs is set, and an encoder does not predict its source; leave it out.")
-        method = build_method(speculation, self._knowledge, params.temperature == 0)
+        method = build_strategy(speculation, self._resources, params.temperature == 0)
         if self._target.verifies != "nothing":
             return method
         if method.policy and not method.odds:
             raise DrafttreeError(f"This model cannot verify drafts, so {speculation.method!r} cannot run; use 'plain'.")
-        return Method()
+        return Strategy()
 
     def _rules(self, params: SamplingParams, limit: int) -> AnswerRules | None:
         """The checkpoint's, without its forced end if the caller has ruled that out."""
@@ -186,7 +186,7 @@ class Intake:
         if prepared.grammar:
             sampler.constraint = Grammar(prepared.grammar.matcher.deep_copy())
         elif rules:
-            sampler.constraint = Conventions(rules, target.vocab_size, sampler.end_tokens, limit)
+            sampler.constraint = Seq2SeqRules(rules, target.vocab_size, sampler.end_tokens, limit)
 
         tools, thinking = prepared.structure.callable, prepared.thinking
         form = self._form if tools else None
@@ -199,8 +199,8 @@ class Intake:
             form=form,
             skip_special_tokens=params.skip_special_tokens,
         )
-        reply = Reply(thinking, form, tools, salt=f"{sampler.seed} {hash(tuple(tokens))}" if tools else "")
-        request = Request(sampler, method, text, reply, len(whole) + limit, prepared.started)
+        parser = OutputParser(thinking, form, tools, salt=f"{sampler.seed} {hash(tuple(tokens))}" if tools else "")
+        request = Request(sampler, method, text, parser, len(whole) + limit, prepared.started)
         request.stats.prompt_tokens, request.ends_by_force = len(tokens), bool(rules and rules.last_token is not None)
         return request
 

@@ -12,13 +12,13 @@ from drafttree.models.base import State
 from drafttree.params import Chunk, Result, Stats
 from drafttree.sampling.sampler import Sampler
 from drafttree.speculation.draft import Reader
-from drafttree.speculation.methods import Method
-from drafttree.text.output_parser import Reply
+from drafttree.speculation.methods import Strategy
+from drafttree.text.output_parser import OutputParser
 from drafttree.text.stream import TextStream
 from drafttree.trace import Step
 
 
-class Scores:
+class Logprobs:
     """The model's own log-probabilities of a run of tokens, if anyone asked for them."""
 
     def __init__(self, ops: Ops, alternatives: int | None) -> None:
@@ -35,7 +35,13 @@ class Scores:
 
 class Request:
     def __init__(
-        self, sampler: Sampler, method: Method, text: TextStream, reply: Reply, max_length: int, started: float
+        self,
+        sampler: Sampler,
+        method: Strategy,
+        text: TextStream,
+        parser: OutputParser,
+        max_length: int,
+        started: float,
     ) -> None:
         self.sampler = sampler
         self.method = method
@@ -51,15 +57,15 @@ class Request:
 
         # Both are None while the request waits for its turn.
         self.state: State | None = None
-        self.follower: Any = None  # The drafter's own state.
+        self.draft_state: Any = None  # The drafter's own state.
         self.draft_prefill_seconds = 0.0
 
-        self._text, self._reply = text, reply
+        self._text, self._parser = text, parser
         self._started = self._first_token_at = started
         self._published = sampler.prompt_length
         self._finish_reason: Literal["stop", "length"] | None = None
-        self._scores = Scores(sampler.ops, sampler.params.logprobs)
-        self.prompt_scores = Scores(sampler.ops, sampler.params.prompt_logprobs)
+        self._scores = Logprobs(sampler.ops, sampler.params.logprobs)
+        self.prompt_scores = Logprobs(sampler.ops, sampler.params.prompt_logprobs)
 
     @property
     def prompt(self) -> list[int]:
@@ -105,7 +111,7 @@ class Request:
         if self._published == len(self.tokens):
             return
         text = self._text.release(final=self._finish_reason is not None)
-        reasoning, content = self._reply.add(text, final=self._finish_reason is not None)
+        reasoning, content = self._parser.add(text, final=self._finish_reason is not None)
         tokens, self._published = self.tokens[self._published :], len(self.tokens)
         result = self._result(self._finish_reason) if self._finish_reason else None
         logprobs, top_logprobs = self._scores.logprobs, self._scores.top_logprobs
@@ -135,9 +141,9 @@ class Request:
             seed=self.sampler.seed,
             logprobs=self._scores.logprobs,
             top_logprobs=self._scores.top_logprobs,
-            reasoning=self._reply.reasoning,
-            content=self._reply.content,
-            tool_calls=self._reply.calls,
+            reasoning=self._parser.reasoning,
+            content=self._parser.content,
+            tool_calls=self._parser.calls,
             prompt_logprobs=self.prompt_scores.logprobs,
             prompt_top_logprobs=self.prompt_scores.top_logprobs,
             relaxed=self.method.relaxed is not None,

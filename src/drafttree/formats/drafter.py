@@ -1,6 +1,6 @@
 """A trained drafter's folder.
 
-In version 1, `config.json` holds `format`, `version`, the fields of `Blueprint`, and those of `Target` under `target`.
+In version 1, `config.json` holds `format`, `version`, the fields of `HeadConfig`, and those of `TargetFingerprint` under `target`.
 `model.safetensors` holds the int32 `vocabulary`, in rising order, and fp16 layers as NAME.weight and NAME.bias: `head`,
 which has the target's rows for that vocabulary, and those that the kind's `shapes` lists. Its metadata's `sha256`
 covers the tensors' names and bytes, in the order of the names.
@@ -30,7 +30,7 @@ LIKENESS = 0.9  # The cosine between two signatures of one model. Four-bit weigh
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetFingerprint:
     name: str
     tokenizer: str  # Its fingerprint.
     width: int  # Of the hidden states that the head reads.
@@ -38,7 +38,7 @@ class Target:
     has_encoder: bool
     signature: list[float]  # A few of the head's weights.
 
-    def difference(self, other: "Target") -> str | None:
+    def difference(self, other: "TargetFingerprint") -> str | None:
         """Names play no part: a renamed, quantized or lightly fine-tuned copy is the same target."""
         for field in ("tokenizer", "width", "embedding_width", "has_encoder"):
             if getattr(self, field) != getattr(other, field):
@@ -49,16 +49,16 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class HeadConfig:
     kind: str
     depth: int  # How far ahead it was trained to guess.
     layers: int
-    target: Target
+    target: TargetFingerprint
 
     @classmethod
-    def from_json(cls, config: Mapping[str, Any]) -> "Blueprint":
+    def from_json(cls, config: Mapping[str, Any]) -> "HeadConfig":
         own = config["target"]
-        target = Target(*(own[field.name] for field in dataclasses.fields(Target)))
+        target = TargetFingerprint(*(own[field.name] for field in dataclasses.fields(TargetFingerprint)))
         depth, layers = config["depth"], config["layers"]
         sound = all(type(size) is int and 0 < size <= MOST_DEPTH for size in (depth, layers))
         if not sound or not all(type(value) is float for value in target.signature):
@@ -78,11 +78,11 @@ def _checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
     return digest.hexdigest()
 
 
-def write_drafter(folder: Path, blueprint: Blueprint, tensors: Mapping[str, NDArray[Any]]) -> None:
+def write_drafter(folder: Path, head_config: HeadConfig, tensors: Mapping[str, NDArray[Any]]) -> None:
     """One run's checkpoints all have the same config, so the folder is whole at every moment once it has one."""
     arrays = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
     write_whole(folder / SINGLE_FILE, safetensors.numpy.save(arrays, {"sha256": _checksum(arrays)}))
-    config = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(blueprint)}
+    config = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(head_config)}
     write_whole(folder / "config.json", json.dumps(config, indent=1).encode())
 
 
@@ -94,17 +94,17 @@ def _damaged_file(checkpoint: Checkpoint, file: str, cause: str) -> DamagedFile:
     return DamagedFile(checkpoint.folder / file, f"The drafter {checkpoint.name} is damaged ({cause})", REMEDY)
 
 
-def read_blueprint(checkpoint: Checkpoint) -> Blueprint:
+def read_head_config(checkpoint: Checkpoint) -> HeadConfig:
     """Checks the weights against their checksum too."""
     name, config = checkpoint.name, checkpoint.config
     if config.get("version") != VERSION:
         raise DrafttreeError(f"The drafter {name} has format version {config.get('version')!r:.20}; upgrade drafttree.")
     try:
-        blueprint = Blueprint.from_json(config)
+        head_config = HeadConfig.from_json(config)
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged_file(checkpoint, "config.json", f"config.json: {first_line(error)}") from error
     with safe_open(checkpoint.folder / SINGLE_FILE, "numpy") as file:
         expected = (file.metadata() or {}).get("sha256")
     if expected != _checksum({name: tensor.raw() for name, tensor in checkpoint.tensors.items() if tensor.count}):
         raise _damaged_file(checkpoint, SINGLE_FILE, "its weights do not match their checksum")
-    return blueprint
+    return head_config

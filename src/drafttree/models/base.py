@@ -34,7 +34,7 @@ def split_rows(logits: Matrix, counts: Sequence[int]) -> list[list[Row]]:
     return [[Row(logits, next(numbers)) for _ in range(count)] for count in counts]
 
 
-class Memory(Protocol):
+class PrefixCache(Protocol):
     """All states of one model, and the prefixes that earlier ones left."""
 
     @property
@@ -89,7 +89,7 @@ class Network(Protocol):
     def ops(self) -> Ops: ...
 
     @property
-    def cache(self) -> Memory: ...
+    def cache(self) -> PrefixCache: ...
 
     def logits(self, hidden: Matrix) -> Matrix: ...
 

@@ -25,7 +25,7 @@ class Block:
 
     output: Weight
     norm: Norm = None
-    post_norm: Norm = None
+    norm_after_residual: Norm = None
     scale: float = 1.0
 
     def inner(self, x: Matrix, run: Pass) -> Matrix:
@@ -125,6 +125,6 @@ def run_layers(layers: Sequence[Layer], x: Matrix, run: Pass, kept: Sequence[int
         if block is last and kept is not None:
             x, inner = ops.take(x, kept), ops.take(inner, kept)
         x = ops.linear(inner, block.output, None, x, "", block.scale)
-        if block.post_norm is not None:
-            x = ops.normalize(x, block.post_norm)
+        if block.norm_after_residual is not None:
+            x = ops.normalize(x, block.norm_after_residual)
     return x

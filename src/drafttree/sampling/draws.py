@@ -5,25 +5,25 @@ from itertools import count
 
 import numpy as np
 
-from drafttree.backends.ops import Ops, Row, Rule
+from drafttree.backends.ops import LogitParams, Ops, Row
 from drafttree.sampling.sampler import COUPLED, Probabilities, noise_key
 from drafttree.tree import ROOT
 
 
-class Dice:
+class StepRng:
     """Every random choice of one step. Each takes a noise stream of its own, so all are independent and repeatable."""
 
-    def __init__(self, ops: Ops, seed: int, position: int, loaded: bool = False) -> None:
-        """`loaded` dice have no noise: they always take the likeliest."""
+    def __init__(self, ops: Ops, seed: int, position: int, greedy: bool = False) -> None:
+        """`greedy` dice have no noise: they always take the likeliest."""
         self._ops = ops
         self._keys = (noise_key(seed, position, stream) for stream in count(COUPLED + 1))
-        self._noise = 0.0 if loaded else 1.0
+        self._noise = 0.0 if greedy else 1.0
 
     def top(self, weights: Probabilities, count: int) -> tuple[list[int], list[float]]:
         """Gumbel-Top-k: an ordered sample without replacement, with each draw's log-weight plus noise."""
         with np.errstate(divide="ignore"):
             row = Row(self._ops.from_numpy(np.log(weights, dtype=np.float32)[None]), 0)
-        return self._ops.rank(row, Rule(len(weights), temperature=self._noise), next(self._keys), count)
+        return self._ops.rank(row, LogitParams(len(weights), temperature=self._noise), next(self._keys), count)
 
     def pick(self, weights: Probabilities) -> int:
         return self.top(weights, 1)[0][0]
@@ -43,7 +43,7 @@ class Draw:
 
 @dataclass
 class Draws:
-    dice: Dice
+    rng: StepRng
     replacement: bool  # Whether siblings were drawn independently, rather than without replacement.
     root: Draw = field(default_factory=lambda: Draw(ROOT, -1))
     draft_probs: dict[int, Probabilities] = field(default_factory=dict)  # What each node's children were drawn from.

@@ -1,12 +1,12 @@
 """SpecDec's Spec-Verification, for greedy decoding. It is lossy: it keeps guesses that the target only nearly chose."""
 
-from drafttree.sampling.verify import Scored
+from drafttree.sampling.verify import ScoredTree
 from drafttree.tree import ROOT
 
 BETA, TAU = 3, 1.0  # The paper's.
 
 
-def relaxed(scored: Scored, beta: int, tau: float) -> list[int]:
+def relaxed(scored: ScoredTree, beta: int, tau: float) -> list[int]:
     """The longest path whose tokens are each among the target's top `beta`, and within `tau` of its best logit.
 
     Ties go to the path that the target prefers earliest. An end token that it ranks first is never passed over.

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from drafttree.backends.ops import Ops, Ranking, Row, Rule
+from drafttree.backends.ops import LogitParams, Ops, Ranking, Row
 from drafttree.errors import DrafttreeError
 from drafttree.params import SamplingParams, check_integer
 from drafttree.sampling.constraint import Constraint
@@ -58,7 +58,7 @@ class Sampler:
         self.end_tokens = frozenset() if params.ignore_eos else frozenset(t for t in end_tokens if t < vocabulary)
         self.constraint: Constraint | None = None
         fields = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p")
-        self._rule = Rule(vocabulary, **{name: getattr(params, name) for name in fields})
+        self._rule = LogitParams(vocabulary, **{name: getattr(params, name) for name in fields})
 
     @property
     def generated(self) -> int:
@@ -75,7 +75,7 @@ class Sampler:
         if self.constraint and token not in self.end_tokens:
             self.constraint.append(token)
 
-    def rule(self, path: Path) -> Rule:
+    def rule(self, path: Path) -> LogitParams:
         """How the node after `path` is sampled. Making it takes time for the path alone, however long the text is."""
         rule = self._rule
         shared = self._penalties.shared
@@ -89,12 +89,14 @@ class Sampler:
             rule = rule._replace(allowed=self.constraint.mask(path))
         return rule
 
-    def rank(self, row: Row, path: Path, count: int, softness: float = 0.0) -> tuple[list[int], list[float]]:
+    def rank(self, row: Row, path: Path, count: int, score_temperature: float = 0.0) -> tuple[list[int], list[float]]:
         """The likeliest samples after `path`, under the noise that the target will use there."""
-        return self.ops.rank(row, self.rule(path), self._key(path), count, softness)
+        return self.ops.rank(row, self.rule(path), self._key(path), count, score_temperature)
 
-    def ranks(self, nodes: Iterable[tuple[Row, Path]], count: int, softness: float = 0.0) -> list[Ranking]:
-        return self.ops.ranks([(row, self.rule(path), self._key(path)) for row, path in nodes], count, softness)
+    def ranks(self, nodes: Iterable[tuple[Row, Path]], count: int, score_temperature: float = 0.0) -> list[Ranking]:
+        return self.ops.ranks(
+            [(row, self.rule(path), self._key(path)) for row, path in nodes], count, score_temperature
+        )
 
     def _key(self, path: Path) -> int:
         return noise_key(self.seed, len(self.tokens) + len(path))

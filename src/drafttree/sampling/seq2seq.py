@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from drafttree.models.generation import AnswerRules
 
 
-class Conventions:
+class Seq2SeqRules:
     """A `Constraint`, with transformers' meaning of each rule. A forced token overrides the others."""
 
     error = ""

@@ -18,7 +18,7 @@ BISECTIONS = 16  # For K-SEQ's rho. Any upper bound is exact; a tighter one only
 
 
 @dataclass
-class Scored:
+class ScoredTree:
     """A tree, with the target's logits for the nodes that it scored."""
 
     tree: Tree
@@ -35,10 +35,10 @@ class Scored:
         return probs
 
 
-Verifier = Callable[[Scored, Draws], list[int]]
+Verifier = Callable[[ScoredTree, Draws], list[int]]
 
 
-def match(scored: Scored) -> list[int]:
+def match(scored: ScoredTree) -> list[int]:
     """Samples as plain decoding would, and goes on for as long as the sample was guessed."""
     tokens, node, sampler, ready = [], ROOT, scored.sampler, {}
     if sampler.ops.remote and not sampler.constraint:  # Sampling every node costs less than waiting once per token.
@@ -67,7 +67,9 @@ def _ratio(target_probs: Probabilities, draft_probs: Probabilities, token: int) 
 
 
 def _descend(
-    scored: Scored, draws: Draws, choose: Callable[[Draws, list[int], Probabilities, Probabilities], tuple[int, bool]]
+    scored: ScoredTree,
+    draws: Draws,
+    choose: Callable[[Draws, list[int], Probabilities, Probabilities], tuple[int, bool]],
 ) -> list[int]:
     """Applies a rule for one node at each depth, to the candidates of all draws that still agree with the output."""
     tokens: list[int] = []
@@ -76,7 +78,7 @@ def _descend(
         node, candidates = agreeing[0].node, [child for draw in agreeing for child in draw.children]
         target_probs = scored.target_probs(node)
         if not candidates:
-            return [*tokens, draws.dice.pick(target_probs)]
+            return [*tokens, draws.rng.pick(target_probs)]
         token, accepted = choose(draws, [draw.token for draw in candidates], target_probs, draws.draft_probs[node])
         tokens.append(token)
         if not accepted:
@@ -88,12 +90,12 @@ def _reject_in_turn(
     draws: Draws, candidates: list[int], residual: Probabilities, draft_probs: Probabilities
 ) -> tuple[int, bool]:
     for token in candidates:
-        if draws.dice.flip(_ratio(residual, draft_probs, token)):
+        if draws.rng.flip(_ratio(residual, draft_probs, token)):
             return token, True
         residual = _normalized(np.maximum(residual - draft_probs, 0), residual)
         if not draws.replacement:
             draft_probs = without(draft_probs, token)
-    return draws.dice.pick(residual), False
+    return draws.rng.pick(residual), False
 
 
 def _k_sequential(
@@ -109,23 +111,23 @@ def _k_sequential(
         middle = (low + rho) / 2
         low, rho = (middle, rho) if rounds(middle) > middle else (low, middle)
     for token in candidates:
-        if draws.dice.flip(_ratio(target_probs, draft_probs, token) / rho):
+        if draws.rng.flip(_ratio(target_probs, draft_probs, token) / rho):
             return token, True
     residual = np.maximum(target_probs - np.minimum(draft_probs, target_probs / rho) * rounds(rho), 0)
-    return draws.dice.pick(_normalized(residual, target_probs)), False
+    return draws.rng.pick(_normalized(residual, target_probs)), False
 
 
-def rrs(scored: Scored, draws: Draws) -> list[int]:
+def rrs(scored: ScoredTree, draws: Draws) -> list[int]:
     """Recursive rejection sampling. On a chain it is classic speculative sampling."""
     return _descend(scored, draws, _reject_in_turn)
 
 
-def kseq(scored: Scored, draws: Draws) -> list[int]:
+def kseq(scored: ScoredTree, draws: Draws) -> list[int]:
     """SpecTr's k-sequential selection, for independent chains."""
     return _descend(scored, draws, _k_sequential)
 
 
-def traversal(scored: Scored, draws: Draws) -> list[int]:
+def traversal(scored: ScoredTree, draws: Draws) -> list[int]:
     """Judges whole paths, descendants first, so that a token the target likes can make up for an earlier one."""
 
     def visit(draw: Draw, weight: float) -> list[int] | None:
@@ -140,7 +142,7 @@ def traversal(scored: Scored, draws: Draws) -> list[int]:
             weight, residual = 1.0 if weight == 1 else mass / (mass + 1 - weight), _normalized(excess, residual)
             if not draws.replacement:
                 draft_probs = without(draft_probs, child.token)
-        return [draws.dice.pick(residual)] if draws.dice.flip(weight) else None
+        return [draws.rng.pick(residual)] if draws.rng.flip(weight) else None
 
     tokens = visit(draws.root, 1.0)
     assert tokens, "the root's weight stays 1"

@@ -11,13 +11,13 @@ from starlette.types import ASGIApp
 from drafttree.server.bodies import ChatBody, CompletionBody
 from drafttree.server.failure import Failure
 from drafttree.server.guards import with_key, with_origins
-from drafttree.server.handler import Exchange, Front, refusal
+from drafttree.server.handler import Admission, CompletionHandler, refusal
 
 ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health or GET /metrics"
 
 
-def create_app(front: Front) -> ASGIApp:
-    app, service, settings, started = FastAPI(openapi_url=None), front.service, front.settings, int(time.time())
+def create_app(admission: Admission) -> ASGIApp:
+    app, service, settings, started = FastAPI(openapi_url=None), admission.service, admission.settings, int(time.time())
 
     def describe(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": started, "owned_by": "drafttree"}
@@ -34,11 +34,11 @@ def create_app(front: Front) -> ASGIApp:
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(front, ChatBody)
+        return CompletionHandler(admission, ChatBody)
 
     @app.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(front, CompletionBody)
+        return CompletionHandler(admission, CompletionBody)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -46,7 +46,7 @@ def create_app(front: Front) -> ASGIApp:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        front.check_model(name)
+        admission.check_model(name)
         return describe(name)
 
     @app.get("/health")
@@ -57,6 +57,6 @@ def create_app(front: Front) -> ASGIApp:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(front.metrics.render(await service.occupancy()), media_type=CONTENT_TYPE_LATEST)
+        return Response(admission.metrics.render(await service.occupancy()), media_type=CONTENT_TYPE_LATEST)
 
     return with_origins(with_key(app, settings.api_key) if settings.api_key else app, settings)

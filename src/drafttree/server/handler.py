@@ -31,7 +31,7 @@ class ClientGone(Exception):
 
 
 @dataclass
-class Front:
+class Admission:
     """What all exchanges share."""
 
     service: Service
@@ -76,10 +76,10 @@ def refusal(failure: Failure) -> Response:
     return Response(encode(failure.body), failure.status, failure.headers, "application/json")
 
 
-class Exchange(Response):
-    def __init__(self, front: Front, kind: type[Body]) -> None:
+class CompletionHandler(Response):
+    def __init__(self, admission: Admission, kind: type[Body]) -> None:
         super().__init__()
-        self._front, self._kind = front, kind
+        self._front, self._kind = admission, kind
         self._arrived = time.perf_counter()
         self._streaming = False
         self._body_bytes = 0
@@ -126,7 +126,7 @@ class Exchange(Response):
         return failure.status
 
     async def _read(self, scope: Scope, receive: Receive) -> bytes:
-        front, settings, data = self._front, self._front.settings, bytearray()
+        admission, settings, data = self._front, self._front.settings, bytearray()
         announced, more = int(Headers(scope=scope).get("content-length", 0)), True
         with anyio.move_on_after(settings.stall_seconds):
             while max(announced, len(data)) <= settings.max_body_bytes:
@@ -137,9 +137,9 @@ class Exchange(Response):
                     raise ClientGone
                 data += message.get("body", b"")
                 more = message.get("more_body", False)
-                front.body_bytes += len(data) - self._body_bytes
+                admission.body_bytes += len(data) - self._body_bytes
                 self._body_bytes = len(data)
-                if len(data) > LARGE_BODY_BYTES and front.body_bytes > LARGE_BODIES_HELD * settings.max_body_bytes:
+                if len(data) > LARGE_BODY_BYTES and admission.body_bytes > LARGE_BODIES_HELD * settings.max_body_bytes:
                     raise Failure(429, "Too many large requests are under way; try again shortly.")
             raise Failure(413, f"The body has more than {settings.max_body_bytes} bytes; send a shorter one.")
         raise Failure(408, f"The body took over {settings.stall_seconds:g} s to arrive; send it again.")

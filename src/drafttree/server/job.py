@@ -11,7 +11,7 @@ from drafttree.params import Stats
 from drafttree.server.bodies import Body
 from drafttree.server.encoding import encode, encode_in_parts
 from drafttree.server.failure import Failure
-from drafttree.server.responses import begin_answer
+from drafttree.server.responses import open_writer
 from drafttree.server.settings import Defaults
 
 
@@ -32,7 +32,7 @@ class Job:
         self._prompts = [
             self._intake.prepare(prompt, params, defaults.speculation, options, cancel) for prompt in body.prompts()
         ]
-        self._answer = begin_answer(body, self._prompts, llm._tokenizer, model)
+        self._answer = open_writer(body, self._prompts, llm._tokenizer, model)
         self.has_logprobs = params.logprobs is not None
         self.running: dict[int, Request] = {}
 

@@ -20,7 +20,7 @@ from drafttree.server.connections import (
     connection_limit,
     watched_protocol,
 )
-from drafttree.server.handler import Front
+from drafttree.server.handler import Admission
 from drafttree.server.replica import Service
 from drafttree.server.settings import Settings
 
@@ -47,7 +47,7 @@ def url_of(listener: socket.socket) -> str:
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service, settings: Settings) -> None:
-        self._front = Front(service, settings)
+        self._front = Admission(service, settings)
         config = uvicorn.Config(
             create_app(self._front),
             http=watched_protocol(Connections(connection_limit(), settings.stall_seconds)),

@@ -14,7 +14,7 @@ from drafttree.server.bodies import Body, ChatBody, CompletionBody
 from drafttree.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
-Scored = tuple[int, float, dict[int, float]]  # A token, its logprob and the alternatives.
+ScoredToken = tuple[int, float, dict[int, float]]  # A token, its logprob and the alternatives.
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -26,7 +26,7 @@ def _name(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class Answer:
+class ResponseWriter:
     """All choices of one request. A whole answer is written like a stream of one chunk per choice."""
 
     prefix = whole_kind = chunk_kind = ""
@@ -48,7 +48,7 @@ class Answer:
     def _generated(self, result: Result) -> int:
         return len(result.token_ids)
 
-    def _scored(self, index: int, part: Chunk | Result) -> list[Scored]:
+    def _scored(self, index: int, part: Chunk | Result) -> list[ScoredToken]:
         """An end token is not part of the text."""
         tokens = zip(part.token_ids, part.logprobs or (), part.top_logprobs or (), strict=True)
         return [scored for scored in tokens if scored[0] not in self.requests[index].sampler.end_tokens]
@@ -88,7 +88,7 @@ class Answer:
         }
 
 
-class ChatAnswer(Answer):
+class ChatWriter(ResponseWriter):
     prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def _token(self, token: int, logprob: float) -> Json:
@@ -126,7 +126,7 @@ class Offsets:
         return max(0, start)
 
 
-class CompletionAnswer(Answer):
+class CompletionWriter(ResponseWriter):
     prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, body: CompletionBody, prompts: Sequence[Prepared], tokenizer: Tokenizer, model: str) -> None:
@@ -141,7 +141,7 @@ class CompletionAnswer(Answer):
     def _generated(self, result: Result) -> int:
         return 0 if self._silent else len(result.token_ids)
 
-    def _rows(self, tokens: Iterable[Scored], offsets: Offsets) -> list[tuple[Any, ...]]:
+    def _rows(self, tokens: Iterable[ScoredToken], offsets: Offsets) -> list[tuple[Any, ...]]:
         rows = []
         for token, logprob, top in tokens:
             data = self._bytes(token)
@@ -170,8 +170,8 @@ class CompletionAnswer(Answer):
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
 
-def begin_answer(body: Body, prompts: Sequence[Prepared], tokenizer: Tokenizer, model: str) -> Answer:
+def open_writer(body: Body, prompts: Sequence[Prepared], tokenizer: Tokenizer, model: str) -> ResponseWriter:
     if isinstance(body, CompletionBody):
-        return CompletionAnswer(body, prompts, tokenizer, model)
+        return CompletionWriter(body, prompts, tokenizer, model)
     assert isinstance(body, ChatBody)
-    return ChatAnswer(body, prompts, tokenizer, model)
+    return ChatWriter(body, prompts, tokenizer, model)

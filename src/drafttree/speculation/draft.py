@@ -8,7 +8,7 @@ from drafttree.backends.ops import Matrix, Row
 from drafttree.models.base import State
 from drafttree.sampling.draws import Draws
 from drafttree.sampling.sampler import Sampler
-from drafttree.sampling.verify import Scored
+from drafttree.sampling.verify import ScoredTree
 from drafttree.tree import Tree
 
 DRAFTER = "draft model"
@@ -18,11 +18,11 @@ TAIL = 32  # The most tokens of context that a source looks at.
 
 class Guess(NamedTuple):
     token: int
-    claimed: float  # The chance of acceptance, as its maker sees it.
-    kind: Hashable  # Guesses of one kind are right equally often, which `Odds` learns.
+    prior: float  # The chance of acceptance, as its maker sees it.
+    kind: Hashable  # Guesses of one kind are right equally often, which `AcceptanceStats` learns.
 
 
-class Source(Protocol):
+class Proposer(Protocol):
     """Guesses for one request that cost no pass."""
 
     name: str
@@ -30,7 +30,7 @@ class Source(Protocol):
     def guess(self, tail: tuple[int, ...], depth: int) -> list[Guess]:
         """What may follow `tail`, whose last `depth` tokens are guesses themselves."""
 
-    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+    def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
         """Called after each pass of the target, once `tokens` have joined the text."""
 
 
@@ -46,30 +46,30 @@ class Reader(Protocol):
 class Market(Protocol):
     """What guesses cost in this step. The unit is tokens: those that the same time would otherwise yield."""
 
-    def hurdle(self, chances: Sequence[float]) -> float:
+    def min_path_prob(self, path_probs: Sequence[float]) -> float:
         """The chance that one more node must have to be worth verifying, beside nodes with these (falling) chances."""
 
-    def pass_price(self, rows: int) -> float:
+    def draft_pass_cost(self, rows: int) -> float:
         """Of one pass of the drafter."""
 
 
 class Draft:
     def __init__(
-        self, sampler: Sampler, budget: int = 0, depth: int = 0, reach: int = 0, market: Market | None = None
+        self, sampler: Sampler, budget: int = 0, depth: int = 0, reach: int = 0, costs: Market | None = None
     ) -> None:
         self.sampler = sampler
         self.budget = budget  # The most nodes to verify, not counting the root.
         self.depth = depth
         self.reach = reach  # The drafter can score only nodes above this depth, as when its context ends there.
-        self.market = market  # None if the size is fixed.
+        self.costs = costs  # None if the size is fixed.
         self.backlog = 0  # Tokens that the drafter must read before it can score the root.
         self.passes = 0
-        self.prepaid = False  # The drafter has guessed at every depth already, so more nodes need no pass.
+        self.one_shot = False  # The drafter has guessed at every depth already, so more nodes need no pass.
         self.single = False  # Only one branch is to be verified.
 
         self.tree = Tree(sampler.tokens[-1])
-        self.rates = [1.0]  # The chance of acceptance, once verification has reached the parent.
-        self.chances = [1.0]  # That verification reaches the node: the product of the rates along its path.
+        self.accept_probs = [1.0]  # The chance of acceptance, once verification has reached the parent.
+        self.path_probs = [1.0]  # That verification reaches the node: the product of the rates along its path.
         self.origins = [""]  # Who proposed the node.
         self.rows: dict[int, Row] = {}  # The drafter's logits, for the nodes that it has scored.
         self.evidence: defaultdict[int, list[Guess]] = defaultdict(list)  # All guesses at what follows a node.
@@ -80,15 +80,15 @@ class Draft:
     def add(self, parent: int, token: int, rate: float = 1.0, origin: str = DRAFTER) -> int:
         """Adds a node, or revises it if it is there."""
         node = self.tree.add(parent, token)
-        if node == len(self.rates):
-            self.rates.append(rate)
-            self.chances.append(self.chances[parent] * rate)
+        if node == len(self.accept_probs):
+            self.accept_probs.append(rate)
+            self.path_probs.append(self.path_probs[parent] * rate)
             self.origins.append(origin)
             return node
-        self.rates[node], self.origins[node] = rate, origin
+        self.accept_probs[node], self.origins[node] = rate, origin
         stale = [node]
         for below in stale:
-            self.chances[below] = self.chances[self.tree.parents[below]] * self.rates[below]
+            self.path_probs[below] = self.path_probs[self.tree.parents[below]] * self.accept_probs[below]
             stale += self.tree.children[below].values()
         return node
 
@@ -117,20 +117,20 @@ class Draft:
 
     def best(self) -> list[int]:
         """The reserved nodes, then the likeliest, within the budget. Any start of this list hangs together."""
-        chances = self.chances
+        path_probs = self.path_probs
         if self.single:
             path = [0]
             while len(path) <= self.budget and (children := self.tree.children[path[-1]].values()):
-                path.append(max(children, key=chances.__getitem__))
+                path.append(max(children, key=path_probs.__getitem__))
             return path[1:]
-        nodes = [node for node in range(1, len(chances)) if chances[node] > 0 and node not in self.reserved]
-        return [*self.reserved, *sorted(nodes, key=chances.__getitem__, reverse=True)][: self.budget]
+        nodes = [node for node in range(1, len(path_probs)) if path_probs[node] > 0 and node not in self.reserved]
+        return [*self.reserved, *sorted(nodes, key=path_probs.__getitem__, reverse=True)][: self.budget]
 
-    def hurdle(self) -> float:
+    def min_path_prob(self) -> float:
         """The chance that a new node needs, to be verified."""
-        chances = [self.chances[node] for node in self.best()]
-        full = chances[-1] if len(chances) == self.budget else 0.0
-        return max(full, self.market.hurdle(chances)) if self.market else full
+        path_probs = [self.path_probs[node] for node in self.best()]
+        full = path_probs[-1] if len(path_probs) == self.budget else 0.0
+        return max(full, self.costs.min_path_prob(path_probs)) if self.costs else full
 
 
 # A policy grows one tree. It yields the nodes that the drafter should score next, parents first, and resumes with their

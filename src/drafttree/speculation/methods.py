@@ -12,10 +12,10 @@ from drafttree.formats.drafter import MOST_DEPTH
 from drafttree.params import Speculation, check_choice, check_integer
 from drafttree.sampling import relaxed, verify
 from drafttree.speculation import shapes
-from drafttree.speculation.control.acceptance import OwnOdds
-from drafttree.speculation.draft import Growth, Policy, Source
+from drafttree.speculation.control.acceptance import RequestAcceptance
+from drafttree.speculation.draft import Growth, Policy, Proposer
 from drafttree.speculation.policies import best_first, sampled
-from drafttree.speculation.resources import Knowledge
+from drafttree.speculation.resources import Resources
 
 VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
 WIDTH = 6  # Of best-first trees: the nodes scored per pass, and the children given to each.
@@ -24,38 +24,38 @@ WINDOW = 1024  # Of auto's draft model. Retrieval still sees the whole text.
 
 
 @dataclass(frozen=True)
-class Method:
+class Strategy:
     """One request's way of drafting."""
 
     policy: Policy | None = None
     budget: int = 0
     depth: int = 0
-    sources: Sequence[Source] = ()  # Told what the target says.
-    odds: OwnOdds | None = None  # If set, the controller sizes each tree, within the budget and the depth.
+    proposers: Sequence[Proposer] = ()  # Told what the target says.
+    odds: RequestAcceptance | None = None  # If set, the controller sizes each tree, within the budget and the depth.
     shortlist: Shortlist | None = None
     window: int | None = None  # The tokens of a long text that the draft model reads; None for all.
     scores: bool = False  # Whether the policy asks the drafter for logits.
     verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens...
-    relaxed: Callable[[verify.Scored], list[int]] | None = None  # ...unless this lossy rule takes its place.
+    relaxed: Callable[[verify.ScoredTree], list[int]] | None = None  # ...unless this lossy rule takes its place.
 
 
-def _auto(settings: Speculation, knowledge: Knowledge) -> Method:
+def _auto(settings: Speculation, resources: Resources) -> Strategy:
     budget, depth, share = settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH, bool(settings.share)
-    sources = [*knowledge.retrieval(settings.min_match or 1, share), knowledge.ngrams(with_own_text=False)]
-    if knowledge.drafter and settings.draft_model is not False:
-        if knowledge.drafter.reads:  # A trained head misses much that the target's own runners-up know.
-            sources.append(knowledge.recycling(share))
-        odds = OwnOdds(knowledge.odds)
-        policy = partial(best_first.grow_auto, width=WIDTH, sources=sources, odds=odds)
-        shortlist = knowledge.shortlist(settings.trim is None or settings.trim)
-        return Method(policy, budget, depth, sources, odds, shortlist, WINDOW, scores=True)
-    return _without_drafter(settings, [*sources, knowledge.recycling(share)], knowledge)
+    proposers = [*resources.retrieval(settings.min_match or 1, share), resources.ngrams(with_own_text=False)]
+    if resources.drafter and settings.draft_model is not False:
+        if resources.drafter.reads:  # A trained head misses much that the target's own runners-up know.
+            proposers.append(resources.recycling(share))
+        odds = RequestAcceptance(resources.odds)
+        policy = partial(best_first.grow_auto, width=WIDTH, proposers=proposers, odds=odds)
+        shortlist = resources.shortlist(settings.trim is None or settings.trim)
+        return Strategy(policy, budget, depth, proposers, odds, shortlist, WINDOW, scores=True)
+    return _without_drafter(settings, [*proposers, resources.recycling(share)], resources)
 
 
-def _without_drafter(settings: Speculation, sources: Sequence[Source], knowledge: Knowledge) -> Method:
+def _without_drafter(settings: Speculation, proposers: Sequence[Proposer], resources: Resources) -> Strategy:
     budget, depth = settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH
-    odds = OwnOdds(knowledge.odds_without_drafter)
-    return Method(partial(best_first.grow_lookup, sources=sources, odds=odds), budget, depth, sources, odds)
+    odds = RequestAcceptance(resources.odds_without_drafter)
+    return Strategy(partial(best_first.grow_lookup, proposers=proposers, odds=odds), budget, depth, proposers, odds)
 
 
 def _tree_shape(settings: Speculation) -> tuple[int, int, int]:
@@ -65,27 +65,27 @@ def _tree_shape(settings: Speculation) -> tuple[int, int, int]:
     return budget, min(budget, settings.depth or 8), settings.width or max(WIDTH, budget // 4)
 
 
-def _tree(settings: Speculation, knowledge: Knowledge) -> Method:
+def _tree(settings: Speculation, resources: Resources) -> Strategy:
     budget, depth, width = _tree_shape(settings)
-    return Method(partial(best_first.grow_tree, width=width), budget, depth)
+    return Strategy(partial(best_first.grow_tree, width=width), budget, depth)
 
 
-def _chain(settings: Speculation, knowledge: Knowledge) -> Method:
-    return _tree(dataclasses.replace(settings, width=1), knowledge)
+def _chain(settings: Speculation, resources: Resources) -> Strategy:
+    return _tree(dataclasses.replace(settings, width=1), resources)
 
 
-def _staged(settings: Speculation, knowledge: Knowledge) -> Method:
-    (budget, depth, width), ngrams = _tree_shape(settings), knowledge.ngrams(with_own_text=True)
-    return Method(partial(best_first.grow_tree, width=width, second_stage=ngrams), budget, depth, [ngrams])
+def _staged(settings: Speculation, resources: Resources) -> Strategy:
+    (budget, depth, width), ngrams = _tree_shape(settings), resources.ngrams(with_own_text=True)
+    return Strategy(partial(best_first.grow_tree, width=width, second_stage=ngrams), budget, depth, [ngrams])
 
 
-def _lookup(settings: Speculation, knowledge: Knowledge) -> Method:
-    sources = knowledge.retrieval(settings.min_match or 2, bool(settings.share))
+def _lookup(settings: Speculation, resources: Resources) -> Strategy:
+    proposers = resources.retrieval(settings.min_match or 2, bool(settings.share))
     budget = settings.budget or settings.depth or 5
-    return Method(partial(best_first.grow_lookup, sources=sources), budget, settings.depth or budget, sources)
+    return Strategy(partial(best_first.grow_lookup, proposers=proposers), budget, settings.depth or budget, proposers)
 
 
-def _rasd(settings: Speculation, knowledge: Knowledge) -> Method:
+def _rasd(settings: Speculation, resources: Resources) -> Strategy:
     """Without a budget, it is the tree that `tree` would grow, with retrieved nodes on top."""
     budget, depth, width = _tree_shape(settings)
     if settings.budget:
@@ -93,70 +93,72 @@ def _rasd(settings: Speculation, knowledge: Knowledge) -> Method:
     else:
         retrieved = 8 if settings.retrieved is None else settings.retrieved
         budget += retrieved
-    sources, prune = knowledge.retrieval(settings.min_match or 2, bool(settings.share)), settings.prune or 8
-    policy = partial(best_first.grow_rasd, width=width, depth=depth, sources=sources, prune=prune, retrieved=retrieved)
-    return Method(policy, budget, settings.depth or budget, sources)
+    proposers, prune = resources.retrieval(settings.min_match or 2, bool(settings.share)), settings.prune or 8
+    policy = partial(
+        best_first.grow_rasd, width=width, depth=depth, proposers=proposers, prune=prune, retrieved=retrieved
+    )
+    return Strategy(policy, budget, settings.depth or budget, proposers)
 
 
-def _redrafter(settings: Speculation, knowledge: Knowledge) -> Method:
+def _redrafter(settings: Speculation, resources: Resources) -> Strategy:
     width, depth = shapes.beam(settings)
-    return Method(partial(best_first.grow_beam, width=width), settings.budget or width * depth, depth)
+    return Strategy(partial(best_first.grow_beam, width=width), settings.budget or width * depth, depth)
 
 
-def _specdec(settings: Speculation, knowledge: Knowledge) -> Method:
+def _specdec(settings: Speculation, resources: Resources) -> Strategy:
     """Its block is a chain. A budget or a width lets runners-up widen that into a tree."""
     if settings.budget or (settings.width or 1) > 1:
-        return _tree(settings, knowledge)
-    return _chain(dataclasses.replace(settings, depth=settings.depth or MOST_DEPTH), knowledge)
+        return _tree(settings, resources)
+    return _chain(dataclasses.replace(settings, depth=settings.depth or MOST_DEPTH), resources)
 
 
 def _drawn(
     settings: Speculation, grow: Callable[[sampled.Drawing], Growth], budget: int, depth: int, replacement: bool = False
-) -> Method:
-    return Method(sampled.sampled(grow, replacement, settings.draft_temperature), budget, depth)
+) -> Strategy:
+    return Strategy(sampled.sampled(grow, replacement, settings.draft_temperature), budget, depth)
 
 
-def _sd(settings: Speculation, knowledge: Knowledge) -> Method:
+def _sd(settings: Speculation, resources: Resources) -> Strategy:
     length = shapes.chain_length(settings)
     return _drawn(settings, partial(sampled.grow_chains, width=1), length, length, replacement=True)
 
 
-def _spectr(settings: Speculation, knowledge: Knowledge) -> Method:
+def _spectr(settings: Speculation, resources: Resources) -> Strategy:
     width, depth = shapes.rectangle(settings)
     return _drawn(settings, partial(sampled.grow_chains, width=width), width * depth, depth, replacement=True)
 
 
-def _rsd_c(settings: Speculation, knowledge: Knowledge) -> Method:
+def _rsd_c(settings: Speculation, resources: Resources) -> Strategy:
     factors = shapes.branching(settings)
     return _drawn(
         settings, partial(sampled.grow_branching, branching=factors), shapes.count_nodes(factors), len(factors)
     )
 
 
-def _rsd_s(settings: Speculation, knowledge: Knowledge) -> Method:
+def _rsd_s(settings: Speculation, resources: Resources) -> Strategy:
     width, depth = shapes.rectangle(settings)
     return _drawn(settings, partial(sampled.grow_beam, width=width), width * depth, depth)
 
 
-def _dyspec(settings: Speculation, knowledge: Knowledge) -> Method:
+def _dyspec(settings: Speculation, resources: Resources) -> Strategy:
     budget, threshold = settings.budget or shapes.DEFAULT_BUDGET, settings.threshold
     grow = partial(sampled.grow_dyspec_layers, threshold=threshold) if threshold else sampled.grow_dyspec
     return _drawn(settings, grow, budget, settings.depth or min(budget, 32))
 
 
 class Recipe(NamedTuple):
-    build: Callable[[Speculation, Knowledge], Method]
+    build: Callable[[Speculation, Resources], Strategy]
     settings: tuple[str, ...] = ()  # Beyond budget, depth and verifier.
     verifiers: tuple[str, ...] = ("match",)  # Those that are exact for its trees. The first is the default.
     needs_drafter: bool = True
     kind: str | None = None  # Of the trained drafter that it needs, if not just any drafter will do.
 
 
-def guessing(source: Callable[[int], Source]) -> Recipe:
+def guessing(proposer: Callable[[int], Proposer]) -> Recipe:
     """A method of one source, which each request makes from the vocabulary's size. The controller sizes its trees."""
 
-    def build(settings: Speculation, knowledge: Knowledge) -> Method:
-        return _without_drafter(settings, [source(knowledge.vocabulary)], knowledge)
+    def build(settings: Speculation, resources: Resources) -> Strategy:
+        return _without_drafter(settings, [proposer(resources.vocabulary)], resources)
 
     return Recipe(build, needs_drafter=False)
 
@@ -167,7 +169,7 @@ REJECTION = ("rrs", "traversal", "match")
 
 METHODS = {
     "auto": Recipe(_auto, ("trim", "draft_model", *RETRIEVED), needs_drafter=False),
-    "plain": Recipe(lambda settings, knowledge: Method(), needs_drafter=False),
+    "plain": Recipe(lambda settings, resources: Strategy(), needs_drafter=False),
     "chain": Recipe(_chain, ("trim",)),
     "tree": Recipe(_tree, ("trim", "width")),
     "staged": Recipe(_staged, ("trim", "width")),
@@ -183,7 +185,7 @@ METHODS = {
 }
 
 
-def _relaxed(settings: Speculation, greedy: bool) -> Callable[[verify.Scored], list[int]] | None:
+def _relaxed(settings: Speculation, greedy: bool) -> Callable[[verify.ScoredTree], list[int]] | None:
     if settings.verifier != "relaxed":
         if (settings.beta, settings.tau) != (None, None):
             raise DrafttreeError("beta and tau make verification lossy; add verifier='relaxed', or leave them out.")
@@ -194,7 +196,7 @@ def _relaxed(settings: Speculation, greedy: bool) -> Callable[[verify.Scored], l
     return partial(relaxed.relaxed, beta=settings.beta or relaxed.BETA, tau=tau)
 
 
-def build_method(settings: Speculation, knowledge: Knowledge, greedy: bool) -> Method:
+def build_strategy(settings: Speculation, resources: Resources, greedy: bool) -> Strategy:
     name = settings.method
     check_choice("method", name, list(METHODS))
     recipe = METHODS[name]
@@ -212,18 +214,18 @@ def build_method(settings: Speculation, knowledge: Knowledge, greedy: bool) -> M
             f"The verifier {verifier!r} would bias the output of {name!r}: it is exact only for guesses that were "
             f"{why}, and these are not. Use: {', '.join(recipe.verifiers)}."
         )
-    if recipe.kind and recipe.kind != (knowledge.drafter and knowledge.drafter.kind):
+    if recipe.kind and recipe.kind != (resources.drafter and resources.drafter.kind):
         raise DrafttreeError(
             f"The method {name!r} needs a drafter from `drafttree train --kind {recipe.kind}`; give its folder with "
             "`draft`, or use 'auto'."
         )
-    if (recipe.needs_drafter or settings.draft_model) and not knowledge.drafter:
+    if (recipe.needs_drafter or settings.draft_model) and not resources.drafter:
         raise DrafttreeError(f"The method {name!r} needs a draft model; give one with `draft`, or use 'auto'.")
     if settings.budget == 0 or settings.depth == 0:
-        return Method()
-    method = recipe.build(settings, knowledge)
+        return Strategy()
+    method = recipe.build(settings, resources)
     scores = method.scores or recipe.needs_drafter
-    shortlist = method.shortlist or (knowledge.shortlist(settings.trim) if scores else None)
+    shortlist = method.shortlist or (resources.shortlist(settings.trim) if scores else None)
     return dataclasses.replace(
         method, shortlist=shortlist, scores=scores, verifier=None if greedy else VERIFIERS[verifier], relaxed=rule
     )

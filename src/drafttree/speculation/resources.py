@@ -8,8 +8,8 @@ from itertools import chain
 from drafttree.drafters.base import Drafter
 from drafttree.drafters.trim import Shortlist, TrimmedHead, default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
-from drafttree.speculation.control.acceptance import Odds
-from drafttree.speculation.draft import Source
+from drafttree.speculation.control.acceptance import AcceptanceStats
+from drafttree.speculation.draft import Proposer
 from drafttree.speculation.proposers.corpus import split_text
 from drafttree.speculation.proposers.katz import Katz, NGrams
 from drafttree.speculation.proposers.recycling import Recycling, Successors
@@ -20,7 +20,7 @@ SHARED_ENTRIES = 1_000_000  # Shared text is forgotten when a table outgrows thi
 HEADS_KEPT = 4
 
 
-class Knowledge:
+class Resources:
     def __init__(
         self,
         vocabulary: int,
@@ -31,8 +31,8 @@ class Knowledge:
         corpus: Iterable[str],
     ) -> None:
         self.drafter = drafter
-        self.odds = Odds()
-        self.odds_without_drafter = Odds()
+        self.odds = AcceptanceStats()
+        self.odds_without_drafter = AcceptanceStats()
         self._tokenizer = tokenizer
         self._calibration = calibration
         self.vocabulary = vocabulary
@@ -68,17 +68,17 @@ class Knowledge:
         self._shared_text = TextIndex("retrieval")
         self._shared_successors: Successors = {}
 
-    def retrieval(self, min_match: int, share: bool) -> list[Source]:
+    def retrieval(self, min_match: int, share: bool) -> list[Proposer]:
         """Unless it shares, a request has an index of its own: even timing then tells nothing of others' text."""
         if max(len(self._shared_text), len(self._shared_successors)) > SHARED_ENTRIES:
             self.forget()
         own = LiveRetrieval(self._shared_text if share else TextIndex("retrieval"), min_match)
         return [own, *(Retrieval(index, max(2, min_match)) for index in self._corpora)]
 
-    def recycling(self, share: bool) -> Source:
+    def recycling(self, share: bool) -> Proposer:
         return Recycling(self._shared_successors if share else {})
 
-    def ngrams(self, with_own_text: bool) -> Source:
+    def ngrams(self, with_own_text: bool) -> Proposer:
         return NGrams(self.katz, Katz(self.vocabulary) if with_own_text else None)
 
     def shortlist(self, trim: bool | int | None) -> Shortlist | None:

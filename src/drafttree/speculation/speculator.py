@@ -4,11 +4,11 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from drafttree.drafters.base import Drafter, View
+from drafttree.drafters.base import Drafter, DrafterStatus
 from drafttree.engine.request import Request
 from drafttree.models.base import Model
-from drafttree.sampling.verify import Scored
-from drafttree.speculation.control.controller import Controller, Prices
+from drafttree.sampling.verify import ScoredTree
+from drafttree.speculation.control.controller import Controller, StepCosts
 from drafttree.speculation.control.costs import PassCost
 from drafttree.speculation.draft import Draft, Growth
 from drafttree.tree import ROOT
@@ -41,7 +41,7 @@ class Speculator:
 
     def propose(self, requests: Sequence[Request], prefill_rows: int) -> dict[Request, Proposal]:
         kinds = frozenset(request.method.odds and request.method.odds.shared for request in requests)
-        self._resting = bool(self.controller and self.controller.record(len(requests), prefill_rows, kinds).rests())
+        self._resting = bool(self.controller and self.controller.goodput(len(requests), prefill_rows, kinds).rests())
         if not any(request.method.policy and not self._rests(request) for request in requests):
             return {request: Proposal(Draft(request.sampler), [ROOT]) for request in requests}
         controller = self._calibrated(requests)
@@ -49,8 +49,8 @@ class Speculator:
         views = [self._view(request) for request in requests]
         context = sum(len(request.tokens) for request in requests) / len(requests)
         draft_context = sum(view.length for view in views) / len(requests)
-        prices = controller.prices(len(requests), context, kinds, draft_context, prefill_rows)
-        drafts = [self._begin(request, view, prices) for request, view in zip(requests, views, strict=True)]
+        costs = controller.costs(len(requests), context, kinds, draft_context, prefill_rows)
+        drafts = [self._begin(request, view, costs) for request, view in zip(requests, views, strict=True)]
         growing = [
             (request, draft, request.method.policy(draft))
             for request, draft in zip(requests, drafts, strict=True)
@@ -59,7 +59,7 @@ class Speculator:
         prefill_seconds, reading_seconds = self._grow(growing, controller.drafter, draft_context)
 
         seconds = time.perf_counter() - start - prefill_seconds
-        chosen = controller.choose(prices, drafts, seconds - reading_seconds + self._learning_seconds)
+        chosen = controller.choose(costs, drafts, seconds - reading_seconds + self._learning_seconds)
         self._learning_seconds = 0.0
         for request, draft, nodes in zip(requests, drafts, chosen, strict=True):
             request.stats.draft_seconds += seconds if request.method.policy else 0.0
@@ -70,34 +70,34 @@ class Speculator:
     def _rests(self, request: Request) -> bool:
         return self._resting and request.method.odds is not None
 
-    def _view(self, request: Request) -> View:
+    def _view(self, request: Request) -> DrafterStatus:
         method = request.method
         if not self.drafter or not method.scores:
-            return View()
-        return self.drafter.view(self._follower(request), len(request.tokens), method.window)
+            return DrafterStatus()
+        return self.drafter.view(self._draft_state(request), len(request.tokens), method.window)
 
-    def _follower(self, request: Request) -> Any:
+    def _draft_state(self, request: Request) -> Any:
         method = request.method
-        if self.drafter and not request.follower:
-            request.follower = self.drafter.open(method.shortlist, request.reusable, request.prompt, method.window)
-        return request.follower
+        if self.drafter and not request.draft_state:
+            request.draft_state = self.drafter.open(method.shortlist, request.reusable, request.prompt, method.window)
+        return request.draft_state
 
     def open(self, request: Request) -> Sequence[int]:
         """What the target may take from its cache: not a token whose hidden state the drafter still needs."""
         if not (self.drafter and self.drafter.reads and request.method.scores):
             return request.reusable
-        follower = request.reader = self._follower(request)
-        return request.reusable[: follower.position]
+        draft_state = request.reader = self._draft_state(request)
+        return request.reusable[: draft_state.position]
 
-    def _begin(self, request: Request, view: View, prices: Prices) -> Draft:
+    def _begin(self, request: Request, view: DrafterStatus, costs: StepCosts) -> Draft:
         method, remaining = request.method, request.max_length - len(request.tokens)
         if self._rests(request):
             return Draft(request.sampler)
         reach = view.reach
-        if reach and method.odds and view.backlog > LONG_BACKLOG and prices.pass_price(view.backlog) > remaining:
+        if reach and method.odds and view.backlog > LONG_BACKLOG and costs.draft_pass_cost(view.backlog) > remaining:
             reach = 0  # The request would be over in the time that the drafter takes to read it.
         depth = min(method.depth, remaining - 1)  # The target adds one token of its own.
-        draft = Draft(request.sampler, method.budget, depth, reach, prices if method.odds else None)
+        draft = Draft(request.sampler, method.budget, depth, reach, costs if method.odds else None)
         draft.backlog, draft.single = view.backlog, bool(method.odds) and self._target.verifies == "chains"
         return draft
 
@@ -116,34 +116,34 @@ class Speculator:
             assert self.drafter
             growing, jobs = [job for job, _ in asking], []
             for (request, draft, _), nodes in asking:
-                follower = request.follower
-                assert follower
+                draft_state = request.draft_state
+                assert draft_state
                 if not draft.passes:
                     start = time.perf_counter()
-                    seconds = self.drafter.catch_up(follower, draft, request.method.window)
+                    seconds = self.drafter.catch_up(draft_state, draft, request.method.window)
                     request.draft_prefill_seconds += seconds
                     prefill_seconds += seconds
                     reading_seconds += time.perf_counter() - start - seconds
-                jobs.append((follower, draft, nodes))
+                jobs.append((draft_state, draft, nodes))
             start = time.perf_counter()
             rows = self.drafter.score(jobs)
 
-    def observe(self, request: Request, draft: Draft, scored: Scored, tokens: Sequence[int]) -> None:
+    def observe(self, request: Request, draft: Draft, scored: ScoredTree, tokens: Sequence[int]) -> None:
         """Tells the drafters what the target said."""
-        if self.drafter and request.follower:
-            self.drafter.keep(request.follower, draft.tree.follow(tokens[:-1]))
+        if self.drafter and request.draft_state:
+            self.drafter.keep(request.draft_state, draft.tree.follow(tokens[:-1]))
         if self._rests(request):
             return
         start = time.perf_counter()
-        for learner in (*request.method.sources, request.method.shortlist):
+        for learner in (*request.method.proposers, request.method.shortlist):
             if learner:
                 learner.observe(scored, tokens)
         if request.method.odds:
             request.method.odds.observe(draft, tokens)
-        if draft.market:
+        if draft.costs:
             self._learning_seconds += time.perf_counter() - start
 
     def release(self, request: Request) -> None:
-        if self.drafter and request.follower:
-            self.drafter.free(request.follower)
-        request.follower = None
+        if self.drafter and request.draft_state:
+            self.drafter.free(request.draft_state)
+        request.draft_state = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from drafttree.errors import DrafttreeError
 from drafttree.structure import Structure
-from drafttree.text.calls import CallForm, bare_head
+from drafttree.text.calls import ToolCallFormat, bare_head
 from drafttree.text.output_parser import END_THINK, THINK, Thinking
 from drafttree.text.schema.keywords import Document
 from drafttree.text.schema.lark import Lark, compile_error, either, on_deep_stack
@@ -23,12 +23,12 @@ def write_grammar(
 ) -> tuple[str, list[str]]:
     """A grammar that llguidance accepts, and warnings that name what it leaves out. This runs in a worker.
 
-    The first two arguments are the fields of a `Structure` and a `CallForm`. `special` has the ids of the markers that
+    The first two arguments are the fields of a `Structure` and a `ToolCallFormat`. `special` has the ids of the markers that
     are special tokens.
     """
 
     def write(check_each: bool) -> tuple[str, list[str]]:
-        writer = _Writer(Structure(*structure), CallForm(*form), special, check_each)
+        writer = _Writer(Structure(*structure), ToolCallFormat(*form), special, check_each)
         return writer.source(thinking), writer.warnings
 
     def write_checked() -> tuple[str, list[str]]:
@@ -43,7 +43,9 @@ def write_grammar(
 
 
 class _Writer:
-    def __init__(self, structure: Structure, form: CallForm, special: Mapping[str, int], check_each: bool) -> None:
+    def __init__(
+        self, structure: Structure, form: ToolCallFormat, special: Mapping[str, int], check_each: bool
+    ) -> None:
         self._structure, self._form, self._special, self._check_each = structure, form, special, check_each
         self._lark = Lark(PUNCTUATION)
         self.warnings: list[str] = []

@@ -22,7 +22,7 @@ def may_be_bare_call(text: str) -> bool:
     return any(head.startswith(start[: len(head)]) for head in ('{"name":"', '{"type":"function"'))
 
 
-class CallForm(NamedTuple):
+class ToolCallFormat(NamedTuple):
     """Calls read: opener, lead, (before, NAME, between, ARGUMENTS, after) joined by the separator, closer."""
 
     opener: str  # Tells calls from text. If it is empty, only a whole answer can be a call.
@@ -66,13 +66,13 @@ class CallForm(NamedTuple):
 _NAMED, _CALLS = '{"name": "', "[TOOL_CALLS]"
 _TAGS = ("<tool_call>", "</tool_call>")
 
-QWEN = CallForm(_TAGS[0], "\n", _NAMED, '", "arguments": ', f"}}\n{_TAGS[1]}", f"\n{_TAGS[0]}\n", markers=_TAGS)
-LLAMA = CallForm("", "", _NAMED, '", "parameters": ', "}", None, markers=("<|python_tag|>",))
-MISTRAL_LIST = CallForm(_CALLS, "[", _NAMED, '", "arguments": ', "}", ", ", "]", (_CALLS,))
-MISTRAL = CallForm(_CALLS, "", "", "[ARGS]", "", _CALLS, markers=(_CALLS, "[ARGS]"))
+QWEN = ToolCallFormat(_TAGS[0], "\n", _NAMED, '", "arguments": ', f"}}\n{_TAGS[1]}", f"\n{_TAGS[0]}\n", markers=_TAGS)
+LLAMA = ToolCallFormat("", "", _NAMED, '", "parameters": ', "}", None, markers=("<|python_tag|>",))
+MISTRAL_LIST = ToolCallFormat(_CALLS, "[", _NAMED, '", "arguments": ', "}", ", ", "]", (_CALLS,))
+MISTRAL = ToolCallFormat(_CALLS, "", "", "[ARGS]", "", _CALLS, markers=(_CALLS, "[ARGS]"))
 
 
-def find_form(template: str) -> CallForm | None:
+def find_form(template: str) -> ToolCallFormat | None:
     """The form that a chat template teaches, if it is one of ours."""
     if "tools" not in template:
         return None

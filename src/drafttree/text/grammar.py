@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.structure import Structure
 from drafttree.text.answer_grammar import write_grammar
-from drafttree.text.calls import CallForm
+from drafttree.text.calls import ToolCallFormat
 from drafttree.text.output_parser import END_THINK, THINK, Thinking
 from drafttree.text.schema.lark import LIMITS, on_deep_stack, short_reason
 from drafttree.text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class Grammars:
             ) from error
 
     def compile(
-        self, structure: Structure, form: CallForm, thinking: Thinking, cancel: threading.Event | None = None
+        self, structure: Structure, form: ToolCallFormat, thinking: Thinking, cancel: threading.Event | None = None
     ) -> Compiled:
         ids = {marker: self._tokenizer.token_id(marker) for marker in (THINK, END_THINK, *form.markers)}
         special = {marker: id for marker, id in ids.items() if id is not None and self._tokens.is_special_token(id)}

@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import Literal
 
 from drafttree.params import ToolCall
-from drafttree.text.calls import CallForm, may_be_bare_call
+from drafttree.text.calls import ToolCallFormat, may_be_bare_call
 from drafttree.text.messages import call_id
 
 THINK, END_THINK = "<think>", "</think>"
@@ -23,11 +23,11 @@ def _before(text: str, marker: str, final: bool) -> tuple[str, str]:
     return text[:at], text[at:]
 
 
-class Reply:
+class OutputParser:
     """Text that may be a call is held until the end. What turns out not to be a whole call is content after all."""
 
     def __init__(
-        self, thinking: Thinking = "no", form: CallForm | None = None, names: Container[str] = (), salt: str = ""
+        self, thinking: Thinking = "no", form: ToolCallFormat | None = None, names: Container[str] = (), salt: str = ""
     ) -> None:
         """`salt` makes the ids of its calls differ from those of other turns."""
         self.reasoning = self.content = ""

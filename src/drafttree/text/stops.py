@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from drafttree.structure import TOOL_NAME
-from drafttree.text.calls import CallForm, bare_head
+from drafttree.text.calls import ToolCallFormat, bare_head
 from drafttree.text.output_parser import END_THINK, THINK, Thinking
 
 _SPACE = re.compile(r"\s*")
@@ -22,7 +22,7 @@ class Stops:
         strings: Sequence[str] = (),
         markers: Collection[str] = (),
         thinking: Thinking = "no",
-        form: CallForm | None = None,
+        form: ToolCallFormat | None = None,
     ) -> None:
         self._strings, self._thinking, self._form = strings, thinking, form
         self._everywhere = {string for string in strings if any(marker in string for marker in markers)}
@@ -32,7 +32,7 @@ class Stops:
         self._searched = 0  # Characters of the text.
 
     def _follow(self, text: str, final: bool) -> None:
-        """Finds where the content starts and ends, as `Reply` will."""
+        """Finds where the content starts and ends, as `OutputParser` will."""
         if self._thinking == "may":
             start = text.lstrip()
             if start.startswith(THINK):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from drafttree.text.calls import CallForm
+from drafttree.text.calls import ToolCallFormat
 from drafttree.text.output_parser import Thinking
 from drafttree.text.stops import Stops
 from drafttree.text.tokenizer import Tokenizer
@@ -59,7 +59,7 @@ class TextStream:
         markers: Sequence[str] = (),
         *,
         thinking: Thinking = "no",
-        form: CallForm | None = None,
+        form: ToolCallFormat | None = None,
         skip_special_tokens: bool = True,
     ) -> None:
         """`markers` are shown even if they are special tokens. `thinking` and `form` tell which text is content."""

@@ -34,7 +34,10 @@ def record_step(draft: Draft, verified: Sequence[int], tokens: Sequence[int]) ->
     tree, places = draft.tree, {node: place for place, node in enumerate(verified)}
     nodes = [
         Node(
-            tree.tokens[n], places.get(tree.parents[n], -1), draft.origins[n], None if draft.draws else draft.chances[n]
+            tree.tokens[n],
+            places.get(tree.parents[n], -1),
+            draft.origins[n],
+            None if draft.draws else draft.path_probs[n],
         )
         for n in verified
     ]

@@ -63,7 +63,7 @@ def fit(llm: LLM, texts: Sequence[Text], size: int | None) -> tuple[Calibration,
     held_out = texts[1::HELD_OUT_EVERY]
     answers = [answer for index, (_, answer) in enumerate(texts) if index % HELD_OUT_EVERY != 1]
     counts = Counter(token for answer in answers for token in answer)
-    special = llm._knowledge.special_tokens
+    special = llm._resources.special_tokens
     size = size or default_size(vocabulary)
     kept = kept_tokens(size, vocabulary, [*special, *(token for token, _ in counts.most_common())])
     katz, index = Katz(vocabulary), CorpusIndex.build(answers)

@@ -11,7 +11,7 @@ from drafttree.errors import DrafttreeError, PromptTooLong
 from drafttree.formats.prompts import Entry, as_asked
 from drafttree.llm import LLM
 from drafttree.params import SamplingParams
-from drafttree.train.gather import Lesson
+from drafttree.train.gather import Example
 from drafttree.train.prompts import own_openings, own_prompts
 
 PROMPT_TOKENS, ANSWER_TOKENS = 96, 160  # The most that the target writes.
@@ -21,20 +21,20 @@ ROUNDS = 4  # Through a user's data, if there is time. Only the first is greedy.
 MARK = "\ue000"  # Stands in for the user's words, to find where the template puts them.
 
 
-class Syllabus:
+class PromptSet:
     """Lesson i is the same in every run with the same seed, so a run resumes by skipping."""
 
     def __init__(self, llm: LLM, template: Mapping[str, Any] | None, seed: int) -> None:
         self._llm, self._template, self._seed = llm, template, seed
         self._has_encoder = bool(llm._engine.target.max_source)
 
-    def _answer(self, prompt: list[int], number: int, greedy: bool, held_out: bool) -> Lesson:
+    def _answer(self, prompt: list[int], number: int, greedy: bool, held_out: bool) -> Example:
         """Held-out answers are greedy, so that their tokens show what exact verification would accept."""
         temperature = 0.0 if greedy or held_out else 0.8
         params = SamplingParams(temperature=temperature, max_tokens=ANSWER_TOKENS, seed=self._seed << 32 | number)
-        return Lesson(prompt, params, held_out)
+        return Example(prompt, params, held_out)
 
-    def _own_answer(self, number: int, opening: str, rest: str = "") -> Lesson:
+    def _own_answer(self, number: int, opening: str, rest: str = "") -> Example:
         text = (opening + rest).strip() or "Hello!"
         try:
             prompt = self._encode(as_asked(text, self._llm.has_chat_template))
@@ -45,7 +45,7 @@ class Syllabus:
     def _encode(self, prompt: Any) -> list[int]:
         return self._llm.encode(prompt, chat_template_kwargs=self._template)
 
-    def own(self) -> Iterator[Lesson]:
+    def own(self) -> Iterator[Example]:
         """A chat model writes the rest of a user's turn, and then answers it. Others continue built-in prompts."""
         tokenizer = self._llm._tokenizer
         if self._has_encoder:
@@ -54,15 +54,15 @@ class Syllabus:
             return map(self._own_answer, count(), own_prompts(self._seed))
         turn = tokenizer.template.render([{"role": "user", "content": MARK}], self._template or {}).partition(MARK)[0]
 
-        def write(number: int, opening: str) -> Lesson:
+        def write(number: int, opening: str) -> Example:
             seed = (self._seed << 32 | number) ^ 1 << 31
             params = SamplingParams(temperature=1.0, top_p=0.95, max_tokens=PROMPT_TOKENS, min_tokens=4, seed=seed)
             prompt = tokenizer.encode(turn + opening, add_special_tokens=False) or self._encode("A")
-            return Lesson(prompt, params, sequel=partial(self._own_answer, number, opening))
+            return Example(prompt, params, followup=partial(self._own_answer, number, opening))
 
         return map(write, count(), own_openings(self._seed))
 
-    def given(self, entries: Sequence[Entry], name: str) -> Iterator[Lesson]:
+    def given(self, entries: Sequence[Entry], name: str) -> Iterator[Example]:
         """Checks all entries at once. Equal prompts count as one, so that none is both held out and trained on."""
         is_document = not self._has_encoder and all(map(_is_passage, entries))
         if is_document and self._template:

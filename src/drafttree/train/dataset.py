@@ -42,7 +42,7 @@ class Whitening(NamedTuple):
         return self.matrix, -self.matrix @ self.mean
 
 
-class Material:
+class FeatureDataset:
     def __init__(self, features: Features, target: Decoder, special: Sequence[int], device: torch.device) -> None:
         self._states, self.device, ops = features.states, device, target.ops
         self.texts = [text for text in features.texts if not text.held_out]

@@ -18,13 +18,13 @@ from drafttree.params import SamplingParams, Speculation
 from drafttree.train.features import FeatureStore, Halves
 
 
-class Lesson(NamedTuple):
+class Example(NamedTuple):
     """A text for the target to continue."""
 
     prompt: list[int]
     params: SamplingParams
     held_out: bool = False
-    sequel: Callable[[str], "Lesson"] | None = None  # If set, the target is writing the prompt of this lesson.
+    followup: Callable[[str], "Example"] | None = None  # If set, the target is writing the prompt of this lesson.
 
 
 class Recording:
@@ -32,8 +32,8 @@ class Recording:
 
     whole = True
 
-    def __init__(self, target: Decoder, lesson: Lesson, request: Request, before: "Recording | None") -> None:
-        self.lesson, self.request, self._target, self._before = lesson, request, target, before
+    def __init__(self, target: Decoder, example: Example, request: Request, before: "Recording | None") -> None:
+        self.example, self.request, self._target, self._before = example, request, target, before
         self._states: dict[int, Halves] = {}  # By position.
         self._source: Halves | None = None
 
@@ -61,12 +61,12 @@ class Recording:
             rows = np.stack([states[position] for position in range(start, end)])
             prompt_rows = min(max(0, self.request.sampler.prompt_length - 1 - start), len(rows))
             source = rows[:0] if self._source is None else self._source
-            store.add(source, rows, tokens[start + 1 : end + 1], prompt_rows, self.lesson.held_out)
-            store.prompts += [self.lesson.prompt] * self.lesson.held_out
+            store.add(source, rows, tokens[start + 1 : end + 1], prompt_rows, self.example.held_out)
+            store.prompts += [self.example.prompt] * self.example.held_out
 
 
 def gather(
-    llm: LLM, target: Decoder, lessons: Iterator[Lesson], store: FeatureStore, most_rows: int, reuses: bool
+    llm: LLM, target: Decoder, examples: Iterator[Example], store: FeatureStore, most_rows: int, reuses: bool
 ) -> Generator[None, None, None]:
     """Yields after each pass, until the lessons or the room run out. Closing it stores the unfinished texts too.
 
@@ -74,37 +74,37 @@ def gather(
     """
     running: list[Recording] = []
 
-    def begin(lesson: Lesson, before: Recording | None = None) -> None:
+    def begin(example: Example, before: Recording | None = None) -> None:
         # A full batch is bound by arithmetic, so drafting could not pay.
-        request = llm._intake.request(lesson.prompt, lesson.params, Speculation("plain"), None)
-        running.append(Recording(target, lesson, request, before))
+        request = llm._intake.request(example.prompt, example.params, Speculation("plain"), None)
+        running.append(Recording(target, example, request, before))
         request.reader, request.reuses = running[-1], reuses
         llm._engine.submit([request])
 
     def has_room(tokens: int) -> bool:
         return store.rows + sum(recording.request.max_length for recording in running) + tokens <= most_rows
 
-    sequels: deque[tuple[Lesson, Recording]] = deque()  # They go first, also when room is short.
-    waiting = next(lessons, None)
+    followups: deque[tuple[Example, Recording]] = deque()  # They go first, also when room is short.
+    waiting = next(examples, None)
     try:
         while True:
-            while sequels and has_room(_length(sequels[0][0])):
-                begin(*sequels.popleft())
-            while waiting and not sequels and len(running) < MAX_RUNNING and has_room(_length(waiting)):
+            while followups and has_room(_length(followups[0][0])):
+                begin(*followups.popleft())
+            while waiting and not followups and len(running) < MAX_RUNNING and has_room(_length(waiting)):
                 begin(waiting)
-                waiting = next(lessons, None)
+                waiting = next(examples, None)
             if not running:
                 return
             llm._engine.advance()
             for recording in [recording for recording in running if recording.request.closed]:
                 running.remove(recording)
-                last, sequel = recording.request.outbox[-1], recording.lesson.sequel
+                last, followup = recording.request.outbox[-1], recording.example.followup
                 if isinstance(last, DrafttreeError):
                     raise last
-                if not sequel:
+                if not followup:
                     recording.save(store)
                 elif last.result:
-                    sequels.append((sequel(last.result.text), recording))
+                    followups.append((followup(last.result.text), recording))
             yield
     except GeneratorExit:
         for recording in running:
@@ -114,5 +114,5 @@ def gather(
             recording.request.closed = True
 
 
-def _length(lesson: Lesson) -> int:
-    return len(lesson.prompt) + 1 + (lesson.params.max_tokens or 0)
+def _length(example: Example) -> int:
+    return len(example.prompt) + 1 + (example.params.max_tokens or 0)

@@ -14,17 +14,17 @@ from typing import Any
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.bench.methods import in_turn, summarize, warm_up
 from drafttree.drafters.heads import HEADS
-from drafttree.drafters.heads.base import describe, readable
+from drafttree.drafters.heads.base import describe, require_hidden_states
 from drafttree.errors import DrafttreeError
-from drafttree.formats.drafter import MOST_DEPTH, Blueprint, write_drafter
+from drafttree.formats.drafter import MOST_DEPTH, HeadConfig, write_drafter
 from drafttree.formats.prompts import Entry, read_prompts, warn_of_unused
 from drafttree.llm import LLM
 from drafttree.models.decoder import Decoder
 from drafttree.params import Result, SamplingParams, Speculation, check_choice, check_integer, check_number
-from drafttree.train.data import Syllabus
-from drafttree.train.dataset import Material
+from drafttree.train.data import PromptSet
+from drafttree.train.dataset import FeatureDataset
 from drafttree.train.features import Features, FeatureStore
-from drafttree.train.gather import Lesson, gather
+from drafttree.train.gather import Example, gather
 from drafttree.train.run import Run, check_folder
 from drafttree.train.students import STUDENTS
 from drafttree.train.trainer import Trainer
@@ -77,21 +77,24 @@ class Job:
         start = time.monotonic()
         llm = self._load(draft=None, weights=weights)
         self._deadline = self._limit - min(MOST_MEASURING, MEASURING_SHARE * self._limit) - (time.monotonic() - start)
-        target, syllabus = readable(llm._engine.target, llm._name), Syllabus(llm, settings.template, settings.seed)
-        lessons = syllabus.given(entries, str(settings.data)) if entries else syllabus.own()
+        target, prompt_set = (
+            require_hidden_states(llm._engine.target, llm._name),
+            PromptSet(llm, settings.template, settings.seed),
+        )
+        examples = prompt_set.given(entries, str(settings.data)) if entries else prompt_set.own()
         described = describe(target, llm._name, llm._tokenizer)
-        blueprint = Blueprint(settings.kind, settings.depth or student.depth, student.layers, described)
-        identity = {"kind": settings.kind, "depth": blueprint.depth, "seed": settings.seed, "data": _digest(entries)}
+        head_config = HeadConfig(settings.kind, settings.depth or student.depth, student.layers, described)
+        identity = {"kind": settings.kind, "depth": head_config.depth, "seed": settings.seed, "data": _digest(entries)}
         identity["chat-template-kwargs"] = settings.template
         formerly = {"data": _digest(entries and [Entry(entry.line, entry.prompt) for entry in entries])}
 
-        with closing(Run(settings.output, blueprint, identity, self._started, formerly)) as run:
+        with closing(Run(settings.output, head_config, identity, self._started, formerly)) as run:
             if run.resumed:
                 self._note(run, f"Resuming the run in {run.folder}.")
-            features = self._gather(run, llm, target, lessons)
-            material = Material(features, target, llm._knowledge.special_tokens, ops.device)
-            del llm, target, syllabus, lessons  # Their memory is the trainer's now.
-            report = self._train(run, Trainer(student(run.blueprint, material, ops, settings.seed), settings.seed))
+            features = self._gather(run, llm, target, examples)
+            dataset = FeatureDataset(features, target, llm._resources.special_tokens, ops.device)
+            del llm, target, prompt_set, examples  # Their memory is the trainer's now.
+            report = self._train(run, Trainer(student(run.head_config, dataset, ops, settings.seed), settings.seed))
             report |= self._measure(run)
             run.finish()
             return {"output": str(run.folder), "kind": settings.kind, **report, "minutes": run.seconds / 60}
@@ -99,12 +102,14 @@ class Job:
     def _note(self, run: Run, message: str) -> None:
         self._say(f"[{run.seconds / 60:.1f} of {self._settings.minutes:g} min] {message}")
 
-    def _gather(self, run: Run, llm: LLM, target: Decoder, lessons: Iterator[Lesson]) -> Features:
-        progress, kind = run.progress, HEADS[run.blueprint.kind]
-        store = FeatureStore(run.work, run.blueprint.target.width, progress.rows, progress.texts, progress.prompts)
+    def _gather(self, run: Run, llm: LLM, target: Decoder, examples: Iterator[Example]) -> Features:
+        progress, kind = run.progress, HEADS[run.head_config.kind]
+        store = FeatureStore(run.work, run.head_config.target.width, progress.rows, progress.texts, progress.prompts)
         if progress.gathered_at is not None:
             return store.read()
-        weights = sum(shape.outputs * shape.inputs for shape in kind.shapes(run.blueprint).values() if not shape.fixed)
+        weights = sum(
+            shape.outputs * shape.inputs for shape in kind.shapes(run.head_config).values() if not shape.fixed
+        )
         share = min(0.75, max(0.3, target.pass_weights / (target.pass_weights + TRAINING_COST * weights)))
         end, due = run.seconds + share * (self._deadline - run.seconds), run.seconds + self._interval
         end = min(end, share * self._deadline) if progress.texts else end
@@ -119,8 +124,8 @@ class Job:
                 run, f"{store.rows:,} tokens in {store.texts:,} texts, {store.rows * store.row_bytes / 1e6:.0f} MB."
             )
 
-        lessons = islice(lessons, store.texts, None)
-        with closing(gather(llm, target, lessons, store, room // store.row_bytes, not kind.whole)) as passes:
+        examples = islice(examples, store.texts, None)
+        with closing(gather(llm, target, examples, store, room // store.row_bytes, not kind.whole)) as passes:
             for _ in passes:
                 if run.seconds >= (end if store.prompts else self._deadline):
                     break
@@ -142,13 +147,13 @@ class Job:
         path, student, start = run.work / "trainer.safetensors", trainer.student, run.progress.gathered_at or 0.0
         if path.exists():
             trainer.restore(path)
-        tokens = sum(text.end - text.start for text in student.material.texts)
+        tokens = sum(text.end - text.start for text in student.dataset.texts)
         most_steps = max(LEAST_STEPS, MOST_GUESSES * tokens // trainer.batch)
         self._note(run, f"Training on {student.ops.name}, with {tokens:,} tokens.")
 
         def checkpoint(roots: int) -> list[float]:
             trainer.save(path)
-            write_drafter(run.folder, run.blueprint, student.export())
+            write_drafter(run.folder, run.head_config, student.export())
             run.save()
             shares = trainer.acceptance(roots)
             self._note(run, f"Step {trainer.steps:,}. Held-out acceptance by depth: {as_percentages(shares)}")
@@ -172,7 +177,7 @@ class Job:
 
     def _measure(self, run: Run) -> dict[str, Any]:
         """The contenders take turns on held-out prompts, while there is time for one more."""
-        llm, kind = self._load(draft=run.folder), run.blueprint.kind
+        llm, kind = self._load(draft=run.folder), run.head_config.kind
         contenders = {name: Speculation(name) for name in ("plain", kind, "auto")}
         contenders["auto without it"] = Speculation(draft_model=False)
         self._note(run, f"Measuring {llm}.")

@@ -42,28 +42,28 @@ OPENINGS = """
 
 
 def own_prompts(seed: int) -> Iterator[str]:
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     subjects, programs = _items(SUBJECTS), _items(PROGRAMS)
     while True:
         for form in ON_SUBJECTS:
-            subject, other = dice.sample(subjects, 2)
+            subject, other = rng.sample(subjects, 2)
             yield form.format(
                 subject=subject,
                 other=other,
-                a=dice.randrange(2, 30),
-                b=dice.randrange(30, 500),
-                language=dice.choice(["French", "German", "Spanish"]),
-                code=dice.choice(["Python", "Python", "JavaScript", "C++"]),
-                program=dice.choice(programs),
+                a=rng.randrange(2, 30),
+                b=rng.randrange(30, 500),
+                language=rng.choice(["French", "German", "Spanish"]),
+                code=rng.choice(["Python", "Python", "JavaScript", "C++"]),
+                program=rng.choice(programs),
             )
 
 
 def own_openings(seed: int) -> Iterator[str]:
     """The first words of a user's turn. Left to itself, a model asks much the same thing each time."""
-    dice, subjects, openings = random.Random(seed), _items(SUBJECTS), OPENINGS.strip().split("|")
+    rng, subjects, openings = random.Random(seed), _items(SUBJECTS), OPENINGS.strip().split("|")
     while True:
-        for opening in dice.sample(openings, len(openings)):
-            yield opening.strip().format(subject=dice.choice(subjects), a=dice.randrange(2, 90))
+        for opening in rng.sample(openings, len(openings)):
+            yield opening.strip().format(subject=rng.choice(subjects), a=rng.randrange(2, 90))
 
 
 def _items(text: str) -> list[str]:

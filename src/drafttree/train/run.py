@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from drafttree.errors import DrafttreeError, first_line
-from drafttree.formats.drafter import Blueprint
+from drafttree.formats.drafter import HeadConfig
 from drafttree.formats.writing import lock, write_whole, writing
 
 WORK, STATE, VERSION = "training", "run.json", 1
@@ -47,7 +47,7 @@ class Run:
     def __init__(
         self,
         folder: Path,
-        blueprint: Blueprint,
+        head_config: HeadConfig,
         settings: dict[str, Any],
         started: float,
         formerly: dict[str, Any] | None = None,
@@ -55,7 +55,7 @@ class Run:
         """`formerly` holds those of the `settings` that an earlier release spelled differently."""
         self._former_settings = settings | (formerly or {})
         self.folder, self.work = folder, folder / WORK
-        self.blueprint, self._settings = blueprint, settings
+        self.head_config, self._settings = head_config, settings
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(folder, os.O_RDONLY)
@@ -81,19 +81,19 @@ class Run:
                 raise DrafttreeError(
                     f"{self.folder} holds a run of version {state['version']!r:.20}; upgrade drafttree."
                 )
-            theirs, progress = Blueprint.from_json(state["blueprint"]), Progress(**state["progress"])
+            theirs, progress = HeadConfig.from_json(state["blueprint"]), Progress(**state["progress"])
             spellings = {name: (value, self._former_settings[name]) for name, value in self._settings.items()}
             differing = [f"--{name}" for name, values in spellings.items() if state["settings"][name] not in values]
         except (OSError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise DrafttreeError(
                 f"{self.work / STATE} is damaged ({first_line(error)}); name a new --output."
             ) from error
-        if differing := ["--model"] * bool(theirs.target.difference(self.blueprint.target)) + differing:
+        if differing := ["--model"] * bool(theirs.target.difference(self.head_config.target)) + differing:
             raise DrafttreeError(
                 f"{self.folder} holds an unfinished run with another {differing[0]}; "
                 "repeat that run's command to resume it, or name a new --output."
             )
-        self.blueprint = theirs
+        self.head_config = theirs
         return progress
 
     @property
@@ -104,7 +104,7 @@ class Run:
     def save(self) -> None:
         self.progress.seconds = self.seconds
         state = {"version": VERSION, "settings": self._settings}
-        state |= {"blueprint": dataclasses.asdict(self.blueprint), "progress": dataclasses.asdict(self.progress)}
+        state |= {"blueprint": dataclasses.asdict(self.head_config), "progress": dataclasses.asdict(self.progress)}
         write_whole(self.work / STATE, json.dumps(state).encode())
 
     def finish(self) -> None:

@@ -14,8 +14,8 @@ from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.redrafter import Recurrence
 from drafttree.drafters.heads.specdec import FREQUENCIES, HEAD_SIZE, SCORE_SCALE, MaskFiller
-from drafttree.formats.drafter import Blueprint
-from drafttree.train.dataset import COMMON, Material, Rows
+from drafttree.formats.drafter import HeadConfig
+from drafttree.train.dataset import COMMON, FeatureDataset, Rows
 from drafttree.train.features import Text
 
 GLANCING = 0.5, 0.3  # Of the masks that are wrong, this share is revealed: at the start of training, and at its end.
@@ -41,16 +41,16 @@ class Student:
     layers: int
     learning_rate = 8e-4
 
-    def __init__(self, blueprint: Blueprint, material: Material, ops: TorchOps, seed: int) -> None:
-        self.blueprint, self.material, self.ops = blueprint, material, ops
-        self.weights: dict[str, Any] = {name: own.layer() for name, own in material.whitenings.items()}
+    def __init__(self, head_config: HeadConfig, dataset: FeatureDataset, ops: TorchOps, seed: int) -> None:
+        self.head_config, self.dataset, self.ops = head_config, dataset, ops
+        self.weights: dict[str, Any] = {name: own.layer() for name, own in dataset.whitenings.items()}
         self.parameters: dict[str, Tensor] = {}
         self._dice = torch.Generator().manual_seed(seed)
-        for name, shape in HEADS[blueprint.kind].shapes(blueprint).items():
+        for name, shape in HEADS[head_config.kind].shapes(head_config).items():
             if not shape.fixed:
                 self.weights[name] = self._new_layer(name, shape.outputs, shape.inputs)
-        self._roots = np.concatenate([np.arange(text.start, text.end - 1) for text in material.texts])
-        self._ends = np.concatenate([np.full(text.end - 1 - text.start, text.end) for text in material.texts])
+        self._roots = np.concatenate([np.arange(text.start, text.end - 1) for text in dataset.texts])
+        self._ends = np.concatenate([np.full(text.end - 1 - text.start, text.end) for text in dataset.texts])
 
     def _new_layer(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         scale = next((scale for part, scale in SCALES.items() if part in name), 0.5) * inputs**-0.5
@@ -65,9 +65,9 @@ class Student:
 
     def _regress(self, names: Sequence[str], inputs: Callable[[Rows], list[Tensor]]) -> None:
         """Ridge regression of layer i, from a root's `inputs` to the state i + 1 rows after it."""
-        material, size = self.material, self.weights[names[0]][0].shape[1] + 1
-        gram = RIDGE * size * torch.eye(size, device=material.device)
-        crosses = torch.zeros(len(names), size, self.blueprint.target.width, device=material.device)
+        dataset, size = self.dataset, self.weights[names[0]][0].shape[1] + 1
+        gram = RIDGE * size * torch.eye(size, device=dataset.device)
+        crosses = torch.zeros(len(names), size, self.head_config.target.width, device=dataset.device)
         sample = np.arange(0, len(self._roots), -(-len(self._roots) // REGRESSED))
         for part in np.array_split(sample, -(-len(sample) // 4096)):
             roots = self._roots[part]
@@ -75,13 +75,13 @@ class Student:
             gram += x.T @ x
             for shift, cross in enumerate(crosses, 1):
                 inside = roots + shift < self._ends[part]
-                cross += x[torch.tensor(inside)].T @ material.whitened(roots[inside] + shift)
+                cross += x[torch.tensor(inside)].T @ dataset.whitened(roots[inside] + shift)
         solved = torch.linalg.solve(gram.cpu(), crosses.cpu()).mT
         for name, layer in zip(names, solved, strict=True):
             self.weights[name][0].copy_(layer[:, :-1])
             self.weights[name][1].copy_(layer[:, -1])
 
-    def draw(self, dice: np.random.Generator, size: int, progress: float) -> Batch:
+    def draw(self, rng: np.random.Generator, size: int, progress: float) -> Batch:
         """About `size` guesses at the training texts."""
         raise NotImplementedError
 
@@ -94,97 +94,99 @@ class Student:
 
     def export(self) -> dict[str, Any]:
         """The tensors of a drafter's folder."""
-        material, hidden = self.material, self.material.whitenings["hidden"]
-        order = np.argsort(material.kept)
-        layers = {name: self.weights[name] for name in HEADS[self.blueprint.kind].shapes(self.blueprint)}
+        dataset, hidden = self.dataset, self.dataset.whitenings["hidden"]
+        order = np.argsort(dataset.kept)
+        layers = {name: self.weights[name] for name in HEADS[self.head_config.kind].shapes(self.head_config)}
         matrix, bias = layers["output"]
         layers["output"] = hidden.inverse @ matrix, hidden.inverse @ bias + hidden.mean
-        layers["head"] = material.head[order], material.bias[order]
+        layers["head"] = dataset.head[order], dataset.bias[order]
         parts = {
             f"{name}.{part}": values.detach().clamp(-6e4, 6e4).half().cpu().numpy()
             for name, layer in layers.items()
             for part, values in zip(("weight", "bias"), layer, strict=True)
         }
-        return {"vocabulary": material.kept[order], **parts}
+        return {"vocabulary": dataset.kept[order], **parts}
 
 
 class RecurrentStudent(Student):
     depth, layers = 3, 1
 
-    def __init__(self, blueprint: Blueprint, material: Material, ops: TorchOps, seed: int) -> None:
-        super().__init__(blueprint, material, ops, seed)
-        self._network = Recurrence(ops, self.weights, blueprint.layers)
+    def __init__(self, head_config: HeadConfig, dataset: FeatureDataset, ops: TorchOps, seed: int) -> None:
+        super().__init__(head_config, dataset, ops, seed)
+        self._network = Recurrence(ops, self.weights, head_config.layers)
 
     def warm_start(self) -> None:
         """The output layer is fitted to the first depth. Later tokens start by being read like the first."""
-        network, material, first = self._network, self.material, self.weights["first"][0]
+        network, dataset, first = self._network, self.dataset, self.weights["first"][0]
         self.weights["next"][0].mul_(0.2)[:, : first.shape[1]] = first
         self._regress(
             ["output"],
-            lambda rows: [material.whitened(rows), network.advance(None, material.embedded(rows))],
+            lambda rows: [dataset.whitened(rows), network.advance(None, dataset.embedded(rows))],
         )
 
     def _unroll(self, roots: Rows, counts: Sequence[int], last: int, kept: Tensor | float = 1.0) -> Tensor:
         """Teacher forcing. The first `counts[depth]` roots go on to each depth."""
-        network, material, states = self._network, self.material, list[Tensor]()
-        hidden = kept * network.begin(material.states(roots))
+        network, dataset, states = self._network, self.dataset, list[Tensor]()
+        hidden = kept * network.begin(dataset.states(roots))
         for depth, count in enumerate(counts):
-            embedded = material.embedded((roots[:count] + depth).clip(max=last))
+            embedded = dataset.embedded((roots[:count] + depth).clip(max=last))
             states.append(network.advance(states[-1][:count] if depth else None, embedded))
         predicted: Tensor = network.predict(torch.cat([hidden[:count] for count in counts]), torch.cat(states))
         return predicted
 
-    def draw(self, dice: np.random.Generator, size: int, progress: float) -> Batch:
+    def draw(self, rng: np.random.Generator, size: int, progress: float) -> Batch:
         """Instead of counting less, each depth has fewer rows."""
-        shares = DECAY ** np.arange(self.blueprint.depth)
+        shares = DECAY ** np.arange(self.head_config.depth)
         counts = np.ceil(size * shares / shares.sum()).astype(int).tolist()
-        picked = dice.integers(len(self._roots), size=counts[0])
+        picked = rng.integers(len(self._roots), size=counts[0])
         roots = self._roots[picked]
         depths = np.repeat(np.arange(len(counts)), counts)
         owners = np.concatenate([picked[:count] for count in counts])
         rows = self._roots[owners] + depths + 1
         inside = rows < self._ends[owners]
-        kept = dice.random((len(roots), self.blueprint.target.width), np.float32) >= DROPOUT
+        kept = rng.random((len(roots), self.head_config.target.width), np.float32) >= DROPOUT
         scales = self.ops.from_numpy(kept.astype(np.float32)) / (1 - DROPOUT)
         predicted = self._unroll(roots, counts, self._ends[-1] - 1, scales)[torch.tensor(inside)]
         return Batch(predicted, rows[inside], depths[inside], self._weights(0 * depths[inside]))
 
     def guess(self, text: Text, roots: Rows) -> Tensor:
-        depth = self.blueprint.depth
+        depth = self.head_config.depth
         return self._unroll(roots, [len(roots)] * depth, text.end - 1).view(depth, len(roots), -1).transpose(0, 1)
 
 
 class Scene:
     """Attention for many blocks in each of several texts. A block sees its text up to its root, and itself."""
 
-    def __init__(self, network: MaskFiller, material: Material, texts: Sequence[Text], roots: Rows, depth: int) -> None:
+    def __init__(
+        self, network: MaskFiller, dataset: FeatureDataset, texts: Sequence[Text], roots: Rows, depth: int
+    ) -> None:
         """`roots` is [text, block]."""
-        self._device, self._texts = material.device, len(texts)
+        self._device, self._texts = dataset.device, len(texts)
         starts = np.array([text.start for text in texts])
         places = self._tensor(roots - starts[:, None]).repeat_interleave(depth, 1)  # [text, mask]
         blocks = self._tensor(np.arange(roots.shape[1])).repeat_interleave(depth)
         self._positions = places + 1 + self._tensor(np.arange(depth)).repeat(roots.shape[1])
 
-        memory, _ = self._memory(network, material, starts, roots.max(1) + 1, "hidden")
+        memory, _ = self._memory(network, dataset, starts, roots.max(1) + 1, "hidden")
         positions = self._tensor(np.arange(memory[0][0].shape[1]))
         self._memory_of_text = [(self._rotate(keys, positions), values) for keys, values in memory]
         together = (blocks[:, None] == blocks).expand(len(texts), -1, -1)
         self._visible = torch.cat([positions <= places[..., None], together], 2)
         if texts[0].source < texts[0].start:
             sources = np.array([text.source for text in texts])
-            self._memory_of_source, self._in_source = self._memory(network, material, sources, starts, "source")
+            self._memory_of_source, self._in_source = self._memory(network, dataset, sources, starts, "source")
 
     def _tensor(self, values: NDArray[Any]) -> Tensor:
         return torch.tensor(values, device=self._device)
 
     def _memory(
-        self, network: MaskFiller, material: Material, starts: Rows, ends: Rows, side: str
+        self, network: MaskFiller, dataset: FeatureDataset, starts: Rows, ends: Rows, side: str
     ) -> tuple[list[list[Tensor]], Tensor]:
         """Each layer's keys and values as [text, position, width], and which of them are no padding."""
         lengths, steps = ends - starts, np.arange((ends - starts).max())
         inside = steps < lengths[:, None]
         places = self._tensor(np.where(inside, (lengths.cumsum() - lengths)[:, None] + steps, 0))
-        layers = network.memory(material.states((starts[:, None] + steps)[inside]), side)
+        layers = network.memory(dataset.states((starts[:, None] + steps)[inside]), side)
         return [[functional.embedding(places, part) for part in layer] for layer in layers], self._tensor(inside)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
@@ -209,45 +211,43 @@ class Scene:
 class MaskStudent(Student):
     depth, layers = 4, 1
 
-    def __init__(self, blueprint: Blueprint, material: Material, ops: TorchOps, seed: int) -> None:
-        super().__init__(blueprint, material, ops, seed)
-        self._network = MaskFiller(ops, self.weights, blueprint)
-        self._glance = self._new_layer("glance", blueprint.target.width, blueprint.target.embedding_width)
-        self._texts = [text for text in material.texts if text.end - text.answer > 1]
+    def __init__(self, head_config: HeadConfig, dataset: FeatureDataset, ops: TorchOps, seed: int) -> None:
+        super().__init__(head_config, dataset, ops, seed)
+        self._network = MaskFiller(ops, self.weights, head_config)
+        self._glance = self._new_layer("glance", head_config.target.width, head_config.target.embedding_width)
+        self._texts = [text for text in dataset.texts if text.end - text.answer > 1]
         lengths = np.array([text.end - text.answer - 1 for text in self._texts])
         self._shares, self._blocks = lengths / lengths.sum(), int(min(BLOCKS_PER_TEXT, np.ceil(lengths.mean() / 2)))
 
     def warm_start(self) -> None:
         """Each mask starts as a linear guess at its state, which the output layer passes on."""
-        material, output = self.material, self.weights["output"][0]
+        dataset, output = self.dataset, self.weights["output"][0]
         output.copy_(torch.eye(len(output)))
         self._regress(
-            [f"mask.{mask}" for mask in range(self.blueprint.depth)],
-            lambda rows: [material.whitened(rows), self.ops.linear(material.embedded(rows), self.weights["token"])],
+            [f"mask.{mask}" for mask in range(self.head_config.depth)],
+            lambda rows: [dataset.whitened(rows), self.ops.linear(dataset.embedded(rows), self.weights["token"])],
         )
 
     def prepare(self, texts: Sequence[Text], roots: Rows) -> tuple[Tensor, Scene]:
-        material, rows = self.material, roots.ravel()
-        masks = self._network.masks(material.states(rows), material.embedded(rows), len(rows))
-        return masks, Scene(self._network, material, texts, roots, self.blueprint.depth)
+        dataset, rows = self.dataset, roots.ravel()
+        masks = self._network.masks(dataset.states(rows), dataset.embedded(rows), len(rows))
+        return masks, Scene(self._network, dataset, texts, roots, self.head_config.depth)
 
-    def draw(self, dice: np.random.Generator, size: int, progress: float) -> Batch:
+    def draw(self, rng: np.random.Generator, size: int, progress: float) -> Batch:
         """Glancing: the more masks of a block are wrong at first sight, the more are replaced by their labels."""
-        material, depth = self.material, self.blueprint.depth
-        picked = dice.choice(len(self._texts), -(-size // (depth * self._blocks)), p=self._shares)
+        dataset, depth = self.dataset, self.head_config.depth
+        picked = rng.choice(len(self._texts), -(-size // (depth * self._blocks)), p=self._shares)
         texts = [self._texts[index] for index in picked]
-        roots = np.array([np.resize(dice.permutation(np.arange(t.answer, t.end - 1)), self._blocks) for t in texts])
+        roots = np.array([np.resize(rng.permutation(np.arange(t.answer, t.end - 1)), self._blocks) for t in texts])
         last = np.repeat([text.end - 1 for text in texts], self._blocks)[:, None]
         rows = roots.reshape(-1, 1) + 1 + np.arange(depth)
         inside, rows = rows <= last, rows.clip(max=last).ravel()
         masks, scene = self.prepare(texts, roots)
         with torch.no_grad():
-            right = (
-                material.is_right(self._network.fill(masks, scene), rows, COMMON).cpu().numpy().reshape(inside.shape)
-            )
+            right = dataset.is_right(self._network.fill(masks, scene), rows, COMMON).cpu().numpy().reshape(inside.shape)
         counts = np.interp(progress, (0, 1), GLANCING) * (inside & ~right).sum(1, keepdims=True)
-        revealed = ((dice.random(inside.shape) - inside).argsort(1).argsort(1) < np.floor(counts)).ravel()
-        labels = self.ops.linear(material.embedded(rows[revealed]), self.weights["token"])
+        revealed = ((rng.random(inside.shape) - inside).argsort(1).argsort(1) < np.floor(counts)).ravel()
+        labels = self.ops.linear(dataset.embedded(rows[revealed]), self.weights["token"])
         masks = masks.index_put((torch.tensor(revealed, device=masks.device),), self.ops.linear(labels, self._glance))
         learnt = inside.ravel() & ~revealed
         depths = np.tile(np.arange(depth), len(inside))[learnt]
@@ -257,7 +257,7 @@ class MaskStudent(Student):
 
     def guess(self, text: Text, roots: Rows) -> Tensor:
         predicted: Tensor = self._network.fill(*self.prepare([text], roots[None]))
-        return predicted.view(len(roots), self.blueprint.depth, -1)
+        return predicted.view(len(roots), self.head_config.depth, -1)
 
 
 STUDENTS: dict[str, type[Student]] = {"redrafter": RecurrentStudent, "specdec": MaskStudent}

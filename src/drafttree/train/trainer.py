@@ -24,7 +24,7 @@ class Trainer:
         self.student, self._seed = student, seed
         self.steps = 0
         self.batch = BATCH.get(student.ops.device.type, GPU_BATCH)
-        self._rate = student.learning_rate * min(4.0, REFERENCE_WIDTH / student.blueprint.target.width)
+        self._rate = student.learning_rate * min(4.0, REFERENCE_WIDTH / student.head_config.target.width)
         # A step then takes half the time. Without these instructions, bf16 is far slower than fp32.
         self._in_bf16 = student.ops.device.type == "cpu" and "avx512_bf16" in supported_kernels()
         self._optimizer = torch.optim.AdamW(
@@ -40,7 +40,7 @@ class Trainer:
         optimizer.param_groups[0]["lr"] = self._rate * min(0.1 + progress / WARM_UP, 1.0, 1.5 * (1 - progress))
         with torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16, cache_enabled=False):
             batch = student.draw(np.random.default_rng([self._seed, self.steps]), self.batch, progress)
-            losses = student.material.loss(batch.predicted, batch.rows)
+            losses = student.dataset.loss(batch.predicted, batch.rows)
         loss = losses @ batch.weights / batch.weights.sum()
         optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
@@ -51,14 +51,14 @@ class Trainer:
     @torch.no_grad()
     def acceptance(self, roots: int) -> list[float]:
         """For each depth, how often a chain of best guesses is right that far, from about this many roots."""
-        material, depth = self.student.material, self.student.blueprint.depth
-        stride = max(1, sum(text.end - text.answer for text in material.held_out) // roots)
+        dataset, depth = self.student.dataset, self.student.head_config.depth
+        stride = max(1, sum(text.end - text.answer for text in dataset.held_out) // roots)
         accepted, offered = np.zeros(depth), np.zeros(depth)
-        for text in material.held_out:
+        for text in dataset.held_out:
             own = np.arange(text.answer, text.end - 1, stride)
             rows = own[:, None] + 1 + np.arange(depth)
             predicted = self.student.guess(text, own).flatten(0, 1)
-            right = material.is_right(predicted, rows.clip(max=text.end - 1).ravel()).cpu().numpy().reshape(rows.shape)
+            right = dataset.is_right(predicted, rows.clip(max=text.end - 1).ravel()).cpu().numpy().reshape(rows.shape)
             accepted += (right & (rows < text.end)).cumprod(1).sum(0)
             offered += (rows < text.end).sum(0)
         return [float(share) for share in accepted / offered.clip(min=1)]

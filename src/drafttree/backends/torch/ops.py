@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from drafttree.backends.machine import free_memory_bytes
 from drafttree.backends.native import decode
-from drafttree.backends.ops import Activation, Floats, Ids, MixerWeights, Ranking, Row, Rule, Span
+from drafttree.backends.ops import Activation, Floats, Ids, LogitParams, MixerWeights, Ranking, Row, Span
 from drafttree.backends.torch import sampling
 from drafttree.backends.torch.attention import TorchCache, TorchLayout, rotate
 from drafttree.backends.torch.recurrent import TorchMixer, TorchRecurrent
@@ -225,14 +225,16 @@ class TorchOps:
         (nodes,) = upload([path], self.device)
         state.layers = [mixer.replay(layer, nodes) for mixer, layer in zip(mixers, state.layers, strict=True)]
 
-    def rank(self, row: Row, rule: Rule, key: int, count: int, softness: float = 0.0) -> Ranking:
-        return self.ranks([(row, rule, key)], count, softness)[0]
+    def rank(self, row: Row, rule: LogitParams, key: int, count: int, score_temperature: float = 0.0) -> Ranking:
+        return self.ranks([(row, rule, key)], count, score_temperature)[0]
 
-    def ranks(self, asked: Sequence[tuple[Row, Rule, int]], count: int, softness: float = 0.0) -> list[Ranking]:
-        found = [sampling.rank(row, rule, key, count, softness) for row, rule, key in asked]
+    def ranks(
+        self, asked: Sequence[tuple[Row, LogitParams, int]], count: int, score_temperature: float = 0.0
+    ) -> list[Ranking]:
+        found = [sampling.rank(row, rule, key, count, score_temperature) for row, rule, key in asked]
         return sampling.download(found) if found else []
 
-    def probabilities(self, row: Row, rule: Rule) -> NDArray[np.float32]:
+    def probabilities(self, row: Row, rule: LogitParams) -> NDArray[np.float32]:
         scores = sampling.apply_rule(row, rule)
         if rule.temperature == 0:
             return self.to_numpy(

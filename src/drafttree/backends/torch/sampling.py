@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from drafttree.backends.ops import Ids, Ranking, Row, Rule
+from drafttree.backends.ops import Ids, LogitParams, Ranking, Row
 from drafttree.backends.torch.transfer import send, upload
 
 WORD = 0xFFFFFFFF
@@ -47,7 +47,7 @@ def _penalize(scores: torch.Tensor, repeated: Sequence[int] | Ids, penalty: floa
         scores[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
 
 
-def _add_biases(scores: torch.Tensor, rule: Rule) -> None:
+def _add_biases(scores: torch.Tensor, rule: LogitParams) -> None:
     """The rule's own biases are written last, so that they replace the shared ones."""
     parts = [part for part in (rule.shared, rule) if part is not None and len(part.biased)]
     if not parts:
@@ -59,7 +59,7 @@ def _add_biases(scores: torch.Tensor, rule: Rule) -> None:
     scores += totals
 
 
-def apply_rule(row: Row, rule: Rule) -> torch.Tensor:
+def apply_rule(row: Row, rule: LogitParams) -> torch.Tensor:
     logits = row.logits[row.number, : rule.vocabulary]
     scores = torch.full((rule.vocabulary,), -math.inf, device=logits.device)
     scores[: len(logits)] = logits
@@ -83,13 +83,17 @@ def apply_rule(row: Row, rule: Rule) -> torch.Tensor:
     return scores
 
 
-def rank(row: Row, rule: Rule, key: int, count: int, softness: float) -> tuple[torch.Tensor, torch.Tensor]:
+def rank(
+    row: Row, rule: LogitParams, key: int, count: int, score_temperature: float
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Always `count` ids: those that are impossible are -1."""
     scores = apply_rule(row, rule)
     if rule.temperature > 0:
         scores += rule.temperature * gumbel(key, len(scores), scores.device)
     ids = best(scores, count)
-    return ids.where(scores[ids] > -math.inf, -1), (soften(scores, softness) if softness else scores)[ids]
+    return ids.where(scores[ids] > -math.inf, -1), (soften(scores, score_temperature) if score_temperature else scores)[
+        ids
+    ]
 
 
 def download(found: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[Ranking]:

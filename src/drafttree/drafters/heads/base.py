@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drafttree.backends.ops import Matrix, Weight
-from drafttree.drafters.base import Job, View
+from drafttree.drafters.base import DrafterStatus, Job
 from drafttree.drafters.trim import Shortlist, TrimmedHead
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.formats.drafter import Blueprint, Target, damaged
-from drafttree.models.base import Memory, Model, NoPages, State
+from drafttree.formats.drafter import HeadConfig, TargetFingerprint, damaged
+from drafttree.models.base import Model, NoPages, PrefixCache, State
 from drafttree.models.decoder import Decoder
 from drafttree.speculation.draft import Draft
 from drafttree.text.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class Shape(NamedTuple):
     fixed: bool = False  # It whitens the target's values. It is not trained, and too sensitive to be quantized.
 
 
-def readable(target: Model, name: str) -> Decoder:
+def require_hidden_states(target: Model, name: str) -> Decoder:
     if not isinstance(target, Decoder):
         raise DrafttreeError(
             f"{name} runs through transformers, which hides the states that a trained drafter reads; "
@@ -38,11 +38,13 @@ def readable(target: Model, name: str) -> Decoder:
     return target
 
 
-def describe(target: Decoder, name: str, tokenizer: Tokenizer) -> Target:
+def describe(target: Decoder, name: str, tokenizer: Tokenizer) -> TargetFingerprint:
     ops, tokens = target.ops, [token % target.vocab_size for token in SIGNED_TOKENS]
     head, embedding = (ops.to_numpy(ops.embed(weight, tokens)) for weight in (target.head, target.embedding))
     signature = [float(f"{value:.3g}") for value in head[:, :SIGNED_COLUMNS].ravel()]
-    return Target(name, tokenizer.fingerprint(), head.shape[1], embedding.shape[1], bool(target.max_source), signature)
+    return TargetFingerprint(
+        name, tokenizer.fingerprint(), head.shape[1], embedding.shape[1], bool(target.max_source), signature
+    )
 
 
 @dataclass(eq=False)
@@ -70,19 +72,19 @@ class TrainedHead:
     token_bytes = state_bytes = 0
 
     @staticmethod
-    def shapes(blueprint: Blueprint) -> dict[str, Shape]:
+    def shapes(head_config: HeadConfig) -> dict[str, Shape]:
         raise NotImplementedError
 
-    def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint, target: Decoder) -> None:
-        self.blueprint, self.target, self.ops, self.head = blueprint, target, target.ops, target.head
+    def __init__(self, checkpoint: Checkpoint, head_config: HeadConfig, target: Decoder) -> None:
+        self.head_config, self.target, self.ops, self.head = head_config, target, target.ops, target.head
         self.vocab_size, self.max_context = target.vocab_size, target.max_context
-        self.cache: Memory = NoPages()
+        self.cache: PrefixCache = NoPages()
         self.pass_bytes = 0
         kept = checkpoint.tensors.get("vocabulary")
         ids = np.array(kept.raw().view(np.int32)) if kept and kept.dtype == "i32" and kept.count else np.zeros(0, "i4")
         if not len(ids) or ids[0] < 0 or ids[-1] >= self.vocab_size or (np.diff(ids) <= 0).any():
             raise damaged(checkpoint.name, "its vocabulary does not fit the target's")
-        shapes = {**self.shapes(blueprint), "head": Shape(len(ids), blueprint.target.width)}
+        shapes = {**self.shapes(head_config), "head": Shape(len(ids), head_config.target.width)}
         self.weights = {name: self._load(checkpoint, name, shape) for name, shape in shapes.items()}
         self.own_head: TrimmedHead | None = TrimmedHead(self, ids, self.weights["head"])
 
@@ -109,27 +111,27 @@ class TrainedHead:
         """A request that comes back from waiting has the target read again the token that produced its last."""
         return text[:-1] if len(text) >= len(prompt) else text
 
-    def free(self, follower: Any) -> None:
+    def free(self, draft_state: Any) -> None:
         pass
 
-    def view(self, follower: Any, length: int, window: int | None) -> View:
+    def view(self, draft_state: Any, length: int, window: int | None) -> DrafterStatus:
         raise NotImplementedError
 
-    def catch_up(self, follower: Any, draft: Draft, window: int | None) -> float:
+    def catch_up(self, draft_state: Any, draft: Draft, window: int | None) -> float:
         return 0.0
 
     def score(self, jobs: Sequence[Job]) -> int:
         raise NotImplementedError
 
-    def keep(self, follower: Any, path: Sequence[int]) -> None:
+    def keep(self, draft_state: Any, path: Sequence[int]) -> None:
         raise NotImplementedError
 
-    def _rehearse(self, features: Matrix, rows: int, context: int) -> Matrix:
+    def _dummy_pass(self, features: Matrix, rows: int, context: int) -> Matrix:
         """The work of a pass, on made-up input."""
         raise NotImplementedError
 
     def probe(self, rows: int, context: int) -> float:
         ops, start = self.ops, time.perf_counter()
-        outputs = self._rehearse(ops.embed(self.head, [0] * rows), rows, context)
+        outputs = self._dummy_pass(ops.embed(self.head, [0] * rows), rows, context)
         ops.to_numpy(ops.take(ops.linear(outputs, self.weights["head"]), [0]))
         return time.perf_counter() - start

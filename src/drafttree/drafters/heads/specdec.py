@@ -7,11 +7,11 @@ import numpy as np
 
 from drafttree.backends.ops import PAGE_TOKENS, Matrix, Ops, Row, Span, Weight
 from drafttree.cache.paged import PagedCache, PagedState, pages_for
-from drafttree.drafters.base import Job, View, apply_head
+from drafttree.drafters.base import DrafterStatus, Job, apply_head
 from drafttree.drafters.heads.base import Follower, Shape, TrainedHead
 from drafttree.drafters.trim import Shortlist
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.formats.drafter import Blueprint
+from drafttree.formats.drafter import HeadConfig
 from drafttree.models.base import State, chain
 from drafttree.models.decoder import Decoder
 from drafttree.models.encoder_decoder import as_cached
@@ -24,16 +24,16 @@ FREQUENCIES = [1000 ** (-pair / (HEAD_SIZE // 2)) for pair in range(HEAD_SIZE //
 Attend = Callable[..., Matrix]
 
 
-def count_heads(blueprint: Blueprint) -> int:
-    return max(1, blueprint.target.width // (2 * HEAD_SIZE))
+def count_heads(head_config: HeadConfig) -> int:
+    return max(1, head_config.target.width // (2 * HEAD_SIZE))
 
 
 class MaskFiller:
     """The network, for training and drafting alike."""
 
-    def __init__(self, ops: Ops, weights: Mapping[str, Weight], blueprint: Blueprint) -> None:
-        self._ops, self._weights, self._blueprint = ops, weights, blueprint
-        self._norm = ops.norm(np.ones(blueprint.target.width, np.float32), 1e-6)
+    def __init__(self, ops: Ops, weights: Mapping[str, Weight], head_config: HeadConfig) -> None:
+        self._ops, self._weights, self._blueprint = ops, weights, head_config
+        self._norm = ops.norm(np.ones(head_config.target.width, np.float32), 1e-6)
 
     def _layer(self, layer: int, *names: str) -> list[Weight]:
         return [self._weights[f"layer.{layer}.{name}"] for name in names]
@@ -64,7 +64,7 @@ class MaskFiller:
 
 
 @dataclass(eq=False, kw_only=True)
-class Context(Follower):
+class SpecDecState(Follower):
     """The keys and values that were made of the target's states: those of a source, if any, and those after it."""
 
     drafter: "SpecDrafter"
@@ -96,9 +96,9 @@ class SpecDrafter(TrainedHead):
     cache: PagedCache
 
     @staticmethod
-    def shapes(blueprint: Blueprint) -> dict[str, Shape]:
-        target = blueprint.target
-        width, embedding, inner = target.width, target.embedding_width, count_heads(blueprint) * HEAD_SIZE
+    def shapes(head_config: HeadConfig) -> dict[str, Shape]:
+        target = head_config.target
+        width, embedding, inner = target.width, target.embedding_width, count_heads(head_config) * HEAD_SIZE
         sides = ["hidden", "source"][: 1 + target.has_encoder]
         reading = ["query", "key", "value", *(f"{side}.{part}" for side in sides for part in ("key", "value"))]
         layer = dict.fromkeys(reading, Shape(inner, width)) | {"output": Shape(width, inner)}
@@ -108,36 +108,36 @@ class SpecDrafter(TrainedHead):
         return {
             **dict.fromkeys(sides, Shape(width, width, fixed=True)),
             "token": Shape(embedding, embedding, fixed=True),
-            **{f"mask.{mask}": Shape(width, width + embedding) for mask in range(blueprint.depth)},
-            **{f"layer.{index}.{name}": shape for index in range(blueprint.layers) for name, shape in layer.items()},
+            **{f"mask.{mask}": Shape(width, width + embedding) for mask in range(head_config.depth)},
+            **{f"layer.{index}.{name}": shape for index in range(head_config.layers) for name, shape in layer.items()},
             "output": Shape(width, width),
         }
 
-    def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint, target: Decoder) -> None:
-        super().__init__(checkpoint, blueprint, target)
-        self._network = MaskFiller(self.ops, self.weights, blueprint)
-        self.cache = PagedCache(self.ops, self.ops.cache(blueprint.layers, count_heads(blueprint), HEAD_SIZE, True))
+    def __init__(self, checkpoint: Checkpoint, head_config: HeadConfig, target: Decoder) -> None:
+        super().__init__(checkpoint, head_config, target)
+        self._network = MaskFiller(self.ops, self.weights, head_config)
+        self.cache = PagedCache(self.ops, self.ops.cache(head_config.layers, count_heads(head_config), HEAD_SIZE, True))
         self.token_bytes = self.cache.store.page_bytes // PAGE_TOKENS
-        self.state_bytes = (1 + blueprint.target.has_encoder) * self.cache.store.page_bytes
+        self.state_bytes = (1 + head_config.target.has_encoder) * self.cache.store.page_bytes
 
     def open(
         self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None
-    ) -> Context:
+    ) -> SpecDecState:
         source = prompt[:-1] if self.target.max_source else []
         padded = as_cached(source) if source else []
         text = self._reusable(text, prompt) if self.cache.cached(padded) == len(padded) else []
         source_state, state = self.cache.open(padded if text else ()), self.cache.open(_after(source, text))
         position = min(len(text), len(source) + state.length)
-        return Context(
+        return SpecDecState(
             self.target, shortlist, position, drafter=self, source=source, source_state=source_state, state=state
         )
 
-    def free(self, follower: Context) -> None:
-        self.cache.free(follower.state)
-        self.cache.free(follower.source_state)
+    def free(self, draft_state: SpecDecState) -> None:
+        self.cache.free(draft_state.state)
+        self.cache.free(draft_state.source_state)
 
-    def view(self, follower: Context, length: int, window: int | None) -> View:
-        return View(length, reach=self.blueprint.depth)
+    def view(self, draft_state: SpecDecState, length: int, window: int | None) -> DrafterStatus:
+        return DrafterStatus(length, reach=self.head_config.depth)
 
     def remember(self, state: PagedState, tokens: Sequence[int], features: Matrix, count: int, side: str) -> None:
         ops, pages = self.ops, self.cache.extend(state, tokens, chain(len(tokens))).pages
@@ -165,28 +165,36 @@ class SpecDrafter(TrainedHead):
 
     def score(self, jobs: Sequence[Job]) -> int:
         """A mask's logits serve every node of its depth, so only a step's first call runs the network."""
-        fresh, depth = [(follower, draft) for follower, draft, _ in jobs if not follower.block], self.blueprint.depth
+        fresh, depth = (
+            [(draft_state, draft) for draft_state, draft, _ in jobs if not draft_state.block],
+            self.head_config.depth,
+        )
         if fresh:
-            followers = [follower for follower, _ in fresh]
+            draft_states = [draft_state for draft_state, _ in fresh]
             outputs = self._fill(
-                self.ops.concat([follower.features for follower in followers], 0),
+                self.ops.concat([draft_state.features for draft_state in draft_states], 0),
                 [draft.tree.tokens[0] for _, draft in fresh],
-                [self.cache.extend(follower.state, [0] * depth, chain(depth)) for follower in followers],
-                [Span(follower.source_state.pages, len(follower.source), [], depth) for follower in followers],
+                [self.cache.extend(draft_state.state, [0] * depth, chain(depth)) for draft_state in draft_states],
+                [
+                    Span(draft_state.source_state.pages, len(draft_state.source), [], depth)
+                    for draft_state in draft_states
+                ],
             )
-            blocks = apply_head(self, outputs, [follower.shortlist for follower in followers], [depth] * len(fresh))
-            for (follower, draft), block in zip(fresh, blocks, strict=True):
-                self.cache.commit(follower.state, [])
-                follower.block, draft.passes, draft.prepaid = block, 1, True
-        for follower, draft, nodes in jobs:
-            draft.rows.update((node, follower.block[draft.tree.depth(node)]) for node in nodes)
+            blocks = apply_head(
+                self, outputs, [draft_state.shortlist for draft_state in draft_states], [depth] * len(fresh)
+            )
+            for (draft_state, draft), block in zip(fresh, blocks, strict=True):
+                self.cache.commit(draft_state.state, [])
+                draft_state.block, draft.passes, draft.one_shot = block, 1, True
+        for draft_state, draft, nodes in jobs:
+            draft.rows.update((node, draft_state.block[draft.tree.depth(node)]) for node in nodes)
         return len(fresh)
 
-    def keep(self, follower: Context, path: Sequence[int]) -> None:
-        follower.block = []
+    def keep(self, draft_state: SpecDecState, path: Sequence[int]) -> None:
+        draft_state.block = []
 
-    def _rehearse(self, features: Matrix, rows: int, context: int) -> Matrix:
-        state, depth = self.cache.open(), self.blueprint.depth
+    def _dummy_pass(self, features: Matrix, rows: int, context: int) -> Matrix:
+        state, depth = self.cache.open(), self.head_config.depth
         page = self.cache.extend(state, [0], [-1]).pages  # One page stands in for every context.
         span = Span(page * pages_for(context + depth), context, list(chain(depth)), depth)
         outputs = self._fill(features, [0] * rows, [span] * rows, [Span(page, 1, [], depth)] * rows)

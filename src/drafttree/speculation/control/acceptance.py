@@ -24,7 +24,7 @@ def bucket(probability: float) -> int:
 
 
 @dataclass
-class Tally:
+class Counts:
     offered: float = 0.0
     claimed: float = 0.0
     accepted: float = 0.0
@@ -35,24 +35,24 @@ class Tally:
         self.accepted *= factor
 
 
-class Odds:
+class AcceptanceStats:
     def __init__(self) -> None:
-        self._tallies: defaultdict[Hashable, Tally] = defaultdict(Tally)
-        self._drafter = [self._tallies[kind] for kind in range(len(EDGES) + 1)]
+        self._counts: defaultdict[Hashable, Counts] = defaultdict(Counts)
+        self._drafter = [self._counts[kind] for kind in range(len(EDGES) + 1)]
         # Begin as if a few positions had gone as they do for a good drafter.
         self._expansions = 4.0
         for share, count in ((0.96, 2), (0.6, 2), (0.15, 3)):
-            tally = self._drafter[bucket(share)]
-            tally.offered, tally.claimed, tally.accepted = count, share * count, share * count
+            counts = self._drafter[bucket(share)]
+            counts.offered, counts.claimed, counts.accepted = count, share * count, share * count
         self._savings = 0.0
 
     def rate(self, guess: Guess) -> float:
-        tally = self._tallies[guess.kind]
-        return min(SURE, guess.claimed * (tally.accepted + TRUST) / (tally.claimed + TRUST))
+        counts = self._counts[guess.kind]
+        return min(SURE, guess.prior * (counts.accepted + TRUST) / (counts.claimed + TRUST))
 
-    def gain(self, chance: float, hurdle: float) -> float:
+    def gain(self, chance: float, min_path_prob: float) -> float:
         """The tokens to expect from scoring a node: how far its children's chances will exceed the hurdle."""
-        excess = (chance * tally.accepted - hurdle * tally.offered for tally in self._drafter)
+        excess = (chance * counts.accepted - min_path_prob * counts.offered for counts in self._drafter)
         return sum(part for part in excess if part > 0) / self._expansions
 
     def affords_probe(self, price: float) -> bool:
@@ -66,8 +66,8 @@ class Odds:
 
     def _fade_drafter(self, factor: float) -> None:
         self._expansions *= factor
-        for tally in self._drafter:
-            tally.fade(factor)
+        for counts in self._drafter:
+            counts.fade(factor)
 
     def observe(self, draft: Draft, tokens: Sequence[int]) -> None:
         """Each token that the target chose judges all guesses at its position, verified or not."""
@@ -76,39 +76,39 @@ class Odds:
                 self._fade_drafter(DECAY)
                 self._expansions += 1
             for guess in draft.evidence.get(node, ()):
-                tally = self._tallies[guess.kind]
+                counts = self._counts[guess.kind]
                 if not isinstance(guess.kind, int):  # The drafter's tallies fade together, to stay comparable.
-                    tally.fade(DECAY)
-                tally.offered += 1
-                tally.claimed += guess.claimed
-                tally.accepted += guess.token == token
+                    counts.fade(DECAY)
+                counts.offered += 1
+                counts.claimed += guess.prior
+                counts.accepted += guess.token == token
 
 
-class OwnOdds:
+class RequestAcceptance:
     """One request's odds: those of all requests, scaled by how each maker has done on this text."""
 
-    def __init__(self, shared: Odds) -> None:
+    def __init__(self, shared: AcceptanceStats) -> None:
         self.shared = shared
-        self._tallies: defaultdict[Hashable, Tally] = defaultdict(Tally)  # Here, a claim is the shared rate.
+        self._counts: defaultdict[Hashable, Counts] = defaultdict(Counts)  # Here, a claim is the shared rate.
 
     def _factor(self, maker: Hashable) -> float:
-        tally = self._tallies[maker]
-        return (tally.accepted + OWN_TRUST) / (tally.claimed + OWN_TRUST)
+        counts = self._counts[maker]
+        return (counts.accepted + OWN_TRUST) / (counts.claimed + OWN_TRUST)
 
     def rate(self, guess: Guess) -> float:
         return min(SURE, self.shared.rate(guess) * self._factor(_maker(guess)))
 
-    def gain(self, chance: float, hurdle: float) -> float:
-        return self.shared.gain(chance * self._factor(DRAFTER), hurdle)
+    def gain(self, chance: float, min_path_prob: float) -> float:
+        return self.shared.gain(chance * self._factor(DRAFTER), min_path_prob)
 
     def observe(self, draft: Draft, tokens: Sequence[int]) -> None:
-        for tally in self._tallies.values():  # A maker that was left idle drifts back to the shared odds.
-            tally.fade(OWN_DECAY ** len(tokens))
+        for counts in self._counts.values():  # A maker that was left idle drifts back to the shared odds.
+            counts.fade(OWN_DECAY ** len(tokens))
         for node, token in zip(draft.tree.follow(tokens), tokens, strict=False):
             for guess in draft.evidence.get(node, ()):
-                tally = self._tallies[_maker(guess)]
-                tally.claimed += self.shared.rate(guess)
-                tally.accepted += guess.token == token
+                counts = self._counts[_maker(guess)]
+                counts.claimed += self.shared.rate(guess)
+                counts.accepted += guess.token == token
         self.shared.observe(draft, tokens)
 
 

@@ -24,13 +24,13 @@ TRIES, LONGEST_REST = 6, 400
 
 
 @dataclass
-class Record:
+class Goodput:
     """Recent tokens and time, both relative to plain steps."""
 
     tokens: float = 1.0
     time: float = 1.0
     tries: int = 0  # Steps since the last rest.
-    rest: int = 0  # Steps to come without any guessing.
+    backoff_steps: int = 0  # Steps to come without any guessing.
 
     def add(self, tokens: float, time: float) -> None:
         time = min(time, tokens + 1)  # One stall of the machine must not put guessing to rest.
@@ -38,44 +38,50 @@ class Record:
         self.tries += 1
         loss = self.time / self.tokens - 1
         if self.tries >= TRIES and loss > TOLERATED_LOSS:
-            self.rest, self.tries = min(LONGEST_REST, int(TRIES * loss / TOLERATED_LOSS)), 0
+            self.backoff_steps, self.tries = min(LONGEST_REST, int(TRIES * loss / TOLERATED_LOSS)), 0
             self.tokens, self.time = self.tokens / 2, self.time / 2
 
     def rests(self) -> bool:
         """Call it once in each step."""
-        resting, self.rest = self.rest > 0, max(0, self.rest - 1)
+        resting, self.backoff_steps = self.backoff_steps > 0, max(0, self.backoff_steps - 1)
         return resting
 
 
-class Prices:
+class StepCosts:
     """The market of one step. While trees grow, each request assumes that the others want as much as it does."""
 
     def __init__(
-        self, controller: "Controller", record: Record, requests: int, context: float, draft_context: float, busy: int
+        self,
+        controller: "Controller",
+        goodput: Goodput,
+        requests: int,
+        context: float,
+        draft_context: float,
+        prefill_rows: int,
     ) -> None:
-        """`busy` rows of the pass go to prompts. They take the rows that would have been free."""
+        """`prefill_rows` rows of the pass go to prompts. They take the rows that would have been free."""
         self._target, self._drafter = controller.target, controller.drafter
-        self.record, self.requests, self.context, self._draft_context = record, requests, context, draft_context
-        self.busy = busy
+        self.goodput, self.requests, self.context, self._draft_context = goodput, requests, context, draft_context
+        self.prefill_rows = prefill_rows
         self.plain_seconds = self._target.seconds(requests, requests, context)
-        self._prefill_seconds = self._target.seconds(busy + requests, requests, context) - self.plain_seconds
-        self.rate = max(1.0, record.tokens / record.time) * requests / self.plain_seconds
+        self._prefill_seconds = self._target.seconds(prefill_rows + requests, requests, context) - self.plain_seconds
+        self.rate = max(1.0, goodput.tokens / goodput.time) * requests / self.plain_seconds
         self._node_prices: list[float] = []
 
     def verify_seconds(self, nodes: int) -> float:
-        rows = self.busy + self.requests + nodes
+        rows = self.prefill_rows + self.requests + nodes
         return self._target.seconds(rows, self.requests, self.context) - self._prefill_seconds
 
-    def hurdle(self, chances: Sequence[float]) -> float:
-        for nodes in range(len(self._node_prices), len(chances) + 2):
+    def min_path_prob(self, path_probs: Sequence[float]) -> float:
+        for nodes in range(len(self._node_prices), len(path_probs) + 2):
             self._node_prices.append(self.rate * self.verify_seconds(nodes * self.requests) / self.requests)
-        tokens = list(accumulate(chances, initial=0.0))
+        tokens = list(accumulate(path_probs, initial=0.0))
         profits = [
             (gain - now, gain - then) for gain, (now, then) in zip(tokens, pairwise(self._node_prices), strict=False)
         ]
         return max(0.0, max(profit for profit, _ in profits) - max(profit for _, profit in profits))
 
-    def pass_price(self, rows: int) -> float:
+    def draft_pass_cost(self, rows: int) -> float:
         assert self._drafter
         seconds = self._drafter.seconds(rows * self.requests, self.requests, self._draft_context)
         return self.rate * seconds / self.requests
@@ -84,34 +90,44 @@ class Prices:
 class Controller:
     def __init__(self, target: PassCost, drafter: PassCost | None) -> None:
         self.target, self.drafter = target, drafter
-        self._records: defaultdict[Hashable, Record] = defaultdict(Record)
+        self._goodputs: defaultdict[Hashable, Goodput] = defaultdict(Goodput)
 
-    def record(self, requests: int, busy: int = 0, drafters: Hashable = None) -> Record:
+    def goodput(self, requests: int, prefill_rows: int = 0, drafters: Hashable = None) -> Goodput:
         """Batches of about the same size, with the same `drafters`, are expected to gain as much as before."""
-        return self._records[requests.bit_length(), bool(busy), drafters]
+        return self._goodputs[requests.bit_length(), bool(prefill_rows), drafters]
 
-    def prices(
-        self, requests: int, context: float, drafters: Hashable = None, draft_context: float = 0.0, busy: int = 0
-    ) -> Prices:
-        return Prices(self, self.record(requests, busy, drafters), requests, context, draft_context, busy)
+    def costs(
+        self,
+        requests: int,
+        context: float,
+        drafters: Hashable = None,
+        draft_context: float = 0.0,
+        prefill_rows: int = 0,
+    ) -> StepCosts:
+        return StepCosts(
+            self, self.goodput(requests, prefill_rows, drafters), requests, context, draft_context, prefill_rows
+        )
 
-    def choose(self, prices: Prices, drafts: Sequence[Draft], draft_seconds: float) -> list[list[int]]:
+    def choose(self, costs: StepCosts, drafts: Sequence[Draft], draft_seconds: float) -> list[list[int]]:
         """The nodes of each draft to verify. Fixed trees go whole; the others' nodes compete by their chances."""
-        offers = [draft.best() for draft in drafts]
-        counts = [0 if draft.market else len(offer) for draft, offer in zip(drafts, offers, strict=True)]
+        ranked = [draft.best() for draft in drafts]
+        counts = [0 if draft.costs else len(offer) for draft, offer in zip(drafts, ranked, strict=True)]
         fixed = sum(counts)
-        bids = [
-            (draft.chances[node], index) for index, draft in enumerate(drafts) if draft.market for node in offers[index]
+        candidates = [
+            (draft.path_probs[node], index)
+            for index, draft in enumerate(drafts)
+            if draft.costs
+            for node in ranked[index]
         ]
-        bids.sort(key=lambda bid: -bid[0])
-        gains = list(accumulate((chance for chance, _ in bids), initial=0.0))
-        seconds = [prices.verify_seconds(fixed + count) + draft_seconds for count in range(len(gains))]
-        own_rate = max((prices.requests + gain) / time for gain, time in zip(gains, seconds, strict=True))
-        rate = prices.rate + PERSISTENCE * max(0.0, own_rate - prices.rate)
+        candidates.sort(key=lambda bid: -bid[0])
+        gains = list(accumulate((chance for chance, _ in candidates), initial=0.0))
+        seconds = [costs.verify_seconds(fixed + count) + draft_seconds for count in range(len(gains))]
+        own_rate = max((costs.requests + gain) / time for gain, time in zip(gains, seconds, strict=True))
+        rate = costs.rate + PERSISTENCE * max(0.0, own_rate - costs.rate)
         taken = max(range(len(gains)), key=lambda count: gains[count] - rate * seconds[count])
-        for _, index in bids[:taken]:
+        for _, index in candidates[:taken]:
             counts[index] += 1
 
-        if not fixed and any(draft.market for draft in drafts):
-            prices.record.add(1 + gains[taken] / prices.requests, seconds[taken] / prices.plain_seconds)
-        return [sorted(offer[:count]) for offer, count in zip(offers, counts, strict=True)]
+        if not fixed and any(draft.costs for draft in drafts):
+            costs.goodput.add(1 + gains[taken] / costs.requests, seconds[taken] / costs.plain_seconds)
+        return [sorted(offer[:count]) for offer, count in zip(ranked, counts, strict=True)]

@@ -5,12 +5,12 @@ Nothing here is drawn at random, so nodes may be pruned, reordered and fused fre
 
 from collections.abc import Sequence
 
-from drafttree.speculation.control.acceptance import OwnOdds
-from drafttree.speculation.draft import Draft, Growth, Source
+from drafttree.speculation.control.acceptance import RequestAcceptance
+from drafttree.speculation.draft import Draft, Growth, Proposer
 from drafttree.speculation.policies.fusion import Fusion
 from drafttree.tree import ROOT
 
-SOFTNESS = 0.6  # A draft's noisy scores at this temperature estimate its chances of acceptance.
+SCORE_TEMPERATURE = 0.6  # A draft's noisy scores at this temperature estimate its chances of acceptance.
 PREFETCH_CHANCE = 0.12  # A second stage's guess rides along if it is this likely to be needed. A row is cheap.
 PREFETCH_DEPTH = 3
 RANKING = 0.1  # What it costs to give a node its children, in passes of a drafter that has the logits already.
@@ -32,12 +32,14 @@ def _to_score(draft: Draft, width: int) -> list[int]:
 
 
 def _expand(draft: Draft, fusion: Fusion, nodes: Sequence[int], width: int) -> None:
-    ranked = draft.sampler.ranks(((draft.rows[node], draft.tree.paths[node]) for node in nodes), width, SOFTNESS)
+    ranked = draft.sampler.ranks(
+        ((draft.rows[node], draft.tree.paths[node]) for node in nodes), width, SCORE_TEMPERATURE
+    )
     for node, ranking in zip(nodes, ranked, strict=True):
         fusion.add_drafted(node, *ranking)
 
 
-def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusion: Fusion | None = None) -> Growth:
+def grow_tree(draft: Draft, width: int, second_stage: Proposer | None = None, fusion: Fusion | None = None) -> Growth:
     """Scores the likeliest open nodes in each pass. With a width of 1, the tree is a chain.
 
     A second stage guesses the nodes that the drafter will want next, and has them scored in the same pass. Its guesses
@@ -51,7 +53,7 @@ def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusi
             return
         if second_stage:
             choices = [node for node in nodes if not draft.forced.get(node)]
-            top_chance = draft.chances[nodes[0]]
+            top_chance = draft.path_probs[nodes[0]]
             nodes += [guess for node in choices for guess in _prefetch(draft, second_stage, node, top_chance)]
         yield nodes
         waiting.update(nodes)
@@ -60,12 +62,12 @@ def grow_tree(draft: Draft, width: int, second_stage: Source | None = None, fusi
             _expand(draft, fusion, ready, width)
 
 
-def _prefetch(draft: Draft, source: Source, node: int, top_chance: float) -> list[int]:
+def _prefetch(draft: Draft, proposer: Proposer, node: int, top_chance: float) -> list[int]:
     nodes: list[int] = []
-    chance = draft.chances[node] / top_chance
-    while len(nodes) < PREFETCH_DEPTH and (guesses := source.guess(draft.tail(node), draft.tree.depth(node))):
-        chance *= guesses[0].claimed
-        node = draft.add(node, guesses[0].token, 0.0, source.name)
+    chance = draft.path_probs[node] / top_chance
+    while len(nodes) < PREFETCH_DEPTH and (guesses := proposer.guess(draft.tail(node), draft.tree.depth(node))):
+        chance *= guesses[0].prior
+        node = draft.add(node, guesses[0].token, 0.0, proposer.name)
         if chance < PREFETCH_CHANCE or not draft.can_score(node):
             break
         nodes.append(node)
@@ -75,77 +77,80 @@ def _prefetch(draft: Draft, source: Source, node: int, top_chance: float) -> lis
 def grow_beam(draft: Draft, width: int) -> Growth:
     """Beam search. The tree is what the last beams spell, so a prefix that they share is verified once."""
     sampler, tree, beams = draft.sampler, draft.tree, [ROOT]
-    softness = SOFTNESS if sampler.params.temperature else 1.0
+    score_temperature = SCORE_TEMPERATURE if sampler.params.temperature else 1.0
     while live := [node for node in beams if draft.can_score(node)]:
         yield live
-        ranked = sampler.ranks(((draft.rows[node], tree.paths[node]) for node in live), width, softness)
+        ranked = sampler.ranks(((draft.rows[node], tree.paths[node]) for node in live), width, score_temperature)
         children = [
             draft.add(node, token, share)
             for node, ranking in zip(live, ranked, strict=True)
             for token, share in zip(*ranking, strict=True)
         ]
         ended = [node for node in beams if node not in live]
-        beams = sorted([*ended, *children], key=draft.chances.__getitem__, reverse=True)[:width] or beams
+        beams = sorted([*ended, *children], key=draft.path_probs.__getitem__, reverse=True)[:width] or beams
     kept = {node for beam in beams for node in tree.follow(tree.paths[beam])}
     for node in range(1, len(tree)):
         if node not in kept and tree.parents[node] in kept:
             draft.add(tree.parents[node], tree.tokens[node], 0.0)
 
 
-def grow_lookup(draft: Draft, sources: Sequence[Source], odds: OwnOdds | None = None) -> Growth:
-    Fusion(draft, sources, odds).sprout()
+def grow_lookup(draft: Draft, proposers: Sequence[Proposer], odds: RequestAcceptance | None = None) -> Growth:
+    Fusion(draft, proposers, odds).expand_best_first()
     yield from ()
 
 
-def grow_rasd(draft: Draft, width: int, depth: int, sources: Sequence[Source], prune: int, retrieved: int) -> Growth:
+def grow_rasd(
+    draft: Draft, width: int, depth: int, proposers: Sequence[Proposer], prune: int, retrieved: int
+) -> Growth:
     """The drafter's tree, and then the retrieved guesses whose first token the drafter finds plausible.
 
     They have `retrieved` nodes of the budget to themselves. With none, they compete with the drafter's for all of it.
     """
-    fusion = Fusion(draft, sources, None)
+    fusion = Fusion(draft, proposers, None)
     draft.reach = min(draft.reach, depth)  # Retrieval may go deeper than the drafter.
     draft.budget -= retrieved
     yield from grow_tree(draft, width, fusion=fusion)
     draft.reserved = draft.best() if retrieved else []
     draft.budget += retrieved
     plausible = draft.sampler.rank(draft.rows[ROOT], (), prune)[0] if ROOT in draft.rows else None
-    fusion.consult(ROOT, plausible)
-    fusion.sprout(fusion.hinted(ROOT))
+    fusion.query_proposers(ROOT, plausible)
+    fusion.expand_best_first(fusion.proposed(ROOT))
 
 
-def grow_auto(draft: Draft, width: int, sources: Sequence[Source], odds: OwnOdds) -> Growth:
+def grow_auto(draft: Draft, width: int, proposers: Sequence[Proposer], odds: RequestAcceptance) -> Growth:
     """Starts from the sources' guesses, and makes only the drafter's passes that should pay.
 
     A pass scores guessed nodes along with their parents, so the sources are the drafter's second stage as well.
     """
-    fusion = Fusion(draft, sources, odds)
-    fusion.sprout()
+    fusion = Fusion(draft, proposers, odds)
+    fusion.expand_best_first()
     while nodes := _worth_scoring(draft, odds, width):
         yield nodes
         _expand(draft, fusion, nodes, width)
-        fusion.sprout()
+        fusion.expand_best_first()
 
 
-def _worth_scoring(draft: Draft, odds: OwnOdds, width: int) -> list[int]:
-    assert draft.market
+def _worth_scoring(draft: Draft, odds: RequestAcceptance, width: int) -> list[int]:
+    assert draft.costs
     nodes = _to_score(draft, width)
-    tree, hurdle = draft.tree, draft.hurdle()
+    tree, min_path_prob = draft.tree, draft.min_path_prob()
     hopes: dict[int, float] = {}  # A node's chance if this pass confirms the guesses that lead to it.
     gain, profits = 0.0, [0.0]
     for rows, node in enumerate(nodes, 1):
-        chance = draft.chances[node]
+        chance = draft.path_probs[node]
         hope = hopes[node] = max(chance, hopes.get(tree.parents[node], 0.0) * CONFIRMED)
-        guessed = max((draft.rates[child] for child in tree.children[node].values()), default=0.0)
-        gain += chance / hope * odds.gain(hope, hurdle) * (1 - guessed)
+        guessed = max((draft.accept_probs[child] for child in tree.children[node].values()), default=0.0)
+        gain += chance / hope * odds.gain(hope, min_path_prob) * (1 - guessed)
         profits.append(
-            gain - (RANKING * rows * draft.market.pass_price(1) if draft.prepaid else draft.market.pass_price(rows))
+            gain
+            - (RANKING * rows * draft.costs.draft_pass_cost(1) if draft.one_shot else draft.costs.draft_pass_cost(rows))
         )
     count = profits.index(max(profits))
     if (
         nodes
         and not count
         and not draft.passes
-        and odds.shared.affords_probe(draft.market.pass_price(1 + draft.backlog))
+        and odds.shared.affords_probe(draft.costs.draft_pass_cost(1 + draft.backlog))
     ):
         count = 1
     return nodes[:count]

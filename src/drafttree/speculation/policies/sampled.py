@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drafttree.sampling.draws import Dice, Draw, Draws
+from drafttree.sampling.draws import Draw, Draws, StepRng
 from drafttree.sampling.sampler import Probabilities
 from drafttree.speculation.draft import Draft, Growth, Policy
-from drafttree.speculation.policies.best_first import SOFTNESS
+from drafttree.speculation.policies.best_first import SCORE_TEMPERATURE
 
 
 class Drawing:
@@ -24,7 +24,7 @@ class Drawing:
     def __init__(self, draft: Draft, draws: Draws, temperature: float) -> None:
         self.draft = draft
         self.draws = draft.draws = draws
-        self.dice = draws.dice
+        self.rng = draws.rng
         self._temperature = temperature
 
     @property
@@ -57,8 +57,8 @@ def sampled(grow: Callable[[Drawing], Growth], replacement: bool, temperature: f
     def policy(draft: Draft) -> Growth:
         sampler = draft.sampler
         own = temperature or sampler.params.temperature
-        dice = Dice(sampler.ops, sampler.seed, len(sampler.tokens), loaded=not own)
-        return grow(Drawing(draft, Draws(dice, replacement), own or SOFTNESS))
+        rng = StepRng(sampler.ops, sampler.seed, len(sampler.tokens), greedy=not own)
+        return grow(Drawing(draft, Draws(rng, replacement), own or SCORE_TEMPERATURE))
 
     return policy
 
@@ -68,7 +68,7 @@ def grow_chains(drawing: Drawing, width: int) -> Growth:
     level = [drawing.draws.root] * width
     while level:
         yield from drawing.score(level)
-        level = [drawing.add(draw, drawing.dice.pick(probs)) for draw, probs in drawing.parents(level)]
+        level = [drawing.add(draw, drawing.rng.pick(probs)) for draw, probs in drawing.parents(level)]
 
 
 def grow_branching(drawing: Drawing, branching: Sequence[int]) -> Growth:
@@ -77,7 +77,7 @@ def grow_branching(drawing: Drawing, branching: Sequence[int]) -> Growth:
     for factor in branching:
         yield from drawing.score(level)
         parents = drawing.parents(level)
-        level = [drawing.add(draw, token) for draw, probs in parents for token in drawing.dice.top(probs, factor)[0]]
+        level = [drawing.add(draw, token) for draw, probs in parents for token in drawing.rng.top(probs, factor)[0]]
 
 
 def _truncated(noisy: float, largest: float, bound: float) -> float:
@@ -95,7 +95,7 @@ def grow_beam(drawing: Drawing, width: int) -> Growth:
         offers = []
         for draw, probs in drawing.parents(list(beam)):
             logprob, bound = beam[draw]
-            tokens, noisy = drawing.dice.top(probs, width)
+            tokens, noisy = drawing.rng.top(probs, width)
             for token, own in zip(tokens, noisy, strict=True):
                 score = _truncated(logprob + own, logprob + noisy[0], bound)
                 offers.append((score, logprob + math.log(probs[token]), draw, token))
@@ -130,7 +130,7 @@ class Slots:
         if probs is None:
             return None
         if parent not in self._pending:  # Gumbel-Top-k orders all of a node's draws at once; each is seen in its turn.
-            self._pending[parent] = -slot.minus_value, iter(drawing.dice.top(probs, drawing.room)[0])
+            self._pending[parent] = -slot.minus_value, iter(drawing.rng.top(probs, drawing.room)[0])
         whole, tokens = self._pending[parent]
         token = next(tokens, None)
         if token is None:

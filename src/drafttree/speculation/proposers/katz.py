@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from drafttree.backends.ops import Ids
-from drafttree.sampling.verify import Scored
+from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.control.acceptance import bucket
 from drafttree.speculation.draft import Guess
 
@@ -121,9 +121,9 @@ class NGrams:
             for model in self._models
             for probability, token in model.top(history)
         ]
-        return sorted(guesses, key=lambda guess: -guess.claimed)
+        return sorted(guesses, key=lambda guess: -guess.prior)
 
-    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+    def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
         for model in self._models[1:]:
             model.add(scored.sampler.tokens, self._read)
         self._read = len(scored.sampler.tokens)

@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Hashable, Iterable, Sequence
 
-from drafttree.backends.ops import Rule
-from drafttree.sampling.verify import Scored
+from drafttree.backends.ops import LogitParams
+from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.control.acceptance import bucket
 from drafttree.speculation.draft import Guess
 
@@ -44,10 +44,10 @@ class Recycling:
             guesses += offer("cousin", self._cousins, 0.5) + offer("runner-up", self._runners_up, 0.3)
         return guesses
 
-    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+    def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
         """Learns from every node that the target scored, accepted or not."""
         tree, sampler, table = scored.tree, scored.sampler, self._successors
-        rule = Rule(sampler.vocabulary, temperature=0.0)
+        rule = LogitParams(sampler.vocabulary, temperature=0.0)
         ranked = sampler.ops.ranks([(row, rule, 0) for row in scored.rows.values()], KEPT, 1.0)
         tops = {node: dict(zip(*ranking, strict=True)) for node, ranking in zip(scored.rows, ranked, strict=True)}
         path = tree.follow(tokens[:-1])

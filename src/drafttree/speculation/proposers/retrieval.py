@@ -10,7 +10,7 @@ import numpy as np
 
 import drafttree.backends._native as _native
 from drafttree.backends.ops import Ids
-from drafttree.sampling.verify import Scored
+from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.draft import TAIL, Guess
 
 # The lengths of suffix that are indexed, each with a first estimate of how often its continuation is right.
@@ -153,11 +153,11 @@ class Retrieval:
                 if token not in guesses:
                     kind = self.name, length, longest, min(count, 3), count == len(followers)
                     guesses[token] = Guess(token, left * RATES[length] * count / len(followers), kind)
-                    claimed += guesses[token].claimed
+                    claimed += guesses[token].prior
             left -= claimed
         return list(guesses.values())[:GUESSES]
 
-    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+    def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
         pass
 
 
@@ -169,6 +169,6 @@ class LiveRetrieval(Retrieval):
         self._live = index
         self._indexed = 0
 
-    def observe(self, scored: Scored, tokens: Sequence[int]) -> None:
+    def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
         self._live.add(scored.sampler.tokens, self._indexed)
         self._indexed = len(scored.sampler.tokens)
