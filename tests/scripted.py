@@ -29,7 +29,7 @@ def scripted(kind, answer, depth=6):
 
 def run_scripted(llm, prompt, params, method):
     """Returns the result and the streamed pieces of text."""
-    request = llm._intake.request(prompt, params, None, None)
+    request = llm._runtime.intake.request(prompt, params, None, None)
     request.method = method
     chunks = [chunk for _, chunk in llm._run([request])]
     return chunks[-1].result, [chunk.text for chunk in chunks]

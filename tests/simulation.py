@@ -29,7 +29,7 @@ class Clock:
     def __init__(self, llm, machine, monkeypatch):
         self.now = 0.0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
-        for model, share in zip(llm._engine.models, (1.0, machine.drafter_share), strict=True):
+        for model, share in zip(llm._runtime.engine.models, (1.0, machine.drafter_share), strict=True):
 
             def hidden(feeds, run=model.hidden, share=share):
                 self.now += share * machine.seconds(sum(len(feed.tokens) for feed in feeds))
@@ -43,13 +43,13 @@ class Clock:
 def simulate(llm, clock, speculation, rate, count, tokens=40, prompt=12):
     """Returns each request's latency and result. `rate` is in requests per `tokens` plain steps."""
     llm.reset()
-    engine, arrivals = llm._engine, clock.now + np.cumsum(arrival_gaps(count, 0)) * tokens / rate
+    engine, arrivals = llm._runtime.engine, clock.now + np.cumsum(arrival_gaps(count, 0)) * tokens / rate
     running, ended, sent = {}, {}, 0
     while len(ended) < count:
         clock.now = clock.now if running else max(clock.now, arrivals[sent])
         while sent < count and arrivals[sent] <= clock.now:
             params = SamplingParams(temperature=0.3, seed=sent, max_tokens=tokens, ignore_eos=True)
-            running[sent] = llm._intake.request(random_tokens(prompt, sent), params, speculation, None)
+            running[sent] = llm._runtime.intake.request(random_tokens(prompt, sent), params, speculation, None)
             engine.submit([running[sent]])
             sent += 1
         engine.advance()

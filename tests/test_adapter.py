@@ -44,7 +44,7 @@ def test_a_model_that_takes_no_tree_mask_gets_chains(checkpoint):
     with pytest.warns(UserWarning, match="verifies chains only: under a tree mask"):
         llm = LLM(folder, folder, device="cpu")
         assert errors_against_transformers(folder, "torch").max() < 1e-3
-    request = llm._intake.request(PROMPT * 2, PARAMS, None, None)
+    request = llm._runtime.intake.request(PROMPT * 2, PARAMS, None, None)
     request.trace = steps = []
     *_, (_, last) = llm._run([request])
     assert outcome(last.result) == outcome(llm.generate(PROMPT * 2, PARAMS, PLAIN))
@@ -118,7 +118,7 @@ def test_the_host_waits_once_per_pass(checkpoint, family, monkeypatch):
     llm = LLM(checkpoint(family), checkpoint(family, disturb=0.01), backend="torch", device="cpu")
     params = vary(logprobs=None, top_k=30, top_p=0.9, min_p=0.01, repetition_penalty=1.2)
     expected, waits, tolist = llm.generate(PROMPT, params, Speculation("tree")), [], torch.Tensor.tolist
-    monkeypatch.setattr(llm._ops, "remote", True)
+    monkeypatch.setattr(llm._runtime.ops, "remote", True)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda self: (waits.append(self), tolist(self))[1])
     monkeypatch.setattr(torch.Tensor, "cpu", None)
     with Recorder() as recorder:

@@ -16,7 +16,7 @@ SAMPLE = Path(__file__).parent / "samples" / "calibration-v1.safetensors"
 
 
 def read(llm, path):
-    return files.read_calibration(path, llm._tokenizer.fingerprint(), VOCABULARY)
+    return files.read_calibration(path, llm._runtime.tokenizer.fingerprint(), VOCABULARY)
 
 
 def test_calibration_is_written_reported_and_used(run, checkpoint, tmp_path):
@@ -57,7 +57,7 @@ def test_ctrl_c_keeps_the_texts_that_are_finished(llm):
 def test_a_version_1_file_opens_whole(checkpoint):
     llm = LLM(checkpoint(), checkpoint(), calibration=SAMPLE)
     a, b, c = llm.encode("abc")
-    resources = llm._resources
+    resources = llm._runtime.resources
     assert read(llm, SAMPLE).model == "sample"
     assert resources.shortlist(True).head.members == {0, 1, a, b, c}
     assert resources.katz.top((a, b))[0][1] == c

@@ -63,7 +63,7 @@ def test_no_start_token_is_doubled(edited):
     llm, long = LLM(folder), "x" * 30_000
     assert llm.encode("Hi") == llm.encode("<s>Hi") == theirs(folder).encode("Hi") and llm.encode("Hi")[0] == 1
     assert llm.encode(CHAT) == theirs(folder).apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
-    assert llm._tokenizer.encode("<s>" + long) == llm._tokenizer.encode(long)
+    assert llm._runtime.tokenizer.encode("<s>" + long) == llm._runtime.tokenizer.encode(long)
     assert llm.encode("<s><s>Hi")[:3] == [1, 1, llm.encode("Hi")[1]]
 
 
@@ -71,7 +71,7 @@ def test_tokens_that_only_the_config_adds(edited):
     added = {"0": {"content": "</s>", "special": True}, "258": {"content": "<|end|>", "special": False, "rstrip": True}}
     added["259"] = {"content": "<think>", "special": False}
     folder = edited("tokenizer_config.json", added_tokens_decoder=added, eos_token="<|end|>", pad_token="Z")
-    ours, text = LLM(folder)._tokenizer, "a<think>Zb<|end|>  c"
+    ours, text = LLM(folder)._runtime.tokenizer, "a<think>Zb<|end|>  c"
     tokens = theirs(folder).encode(text)
     assert ours.encode(text) == tokens and ours.end_token == 258 in tokens
     assert ours.decode(tokens) == theirs(folder).decode(tokens, skip_special_tokens=True) == "a<think>bc"
@@ -139,8 +139,8 @@ def test_extra_special_tokens(checkpoint, tmp_path, file, keys):
     assert llm.encode(CHAT) == reference.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
     tokens = reference.encode("aZ b<new>c")
     assert llm.encode("aZ b<new>c") == tokens
-    assert llm._tokenizer.decode(tokens) == reference.decode(tokens, skip_special_tokens=True)
-    assert llm._tokenizer.fingerprint() == LLM(checkpoint())._tokenizer.fingerprint()
+    assert llm._runtime.tokenizer.decode(tokens) == reference.decode(tokens, skip_special_tokens=True)
+    assert llm._runtime.tokenizer.fingerprint() == LLM(checkpoint())._runtime.tokenizer.fingerprint()
 
 
 def test_a_special_token_that_the_model_has_no_row_for_stays_text(edited, llm):

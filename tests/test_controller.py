@@ -24,7 +24,9 @@ class FixedCost(PassCost):
 
 
 def with_costs(llm, free_rows, draft_seconds=0.04):
-    llm._engine.speculator.controller = Controller(FixedCost(1.0, free_rows), FixedCost(draft_seconds, free_rows))
+    llm._runtime.engine.speculator.controller = Controller(
+        FixedCost(1.0, free_rows), FixedCost(draft_seconds, free_rows)
+    )
     return llm
 
 
@@ -93,7 +95,7 @@ def test_a_drafter_that_becomes_useful_is_noticed(checkpoint):
     llm = with_costs(LLM(checkpoint(), checkpoint(seed=9)), 4, draft_seconds=0.1)
     run(llm)
     better = with_costs(LLM(checkpoint(), checkpoint(disturb=0.005)), 4, draft_seconds=0.1)
-    better._resources.odds = llm._resources.odds
+    better._runtime.resources.odds = llm._runtime.resources.odds
     assert max(run(better).tokens_per_pass for _ in range(2)) > 2
 
 
@@ -110,7 +112,7 @@ def test_recycling_drafts_where_retrieval_finds_nothing_new(checkpoint):
 def test_the_drafter_keeps_to_its_window(checkpoint, monkeypatch):
     monkeypatch.setattr(methods, "WINDOW", 32)
     llm, prompt = with_costs(LLM(checkpoint(), checkpoint()), 8, draft_seconds=0.001), random_tokens(200)
-    model, held, read = llm._engine.models[1], [], []
+    model, held, read = llm._runtime.engine.models[1], [], []
     hidden = model.hidden
 
     def spy(feeds):
@@ -130,7 +132,7 @@ def test_the_drafter_keeps_to_its_window(checkpoint, monkeypatch):
 
 def test_nothing_but_the_targets_prefill_precedes_the_first_token(checkpoint, monkeypatch):
     llm = LLM(checkpoint(), checkpoint())
-    for model, name in zip(llm._engine.models, ("probe", "hidden"), strict=True):
+    for model, name in zip(llm._runtime.engine.models, ("probe", "hidden"), strict=True):
         monkeypatch.setattr(model, name, None)
     assert len(next(llm.stream(random_tokens(300), SamplingParams(seed=0))).token_ids) == 1
 
@@ -138,6 +140,6 @@ def test_nothing_but_the_targets_prefill_precedes_the_first_token(checkpoint, mo
 @pytest.mark.parametrize(("max_tokens", "drafts"), [(5, False), (200, True)])
 def test_the_drafter_skips_a_long_prompt_with_a_short_answer(checkpoint, max_tokens, drafts):
     llm = with_costs(LLM(checkpoint(), checkpoint()), 4)
-    llm._engine.speculator.controller.drafter = FixedCost(0.05, 1)
+    llm._runtime.engine.speculator.controller.drafter = FixedCost(0.05, 1)
     stats = llm.generate(random_tokens(200), SamplingParams(seed=0, max_tokens=max_tokens, ignore_eos=True)).stats
     assert (stats.draft_passes > 0) == drafts

@@ -46,7 +46,7 @@ def test_a_drafter_equal_to_the_target_guesses_every_sample(checkpoint, family):
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend):
-    engine = pair_of(family)._engine
+    engine = pair_of(family)._runtime.engine
     room = sum(model.token_bytes * 32 * 11 + model.state_bytes * 4 for model in engine.models)
     room *= 1 + (backend == "torch" and family != "mamba2")  # Its cache is fp32.
     small, cold = (
@@ -66,7 +66,7 @@ def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend):
 def test_a_preempted_request_resumes_with_the_same_tokens(pair_of, family, monkeypatch):
     llm, params = pair_of(family), [vary(seed=seed, max_tokens=70) for seed in range(3)]
     expected = [outcome(llm.generate(PROMPT, own, PLAIN)) for own in params]
-    scheduler = llm._engine.scheduler
+    scheduler = llm._runtime.engine.scheduler
     before = scheduler.preemptions
     monkeypatch.setattr(scheduler, "pages", 3 * scheduler._state_pages + 6)
     results = llm.generate_batch([PROMPT] * 3, params, TREE)
@@ -116,13 +116,13 @@ def test_the_state_after_any_path_equals_plain_decodings(checkpoint, family, bac
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_state_after_each_step_equals_plain_decodings(pair_of, kind, monkeypatch):
     llm, states = pair_of("granitemoehybrid", prefix_cache=False), {}
-    commit = llm._engine.target.commit
+    commit = llm._runtime.target.commit
 
     def check(state, path):
         commit(state, path)
         assert states.setdefault(state.length, state.recurrent.tolist()) == state.recurrent.tolist()
 
-    monkeypatch.setattr(llm._engine.target, "commit", check)
+    monkeypatch.setattr(llm._runtime.target, "commit", check)
     answer = llm.generate(PROMPT, BASE, PLAIN).token_ids
     run_scripted(llm, PROMPT, BASE, scripted(kind, answer))
     assert len(states) == 30
@@ -157,8 +157,8 @@ def test_an_encoder_decoders_rules_hold_on_every_path(checkpoint, tmp_path, no_r
 
 def test_the_encoder_runs_once_and_retrieval_drafts_from_the_source(pair_of, monkeypatch):
     llm, runs = pair_of("t5"), []
-    encode = llm._engine.target._encode
-    monkeypatch.setattr(llm._engine.target, "_encode", lambda state: (runs.append(state), encode(state)))
+    encode = llm._runtime.target._encode
+    monkeypatch.setattr(llm._runtime.target, "_encode", lambda state: (runs.append(state), encode(state)))
     params = [SamplingParams(seed=seed, max_tokens=3, logit_bias={7: 100}) for seed in range(4)]
     results = llm.generate_batch([[3, 7, 7, 7, *random_tokens(250, 4)]] * 4, params, Speculation("lookup", min_match=1))
     assert len(runs) == 1

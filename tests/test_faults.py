@@ -44,7 +44,7 @@ def vary(**changes):
 
 def speculations_for(llm):
     """Those that verify by matching, and those that reject."""
-    kind = llm._engine.speculator.drafter.kind
+    kind = llm._runtime.engine.speculator.drafter.kind
     if kind not in TRAINED:
         return SPECULATIONS, REJECTING
     return [Speculation(kind), Speculation(kind, 60, 4, width=20), Speculation()], [Speculation("rsd-s")]
@@ -92,11 +92,13 @@ def test_an_end_token_at_every_offset_of_an_accepted_run(llm, monkeypatch):
     answer = llm.generate(PROMPT, params, PLAIN).token_ids
     for offset in range(16):
         monkeypatch.setattr(
-            llm._intake, "defaults", dataclasses.replace(llm._intake.defaults, end_tokens={answer[offset]})
+            llm._runtime.intake,
+            "defaults",
+            dataclasses.replace(llm._runtime.intake.defaults, end_tokens={answer[offset]}),
         )
         plain = check_against_plain(llm, params, answer)
         assert (plain.token_ids, plain.finish_reason) == (answer[: offset + 1], "stop")
-        assert plain.text == llm._tokenizer.decode(answer[:offset])
+        assert plain.text == llm._runtime.tokenizer.decode(answer[:offset])
         for limit, reason in ((offset, "length"), (offset + 1, "stop"), (offset + 2, "stop"))[offset == 0 :]:
             limited = dataclasses.replace(params, max_tokens=limit)
             assert run_scripted(llm, PROMPT, limited, scripted("oracle", answer))[0].finish_reason == reason
@@ -122,7 +124,7 @@ def test_the_stream_equals_one_whole_decode(llm):
     plain = check_against_plain(
         llm, vary(logit_bias=dict.fromkeys(llm.encode("éü€"), 30.0), max_tokens=60), prompt="Hi"
     )
-    assert plain.text == llm._tokenizer.decode(plain.token_ids)
+    assert plain.text == llm._runtime.tokenizer.decode(plain.token_ids)
     assert set(plain.text) & set("éü")
 
 
@@ -167,8 +169,8 @@ def test_a_request_is_the_same_alone_and_in_a_batch(llm, pair, options):
 
 def test_preempted_requests_resume_with_the_same_tokens(llm, pair, monkeypatch):
     small, released = pair(cache_bytes=220_000), []
-    release = small._engine.scheduler._release
-    monkeypatch.setattr(small._engine.scheduler, "_release", lambda r: (released.append(r.closed), release(r)))
+    release = small._runtime.engine.scheduler._release
+    monkeypatch.setattr(small._runtime.engine.scheduler, "_release", lambda r: (released.append(r.closed), release(r)))
     params = [vary(seed=seed, max_tokens=200) for seed in range(4)]
     batch = small.generate_batch([PROMPT] * 4, params, Speculation("tree", 7))
     assert False in released
@@ -210,7 +212,7 @@ def test_a_tree_larger_than_the_sliding_window(checkpoint, drafter, tmp_path):
         return edited_copy(folder, tmp_path / name, model_type="mistral", sliding_window=4) if is_model else folder
 
     llm = LLM(windowed(checkpoint(), "target"), windowed(drafter(), "drafter"))
-    assert llm._engine.target.blocks[0].window == 4
+    assert llm._runtime.target.blocks[0].window == 4
     assert len(check_against_plain(llm, vary(max_tokens=70)).token_ids) == 70
 
 

@@ -136,7 +136,7 @@ def test_results_and_journals(tmp_path):
 
 
 def test_calibration_files(tmp_path, llm):
-    data, fingerprint = (SAMPLES / "calibration-v1.safetensors").read_bytes(), llm._tokenizer.fingerprint()
+    data, fingerprint = (SAMPLES / "calibration-v1.safetensors").read_bytes(), llm._runtime.tokenizer.fingerprint()
     header = 8 + int.from_bytes(data[:8], "little")
 
     def parse(data):
@@ -194,8 +194,8 @@ def test_messages_schemas_and_tools(llm):
         params = SamplingParams(max_tokens=2, **{key: value for key, value in given.items() if key != "messages"})
         llm.generate(given.get("messages"), params, Speculation("plain"))
 
-    big = LLM(llm._name, None)
-    big._intake.max_context, llm = 10**4, big
+    big = LLM(llm._runtime.name, None)
+    big._runtime.intake.max_context, llm = 10**4, big
     fuzz(150, lambda rng: mutated_json(rng, {"messages": CHAT, **STRUCTURE}), parse)
 
 

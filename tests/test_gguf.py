@@ -80,7 +80,10 @@ def test_generation_settings_come_from_the_file(checkpoint, path):
     change = {"general.sampling.temp": 0.5, "tokenizer.ggml.eot_token_id": 7, "tokenizer.ggml.add_bos_token": True}
     write_gguf(checkpoint(), path, change=change)
     llm = LLM(path)
-    assert (llm._intake.defaults.fields["temperature"], llm._intake.defaults.end_tokens) == (0.5, {0, 7})
+    assert (llm._runtime.intake.defaults.fields["temperature"], llm._runtime.intake.defaults.end_tokens) == (
+        0.5,
+        {0, 7},
+    )
     assert llm.encode("a")[0] == 1
     assert llm.encode(CHAT)[:2] != [1, 1]
 

@@ -154,7 +154,7 @@ def test_named_end_tokens_and_llama_cpps_exceptions(checkpoint, path, pieces, id
 def test_an_end_token_of_the_normal_type_keeps_the_fingerprint_and_cannot_cut_json_short(checkpoint, path):
     llm = with_tokens(checkpoint, path, ["</s>"])
     released = "0649429b43ae7e6d41c100fcd6ccb010118ff5d496080e2cf6c31d46ea8f5a84"
-    assert llm._tokenizer.fingerprint() == released
+    assert llm._runtime.tokenizer.fingerprint() == released
     schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "string", "maxLength": 8}}}
     result = llm.generate("Hi", SamplingParams(seed=0, response_format=schema, logit_bias={VOCABULARY: 99}))
     assert re.fullmatch(r'\s*".*"\s*', result.text, re.DOTALL)

@@ -29,7 +29,7 @@ SAMPLES = Path(__file__).parent / "samples"
 
 def drafts_of(llm, prompt, policy, params=GREEDY):
     """The drafts of a request that grows its trees with this policy."""
-    request, drafts = llm._intake.request(prompt, params, None, None), []
+    request, drafts = llm._runtime.intake.request(prompt, params, None, None), []
     request.method = Strategy(lambda draft: drafts.append(draft) or policy(draft), 64, 3, scores=True)
     *_, (_, last) = llm._run([request])
     return drafts, last.result
@@ -79,12 +79,14 @@ def test_guesses_do_not_depend_on_the_cache_or_the_batch(checkpoint, trained, ki
     folder, sd = trained(kind, family)[0], Speculation("sd", 3)
     roomy, prompts = LLM(checkpoint(family), folder), [PROMPT[:length] for length in (37, 37, 33, 20, 1)]
     alone = [roomy.reset() or roomy.generate(prompt, SAMPLED, sd).token_ids for prompt in prompts]
-    page = sum(model.token_bytes for model in roomy._engine.models) * 32
-    tight = LLM(checkpoint(family), folder, cache_bytes=page * (2 * (state_pages(roomy._engine.models) + 2) + 1))
+    page = sum(model.token_bytes for model in roomy._runtime.engine.models) * 32
+    tight = LLM(
+        checkpoint(family), folder, cache_bytes=page * (2 * (state_pages(roomy._runtime.engine.models) + 2) + 1)
+    )
     tight.generate(PROMPT, SAMPLED, Speculation("plain"))  # The target has this text, and the drafter has not.
     for llm in (roomy, tight):
         assert [result.token_ids for result in llm.generate_batch(prompts, SAMPLED, sd)] == alone
-    assert tight._engine.scheduler.preemptions and pages_in_use(tight) == 0
+    assert tight._runtime.engine.scheduler.preemptions and pages_in_use(tight) == 0
 
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("torch", 0.02), ("native", 0.25)])

@@ -44,7 +44,7 @@ def test_unset_fields_come_from_the_generation_config(llm, checkpoint, tmp_path)
 @pytest.mark.parametrize("op", ["attend", "rank", "copy_slots", "gated"])
 def test_ctrl_c_anywhere_leaves_the_llm_usable(llm, monkeypatch, op):
     tree = Speculation("tree")
-    expected, original = llm.generate("Hi", PARAMS, tree), getattr(llm._ops, op)
+    expected, original = llm.generate("Hi", PARAMS, tree), getattr(llm._runtime.ops, op)
     for delay in range(4):
         calls = itertools.count()
 
@@ -53,7 +53,7 @@ def test_ctrl_c_anywhere_leaves_the_llm_usable(llm, monkeypatch, op):
                 raise KeyboardInterrupt
             return original(*args)
 
-        monkeypatch.setattr(llm._ops, op, interrupt)
+        monkeypatch.setattr(llm._runtime.ops, op, interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate_batch(["Hi", "Ho"], PARAMS, tree)
         assert pages_in_use(llm) == 0

@@ -144,7 +144,7 @@ def test_trimming_to_the_whole_vocabulary_changes_nothing(llm):
 
 def test_nodes_set_aside_for_retrieval_only_add_to_the_drafters_tree(llm):
     def first_tree(speculation):
-        request = llm._intake.request(
+        request = llm._runtime.intake.request(
             [40, 41, 42, 43, 41, 40, 43, 42, 42, 40, 40, 42, 41, 41, 43, 43] * 2, LOOPING, speculation, None
         )
         request.trace = []

@@ -51,7 +51,7 @@ def test_a_hit_ends_at_the_first_token_that_differs(pair, backend):
 def test_both_models_read_only_the_new_turn(llm, monkeypatch):
     prompt = random_tokens(200, 3)
     prompt += llm.generate(prompt, PARAMS, TREE).token_ids + random_tokens(10, 4)
-    target, drafter = (count_rows(model, monkeypatch) for model in llm._engine.models)
+    target, drafter = (count_rows(model, monkeypatch) for model in llm._runtime.engine.models)
     assert llm.generate(prompt, PARAMS, TREE).stats.cached_tokens == 219
     assert target[0] == 11
     assert 11 <= drafter[0] == max(drafter) < 20
@@ -61,7 +61,7 @@ def test_the_drafter_finds_its_window_of_a_long_chat_again(checkpoint, monkeypat
     monkeypatch.setattr(methods, "WINDOW", 64)
     llm, prompt = with_costs(LLM(checkpoint(), checkpoint()), 8, draft_seconds=0.001), random_tokens(300)
     prompt += llm.generate(prompt, PARAMS).token_ids + random_tokens(10, 4)
-    rows = count_rows(llm._engine.models[1], monkeypatch)
+    rows = count_rows(llm._runtime.engine.models[1], monkeypatch)
     llm.generate(prompt, PARAMS)
     assert 11 <= max(rows) < 25
 
@@ -69,7 +69,7 @@ def test_the_drafter_finds_its_window_of_a_long_chat_again(checkpoint, monkeypat
 def test_requests_that_arrive_together_read_their_common_start_once(llm, cold, monkeypatch):
     prompts = [[*random_tokens(90, 8), token] for token in range(6)]
     llm.reset()
-    rows = count_rows(llm._engine.target, monkeypatch)
+    rows = count_rows(llm._runtime.target, monkeypatch)
     results = llm.generate_batch(prompts, PARAMS, PLAIN)
     assert sum(rows) == 90 + 6 * 20
     assert [outcome(result) for result in results] == [outcome(cold.generate(p, PARAMS, PLAIN)) for p in prompts]
@@ -91,13 +91,13 @@ def test_idle_prefixes_are_bounded_and_the_oldest_go_first(checkpoint, monkeypat
     prompts = [[seed, *random_tokens(60, seed)] for seed in range(30)]
     for prompt in prompts:
         llm.generate(prompt, params)
-    assert len(llm._engine.target.cache._pages) <= 10
+    assert len(llm._runtime.target.cache._pages) <= 10
     assert [llm.generate(prompts[index], params).stats.cached_tokens for index in (-1, -3, 0)] == [60, 60, 0]
 
 
 def test_random_traffic_under_cache_pressure_equals_cold_runs(pair, cold):
     llm, random, texts = pair(cache_bytes=220_000), np.random.default_rng(0), [random_tokens(120, 9)]
-    hits, preemptions = 0, llm._engine.scheduler.preemptions
+    hits, preemptions = 0, llm._runtime.engine.scheduler.preemptions
     for turn in range(12):
         starts = [texts[index] for index in random.integers(len(texts), size=5)]
         prompts = [text[: random.integers(1, 150)] + random_tokens(random.integers(4), turn) for text in starts]
@@ -111,8 +111,10 @@ def test_random_traffic_under_cache_pressure_equals_cold_runs(pair, cold):
         texts += [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
         hits += sum(result.stats.cached_tokens > 0 for result in results)
     assert hits > 40
-    assert llm._engine.scheduler.preemptions > preemptions
-    assert all(len(model.cache._pages) <= llm._engine.scheduler.pages + 3 for model in llm._engine.models)
+    assert llm._runtime.engine.scheduler.preemptions > preemptions
+    assert all(
+        len(model.cache._pages) <= llm._runtime.engine.scheduler.pages + 3 for model in llm._runtime.engine.models
+    )
 
 
 def test_prompt_logprobs_are_the_models_own_whatever_is_cached(llm, pair, checkpoint):
@@ -128,8 +130,8 @@ def test_prompt_logprobs_are_the_models_own_whatever_is_cached(llm, pair, checkp
 
 def test_a_long_prompt_does_not_hold_up_a_short_one(checkpoint):
     llm = LLM(checkpoint(max_position_embeddings=4096), None)
-    long, short = (llm._intake.request(prompt, PARAMS, PLAIN, None) for prompt in (random_tokens(2000), [1, 2]))
-    llm._engine.submit([long, short])
+    long, short = (llm._runtime.intake.request(prompt, PARAMS, PLAIN, None) for prompt in (random_tokens(2000), [1, 2]))
+    llm._runtime.engine.submit([long, short])
     for _ in range(2):
-        llm._engine.advance()
+        llm._runtime.engine.advance()
     assert (bool(long.outbox), bool(short.outbox)) == (False, True)

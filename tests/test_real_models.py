@@ -44,7 +44,7 @@ def test_token_ids_equal_transformers(small):
 
 def test_logprobs_match_transformers(small):
     tokens = small.encode(CHATS[0]) + small.generate(CHATS[0], SamplingParams(seed=0, max_tokens=60)).token_ids
-    model = small._engine.target
+    model = small._runtime.target
     found = log_softmax(read_text(model, model.open(), tokens))
     assert np.abs(found - reference_logprobs(reference_model(SMALL), tokens)).mean() < 0.03
 
@@ -62,10 +62,10 @@ def test_a_q8_0_file_has_the_same_tokenizer_and_nearly_the_same_logprobs(small, 
     }
     reference = write_gguf(folder, tmp_path / "small.gguf", ["q8_0"], change)
     llm = LLM(tmp_path / "small.gguf", device="cpu")
-    assert llm._tokenizer.fingerprint() == small._tokenizer.fingerprint()
+    assert llm._runtime.tokenizer.fingerprint() == small._runtime.tokenizer.fingerprint()
     assert all(llm.encode(prompt) == small.encode(prompt) for prompt in [*CHATS, "Steps:\n\n1. Add   42<|im_end|>"])
     tokens = llm.encode(CHATS[0]) + llm.generate(CHATS[0], SamplingParams(seed=0, max_tokens=40)).token_ids
-    model = llm._engine.target
+    model = llm._runtime.target
     assert divergence(reference_logprobs(reference, tokens), read_text(model, model.open(), tokens)).mean() < 0.01
 
 
@@ -102,7 +102,10 @@ def test_other_families_equal_transformers(name, prompt):
     tokens = llm.encode(prompt)
     assert tokens == transformers.AutoTokenizer.from_pretrained(name).encode(prompt)
     result = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=16, logprobs=0))
-    text, source = llm._intake.with_start(tokens) + result.token_ids, len(tokens) * reference.config.is_encoder_decoder
+    text, source = (
+        llm._runtime.intake.with_start(tokens) + result.token_ids,
+        len(tokens) * reference.config.is_encoder_decoder,
+    )
     expected = reference_logprobs(reference, text[:-1], source)[-len(result.token_ids) :]
     assert result.token_ids == expected.argmax(1).tolist()
     assert np.abs(result.logprobs - expected.max(1)).mean() < 0.03

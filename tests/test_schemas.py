@@ -30,7 +30,7 @@ def tool(name, parameters, **more):
 
 
 def grammar(llm, response_format):
-    return llm._intake.prepare(CHAT, SamplingParams(response_format=response_format), None, None).grammar
+    return llm._runtime.intake.prepare(CHAT, SamplingParams(response_format=response_format), None, None).grammar
 
 
 def allowed(matcher):
@@ -74,8 +74,8 @@ def test_random_walks_never_get_stuck_and_end_in_valid_documents(llm, name):
             assert len(tokens) < 20_000
             choices = allowed(matcher).tolist()
             tokens += rng.choices(choices, [weights.get(token, 1) for token in choices])
-            assert matcher.consume_token(tokens[-1]), llm._tokenizer.decode(tokens)
-        jsonschema.validate(json.loads(llm._tokenizer.decode(tokens)), schema)
+            assert matcher.consume_token(tokens[-1]), llm._runtime.tokenizer.decode(tokens)
+        jsonschema.validate(json.loads(llm._runtime.tokenizer.decode(tokens)), schema)
 
 
 def test_bounds_on_numbers_are_exact_in_both_notations(llm):
@@ -198,7 +198,9 @@ def test_llama_chooses_between_a_call_and_its_own_json(family, monkeypatch, answ
 
 def test_hundreds_of_tools_fit_the_limits(llm):
     tools = [tool(f"tool{n}", record({f"p{n}_{k}": text(maxLength=k + 1) for k in range(25)})) for n in range(200)]
-    compiled = llm._intake._grammars.compile(SamplingParams(tools=tools)._structure(), llm._intake._form, "no")
+    compiled = llm._runtime.intake._grammars.compile(
+        SamplingParams(tools=tools)._structure(), llm._runtime.intake._form, "no"
+    )
     assert accepts(llm, compiled, '<tool_call>\n{"name": "tool199", "arguments": {"p199_3": "é"}}\n</tool_call>')
 
 

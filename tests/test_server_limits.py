@@ -161,7 +161,7 @@ def test_health_answers_while_logprobs_are_written(llm, monkeypatch):
 def test_a_dead_engine_is_503(llm, monkeypatch):
     replica = Replica(llm, Defaults())
     with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
-        monkeypatch.setattr(llm._engine, "advance", sys.exit)
+        monkeypatch.setattr(llm._runtime.engine, "advance", sys.exit)
         for path, body in [("/v1/completions", b'{"prompt": "Hi"}'), ("/health", None)] * 2:
             with pytest.raises(HTTPError, match="503"):
                 urlopen(url.replace("/v1", path), body, timeout=10)
@@ -216,7 +216,7 @@ def test_a_fault_in_a_step_is_an_error_and_the_server_goes_on(llm, monkeypatch, 
     replica, params = Replica(llm, Defaults()), SamplingParams(seed=0, max_tokens=5)
     with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
         with monkeypatch.context() as patch:
-            patch.setattr(llm._ops, "attend", lambda *_: int("sec" + "ret"))
+            patch.setattr(llm._runtime.ops, "attend", lambda *_: int("sec" + "ret"))
             with pytest.raises(DrafttreeError, match="cut short by ValueError"):
                 Server(url).generate("Hi", params)
         assert Server(url).generate("Hi", params).text == llm.generate("Hi", params).text

@@ -72,7 +72,7 @@ def family(checkpoint):
 
 def dictate(llm, text, params, method, monkeypatch):
     """Makes the model want to say `text`, which the grammar may or may not allow."""
-    answer, linear = [*llm.encode(text), END], llm._ops.rank
+    answer, linear = [*llm.encode(text), END], llm._runtime.ops.rank
 
     def rank(self, row, path, count, score_temperature=0.0):
         rule = self.rule(path)._replace(biased=answer[self.generated + len(path) :][:1], biases=[1e4])
@@ -160,7 +160,7 @@ def test_a_schema_applies_after_the_reasoning(family, monkeypatch):
 @pytest.mark.parametrize(("opening", "marker"), [("So:", "<tool_call>"), ("<think>Hm", "</think>")])
 def test_a_marker_cannot_be_spelled_in_ordinary_tokens(family, opening, marker):
     llm = family("qwen")
-    grammar = llm._intake.request(CHAT, SamplingParams(tools=TOOLS), None, None).sampler.constraint
+    grammar = llm._runtime.intake.request(CHAT, SamplingParams(tools=TOOLS), None, None).sampler.constraint
     path = llm.encode(opening) + llm.encode(marker[:-1])
     assert [grammar.allows(path, token) for token in llm.encode("!>")] == [True, False]
 
@@ -207,12 +207,12 @@ def test_a_template_without_tools_has_them_described(llm, checkpoint):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "call_1", "content": "Done"},
     ]
-    text = llm._tokenizer.decode(llm.encode(chat, tools=TOOLS[1:]))
+    text = llm._runtime.tokenizer.decode(llm.encode(chat, tools=TOOLS[1:]))
     assert text.startswith('system: Be\nbrief.\n\nYou can call these functions:\n{"name": "order.undo"}')
     assert 'assistant: <tool_call>\n{"name": "order.undo", "arguments": {}}\n</tool_call>user: <tool_response>' in text
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + TEMPLATE
     own = LLM(checkpoint(template=strict), None)
-    assert own._tokenizer.decode(own.encode(CHAT, tools=TOOLS[1:])).startswith("user: You can call")
+    assert own._runtime.tokenizer.decode(own.encode(CHAT, tools=TOOLS[1:])).startswith("user: You can call")
 
 
 def nested(depth):

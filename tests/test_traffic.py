@@ -43,16 +43,21 @@ def random_params(rng):
 )
 def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind):
     drafter = trained(kind, family)[0] if kind else checkpoint(family, disturb=0.01)
-    cold, models = LLM(checkpoint(family), None, prefix_cache=False), LLM(checkpoint(family), drafter)._engine.models
+    cold, models = (
+        LLM(checkpoint(family), None, prefix_cache=False),
+        LLM(checkpoint(family), drafter)._runtime.engine.models,
+    )
     llm = LLM(checkpoint(family), drafter, cache_bytes=page_bytes(models) * (9 + 3 * state_pages(models)))
-    engine, rng, texts, live = llm._engine, random.Random(0), [random_tokens(90)], {}
+    engine, rng, texts, live = llm._runtime.engine, random.Random(0), [random_tokens(90)], {}
     left, finished, accepted, cached = 40 * FUZZ, 0, 0, 0
     while left > 0 or live or not engine.scheduler.preemptions:  # Pressure is certain only in the long run.
         assert left > -400
         if (left > 0 or not engine.scheduler.preemptions) and len(live) < 8 and rng.random() < 0.3:
             prompt, params = rng.choice(texts)[: rng.choice([1, 31, 32, 33, 64, 90])], random_params(rng)
             plain = cold.generate(prompt, params, PLAIN)
-            request = llm._intake.request(prompt, params, Speculation(rng.choice(["auto", "tree", "rasd"])), None)
+            request = llm._runtime.intake.request(
+                prompt, params, Speculation(rng.choice(["auto", "tree", "rasd"])), None
+            )
             if rng.random() < 0.6:
                 request.method = random_trees(rng, plain.token_ids)
             engine.submit([request])

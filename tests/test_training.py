@@ -188,7 +188,7 @@ def test_data_may_be_prompts_chats_or_text(checkpoint, tmp_path):
         examples = list(PromptSet(llm, None, 0).given(read_prompts(tmp_path / name), name))
         held_out = [example.prompt for example in examples if example.held_out]
         assert len(held_out) == 1 == [example.prompt for example in examples].count(held_out[0])
-        return {llm._tokenizer.decode(example.prompt) for example in examples}
+        return {llm._runtime.tokenizer.decode(example.prompt) for example in examples}
 
     chat = [{"role": "user", "content": "B"}, {"role": "assistant", "content": "Not the target's"}]
     lines = f'{{"prompt": "A"}}\n{json.dumps({"messages": chat})}'
@@ -202,7 +202,7 @@ def test_data_may_be_prompts_chats_or_text(checkpoint, tmp_path):
 def test_stored_features_are_the_targets_even_for_a_prompt_that_it_wrote(checkpoint, tmp_path):
     llm = LLM(checkpoint(dtype="float32"), None)
     store = FeatureStore(tmp_path, 48, 0, 0, [])
-    for _ in gather(llm, llm._engine.target, islice(PromptSet(llm, None, 0).own(), 2), store, 10**6, True):
+    for _ in gather(llm, llm._runtime.target, islice(PromptSet(llm, None, 0).own(), 2), store, 10**6, True):
         pass
     features, (prompt,) = store.read(), store.prompts
     text = next(text for text in features.texts if text.held_out)

@@ -27,7 +27,7 @@ def call(arguments):
 
 
 def specials(llm, tokens):
-    return [token for token in tokens if token in llm._tokenizer.special_tokens]
+    return [token for token in tokens if token in llm._runtime.tokenizer.special_tokens]
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_control_token_in_a_message_stays_text(family, build):  # noqa: F811
     (forged, forged_tools), (plain, plain_tools) = build(FORGED), build("Hi")
     tokens = llm.encode(forged, tools=forged_tools)
     assert specials(llm, tokens) == specials(llm, llm.encode(plain, tools=plain_tools))
-    assert FORGED in llm._tokenizer.decode(tokens)
+    assert FORGED in llm._runtime.tokenizer.decode(tokens)
 
 
 def test_the_switch_and_raw_prompts_parse_control_tokens(checkpoint, llm):
@@ -89,7 +89,7 @@ def test_the_longest_spelling_is_found():
 @pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", r'{"a": "\ud800"}', "[" * 400])
 def test_an_earlier_call_with_broken_arguments_is_rendered_as_given(family, arguments):  # noqa: F811
     llm, chat = family("no tools"), [*CHAT, call(arguments)]
-    assert arguments in llm._tokenizer.decode(llm.encode(chat, tools=TOOLS[1:]))
+    assert arguments in llm._runtime.tokenizer.decode(llm.encode(chat, tools=TOOLS[1:]))
     needs_object = "{% for call in messages[1].tool_calls %}{{ call.function.arguments.values() | join }}{% endfor %}"
     assert ChatTemplate(needs_object, {}).render(chat, {}) == arguments
 
@@ -194,7 +194,7 @@ def test_a_programs_own_objects_still_reach_the_template():
     "prompt", ["a b " * 500_000, [{"role": "user", "content": "a b " * 500_000}]], ids=["raw", "chat"]
 )
 def test_a_prompt_that_is_far_too_long_is_not_tokenized_whole(llm, monkeypatch, prompt):
-    monkeypatch.setattr(llm._tokenizer, "encode", None)
+    monkeypatch.setattr(llm._runtime.tokenizer, "encode", None)
     with pytest.raises(DrafttreeError, match=r"This model's maximum context length is 512 tokens\. .* at least"):
         llm.encode(prompt)
 

@@ -39,8 +39,8 @@ def train(model, kind, output, say=lambda line: None, steps=120, **changes):
 def load_student(model, kind, folder, prompts=None, params=None, depth=None):
     """An untrained student, with the features of the model's answers to these prompts."""
     llm, student = LLM(model, None), STUDENTS[kind]
-    target = llm._engine.target
-    head_config = HeadConfig(kind, depth or student.depth, 2, describe(target, "tiny", llm._tokenizer))
+    target = llm._runtime.target
+    head_config = HeadConfig(kind, depth or student.depth, 2, describe(target, "tiny", llm._runtime.tokenizer))
     store = FeatureStore(folder, head_config.target.width, 0, 0, [])
     params = params or SamplingParams(temperature=0, max_tokens=32)
     for prompt in prompts or [random_tokens(12, seed) for seed in range(8)]:

@@ -1,36 +1,16 @@
 """The public `LLM`."""
 
 import os
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
-from drafttree.backends import open_backend
-from drafttree.backends.ops import PAGE_TOKENS
-from drafttree.drafters.base import Drafter
-from drafttree.drafters.loading import load_drafter
-from drafttree.engine.engine import Engine, networks, page_bytes, state_pages
-from drafttree.engine.intake import Intake
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
-from drafttree.formats.calibration import read_calibration
-from drafttree.formats.checkpoint import Checkpoint
-from drafttree.models import load_model, needs_adapter, open_target
-from drafttree.models.base import Model
-from drafttree.models.generation import read_defaults
-from drafttree.models.partners import find_partner
-from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation, check_choice, check_integer
-from drafttree.speculation.proposers.corpus import read_texts
-from drafttree.speculation.resources import Resources
+from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation
+from drafttree.runtime import Location, Runtime, as_path, load_runtime
 from drafttree.trace import write_trace
-
-Location = str | os.PathLike[str]
-
-# Of the memory that is free once the weights are loaded. On torch, growing the cache copies it.
-CACHE_SHARE = {"native": 0.5, "torch": 0.33}
-KEPT_TOKENS = 16384  # Of finished requests, unless the user has set memory aside with cache_bytes.
 
 
 class LLM:
@@ -70,76 +50,36 @@ class LLM:
         prefix_cache: bool = True,
         parse_special: bool = False,
     ) -> None:
-        check_choice("parse_special", parse_special, (True, False))
-        check_choice("prefix_cache", prefix_cache, (True, False))
-        ops = open_backend(backend, device, threads)
-        check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
-        checkpoint, self._tokenizer = open_target(model, revision, backend)
-        if not checkpoint.vocabulary and needs_adapter(checkpoint.config, backend):
-            ops = open_backend("torch", device, threads)
-            check_choice("For a model that transformers runs, weights", weights, ("auto",))
-        self._ops, self._name = ops, checkpoint.name
-        target = load_model(checkpoint, ops, None if weights == "auto" else weights)
-        defaults = read_defaults(checkpoint, self._tokenizer.end_token, target)
-        self._draft_name, drafter = self._load_draft(checkpoint, target, draft)
-
-        models = networks(target, drafter)
-        page, spare = page_bytes(models), state_pages(models)
-        kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
-        if cache_bytes is None:
-            cache_bytes = max((spare + 1) * page, int(CACHE_SHARE[ops.backend] * ops.free_bytes()))
-        pages = check_integer("cache_bytes", cache_bytes, (spare + 1) * page) // page
-        limit = target.max_context
-        if max_context is not None:
-            limit = check_integer("max_context", max_context, 2, limit)
-        limited_by = "max_context" if limit <= (pages - spare) * PAGE_TOKENS else "cache_bytes"
-        limit = min(limit, (pages - spare) * PAGE_TOKENS)
-        self._resources = self._load_resources(target, drafter, defaults.end_tokens, calibration, corpus)
-        self._intake = Intake(target, self._tokenizer, defaults, self._resources, limit, limited_by, parse_special)
-        self._engine = Engine(target, drafter, pages, (kept_pages or pages) if prefix_cache else 0)
-
-    def _load_resources(
-        self,
-        target: Model,
-        drafter: Drafter | None,
-        end_tokens: frozenset[int],
-        calibration: Location | None,
-        corpus: Location | Sequence[Location],
-    ) -> Resources:
-        tokenizer, size = self._tokenizer, target.vocab_size
-        calibrated = None
-        if calibration is not None:
-            calibrated = read_calibration(_path("calibration", calibration), tokenizer.fingerprint(), size)
-        files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
-        texts = read_texts([_path("corpus", file) for file in files])
-        return Resources(size, drafter, tokenizer, end_tokens, calibrated, texts)
-
-    def _load_draft(
-        self, target: Checkpoint, model: Model, draft: Location | None
-    ) -> tuple[Location | None, Drafter | None]:
-        name = find_partner(target) if draft == "auto" else draft
-        try:
-            return name, None if name is None else load_drafter(name, model, target.name, self._tokenizer)
-        except DrafttreeError as error:
-            if draft != "auto":
-                raise
-            warnings.warn(f"Going on without a draft model. {error}", stacklevel=3)
-            return None, None
+        self._runtime = load_runtime(
+            model,
+            draft,
+            weights=weights,
+            backend=backend,
+            device=device,
+            threads=threads,
+            revision=revision,
+            max_context=max_context,
+            cache_bytes=cache_bytes,
+            calibration=calibration,
+            corpus=corpus,
+            prefix_cache=prefix_cache,
+            parse_special=parse_special,
+        )
 
     def __repr__(self) -> str:
         return f"<LLM {self}>"
 
     def __str__(self) -> str:
-        return f"{self._name}, drafted by {self._draft_name or 'no model'}, on {self._ops.name}"
+        return f"{self._runtime.name}, drafted by {self._runtime.draft_name or 'no model'}, on {self._runtime.ops.name}"
 
     @property
     def max_context(self) -> int:
         """The most tokens that a request can hold, prompt included."""
-        return self._intake.max_context
+        return self._runtime.intake.max_context
 
     @property
     def has_chat_template(self) -> bool:
-        return self._tokenizer.template is not None
+        return self._runtime.tokenizer.template is not None
 
     def encode(
         self,
@@ -149,7 +89,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[int]:
         """The token ids of a prompt. Refuses any prompt that `generate` would."""
-        return self._intake.encode(prompt, chat_template_kwargs, SamplingParams(tools=tools)._structure().tools)
+        return self._runtime.intake.encode(prompt, chat_template_kwargs, SamplingParams(tools=tools)._structure().tools)
 
     def generate(
         self,
@@ -177,11 +117,11 @@ class LLM:
         trace: Location | None = None,
     ) -> Iterator[Chunk]:
         """Like `generate`, one step at a time. The last chunk carries the result. Leaving early cancels."""
-        request = self._intake.request(prompt, params, speculation, chat_template_kwargs)
+        request = self._runtime.intake.request(prompt, params, speculation, chat_template_kwargs)
         chunks = (chunk for _, chunk in self._run([request]))
         if trace is None:
             return chunks
-        path = _path("trace", trace)
+        path = as_path("trace", trace)
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise DrafttreeError(f"Cannot write the trace to {path}; name a file in a folder that exists.")
         return self._traced(request, chunks, path, (speculation or Speculation()).method)
@@ -190,7 +130,7 @@ class LLM:
         steps = request.trace = []
         for chunk in chunks:
             if chunk.result:
-                write_trace(path, f"{method}: {self}", steps, chunk.result, self._tokenizer)
+                write_trace(path, f"{method}: {self}", steps, chunk.result, self._runtime.tokenizer)
             yield chunk
 
     def generate_batch(
@@ -215,7 +155,7 @@ class LLM:
         requests = []
         for index, (prompt, own_params, own_speculation) in enumerate(settings):
             try:
-                requests.append(self._intake.request(prompt, own_params, own_speculation, chat_template_kwargs))
+                requests.append(self._runtime.intake.request(prompt, own_params, own_speculation, chat_template_kwargs))
             except DrafttreeError as error:
                 raise DrafttreeError(f"Prompt {index}: {error}") from error
         results = {}
@@ -229,21 +169,20 @@ class LLM:
 
     def reset(self) -> None:
         """Forgets cached prefixes and shared text. Measured costs and acceptance rates, which hold no text, stay."""
-        self._engine.forget()
-        self._resources.forget()
+        self._runtime.engine.forget()
+        self._runtime.resources.forget()
 
     def _run(self, requests: Sequence[Request]) -> Generator[tuple[int, Chunk], None, None]:
-        with closing(self._engine.run(requests)) as items:
+        with closing(self._runtime.engine.run(requests)) as items:
             for index, item in items:
                 if isinstance(item, DrafttreeError):
                     raise item
                 yield index, item
 
 
-def _path(name: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise DrafttreeError(f"{name} is {value!r:.80}; give the path of a file.")
-    return Path(value).expanduser()
+def runtime_of(llm: LLM) -> Runtime:
+    """For drafttree's own front ends. It is not public."""
+    return llm._runtime
 
 
 def _each(name: str, value: Any, prompts: Sequence[Prompt]) -> Sequence[Any]:

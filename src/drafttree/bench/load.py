@@ -15,7 +15,7 @@ from drafttree.bench.methods import in_turn, warm_servers
 from drafttree.bench.prompts import encode, generate
 from drafttree.bench.remote import Server
 from drafttree.formats.prompts import Entry
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.params import SamplingParams, Speculation
 from drafttree.server.listen import serving_in_thread
 from drafttree.server.replica import Replica
@@ -96,7 +96,7 @@ def measure(
     advance: Callable[[], None],
 ) -> dict[str, Any]:
     """With a rate, requests arrive at random. With clients, each sends its next request when its last has ended."""
-    encoded, filled = encode(llm, entries, template, params), llm._intake.defaults.fill_unset(params)
+    encoded, filled = encode(llm, entries, template, params), runtime_of(llm).intake.defaults.fill_unset(params)
     warm_servers(llm, servers, filled)
     rates, clients, requests = levels
     if (most := max([requests, *clients])) < len(entries):

@@ -10,7 +10,7 @@ from drafttree.bench.prompts import encode, generate
 from drafttree.bench.remote import Server
 from drafttree.errors import require_extra
 from drafttree.formats.prompts import Entry, as_asked
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.params import Result, SamplingParams, Speculation, Stats, check_choice, parse_setting
 
 WARM_UP = "Here is a short list of everyday kitchen tools, and what each of them is for:"
@@ -89,7 +89,7 @@ def compare(
     servers: Sequence[Server],
     advance: Callable[[], None],
 ) -> dict[str, Any]:
-    encoded, filled = encode(llm, entries, template, params), llm._intake.defaults.fill_unset(params)
+    encoded, filled = encode(llm, entries, template, params), runtime_of(llm).intake.defaults.fill_unset(params)
     remote = {server.url: server for server in servers}
     lossy = any(speculation.verifier == "relaxed" for speculation in contenders.values())
     if lossy:

@@ -7,7 +7,7 @@ from typing import Any
 
 from drafttree.backends.native import NativeOps
 from drafttree.bench import report_header
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.models.base import Feed, Model, chain
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
@@ -41,7 +41,7 @@ def _time_tree(model: Model) -> dict[str, float]:
 
 
 def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
-    model, header = llm._engine.target, report_header(llm, "kernels")
+    model, header = runtime_of(llm).target, report_header(llm, "kernels")
     times: dict[int, list[float]] = {rows: [] for rows in ROWS}
     bandwidths, rates, trees = [], [], []
     for _ in range(SWEEPS):

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from drafttree.bench import report_header
 from drafttree.bench.methods import total, warm_up
 from drafttree.formats.prompts import Entry
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.params import SamplingParams, Speculation
 
 KINDS = {
@@ -53,9 +53,9 @@ def profile(
 ) -> dict[str, Any]:
     """A GPU runs ahead of Python, so there the time shows up wherever a result is first needed."""
     warm_up(llm, [speculation])
-    clock, speculator, results = Clock(), llm._engine.speculator, []
+    clock, speculator, results = Clock(), runtime_of(llm).engine.speculator, []
     hooks: list[tuple[object, str, dict[str, str]]] = [(speculator, "propose", {"part": "drafting"})]
-    hooks += [(llm._ops, name, {"kind": kind}) for kind, names in KINDS.items() for name in names]
+    hooks += [(runtime_of(llm).ops, name, {"kind": kind}) for kind, names in KINDS.items() for name in names]
     hooks += [(speculator.drafter, "catch_up", {"part": ""})] if speculator.drafter else []  # Prefill is left out.
     with ExitStack() as stack:
         for owner, name, changes in hooks:

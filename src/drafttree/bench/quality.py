@@ -15,7 +15,7 @@ from drafttree.bench.prompts import encode, generate, token_ids
 from drafttree.engine.scheduler import PREFILL_ROWS
 from drafttree.errors import DrafttreeError
 from drafttree.formats.prompts import Entry
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.models import open_target
 from drafttree.models.base import Feed, Model, chain
 from drafttree.params import SamplingParams
@@ -54,14 +54,14 @@ def measure(
     tokenizers = {name: open_target(name)[1] for name in versions if name not in QUANTIZED}
     llm = load()
     for name, tokenizer in tokenizers.items():
-        if difference := llm._tokenizer.difference(tokenizer):
+        if difference := runtime_of(llm).tokenizer.difference(tokenizer):
             raise DrafttreeError(f"{name} has another tokenizer ({difference}); give a version of the same model.")
     header, texts, rows = report_header(llm, "quality"), [], {}
     with tempfile.TemporaryDirectory() as folder:
         for index, entry in enumerate(encode(llm, entries, template, params)):
-            start = llm._intake.with_start(token_ids(llm, entry))
+            start = runtime_of(llm).intake.with_start(token_ids(llm, entry))
             texts.append(([*start, *generate(llm, entry, params).token_ids], len(start)))
-            for part, logits in enumerate(_logits(llm._engine.target, *texts[-1])):
+            for part, logits in enumerate(_logits(runtime_of(llm).target, *texts[-1])):
                 np.save(Path(folder, f"{index}-{part}.npy"), logits)
             advance()
         for name in versions:
@@ -70,13 +70,13 @@ def measure(
             llm = load(draft=None, **({"weights": name} if name in QUANTIZED else {"model": name, "revision": None}))
             losses, agreed = [], 0
             for index, text in enumerate(texts):
-                for part, logits in enumerate(_logits(llm._engine.target, *text)):
+                for part, logits in enumerate(_logits(runtime_of(llm).target, *text)):
                     original = np.load(Path(folder, f"{index}-{part}.npy"))
                     losses += divergence(original, logits).tolist()
                     agreed += int((original.argmax(1) == logits.argmax(1)).sum())
                 advance()
             rows[name] = {
-                "weight_bytes": llm._engine.target.pass_bytes,
+                "weight_bytes": runtime_of(llm).target.pass_bytes,
                 "kl_divergence": float(np.mean(losses)),
                 "kl_standard_error": float(np.std(losses) / len(losses) ** 0.5),
                 "top_1_agreement": agreed / len(losses),

@@ -18,7 +18,7 @@ from drafttree.bench.prompts import generate
 from drafttree.errors import install_hint
 from drafttree.formats.prompts import Entry
 from drafttree.formats.writing import write_output, writing
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.params import SamplingParams, Speculation, check_choice
 
 # For each draft length or budget: the width of RSD-S and SpecTr, and the branching of RSD-C.
@@ -71,7 +71,7 @@ def run(
     prompts = [[entry.prompt, entry.overrides] if entry.overrides else entry.prompt for entry in entries]
     identity = {
         "engine": str(llm),
-        "weight_bytes": [model.pass_bytes for model in llm._engine.models],
+        "weight_bytes": [model.pass_bytes for model in runtime_of(llm).engine.models],
         "params": dataclasses.asdict(params),
         "settings": [dataclasses.asdict(setting.speculation) for setting in settings],
         "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
@@ -86,7 +86,7 @@ def run(
                 journal.add(key, dataclasses.asdict(generate(llm, entry, own, setting.speculation).stats))
             advance()
 
-    target, drafter = (model.pass_bytes for model in llm._engine.models)
+    target, drafter = (model.pass_bytes for model in runtime_of(llm).engine.models)
     runs = {s.label: [journal.records[f"{index} {s.label}"] for index in range(len(entries))] for s in settings}
     report = {
         **report_header(llm, "study"),

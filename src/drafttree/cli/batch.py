@@ -53,6 +53,8 @@ class Batch:
 
     def _request(self, llm: "LLM", entry: Entry) -> "Request | str":
         """An entry's request, or what is wrong with its line. What is wrong with the flags is raised, once."""
+        from drafttree.llm import runtime_of
+
         if entry.error:
             return entry.error
         template = entry.template_kwargs(self.template)
@@ -62,17 +64,21 @@ class Batch:
         except DrafttreeError as error:
             return str(error)
         try:
-            return llm._intake.request(prompt, params, self.speculation, template)
+            return runtime_of(llm).intake.request(prompt, params, self.speculation, template)
         except DrafttreeError as error:
             cause = str(error)
         try:
             llm.encode(prompt, chat_template_kwargs=template, tools=self.params.tools)
         except DrafttreeError:
             return cause
-        llm._intake.request(prompt, self.params, self.speculation, template)  # Raises if the flags alone are wrong.
+        runtime_of(llm).intake.request(
+            prompt, self.params, self.speculation, template
+        )  # Raises if the flags alone are wrong.
         return cause
 
     def answer(self, llm: "LLM", job: Job, put: Put) -> None:
+        from drafttree.llm import runtime_of
+
         indices, requests = [], []
         for index, made in [(index, self._request(llm, entry)) for index, entry in job]:
             if isinstance(made, str):
@@ -80,7 +86,7 @@ class Batch:
             else:
                 indices.append(index)
                 requests.append(made)
-        with closing(llm._engine.run(requests)) as items:
+        with closing(runtime_of(llm).engine.run(requests)) as items:
             for place, item in items:
                 if isinstance(item, DrafttreeError):
                     put(indices[place], {"error": str(item)})

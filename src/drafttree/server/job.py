@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.params import Stats
 from drafttree.server.bodies import Body
 from drafttree.server.encoding import encode, encode_in_parts
@@ -28,11 +28,11 @@ class Job:
 
     def __init__(self, llm: LLM, defaults: Defaults, body: Body, model: str, cancel: threading.Event) -> None:
         params, options = body.params(defaults.params), {**(defaults.template or {}), **body.template_options()}
-        self._intake, self._body, self._cancel = llm._intake, body, cancel
+        self._intake, self._body, self._cancel = runtime_of(llm).intake, body, cancel
         self._prompts = [
             self._intake.prepare(prompt, params, defaults.speculation, options, cancel) for prompt in body.prompts()
         ]
-        self._answer = open_writer(body, self._prompts, llm._tokenizer, model)
+        self._answer = open_writer(body, self._prompts, runtime_of(llm).tokenizer, model)
         self.has_logprobs = params.logprobs is not None
         self.running: dict[int, Request] = {}
 

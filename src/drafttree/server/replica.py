@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from drafttree.errors import CutShort, DrafttreeError, PromptTooLong
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.params import SamplingParams
 from drafttree.server.bodies import Body
 from drafttree.server.failure import Failure, unexpected
@@ -59,10 +59,10 @@ class Replica:
 
     def __init__(self, llm: LLM, defaults: Defaults) -> None:
         """Also answers once, so that bad defaults are refused now and the first client pays for no set-up."""
-        llm._intake.request([0], defaults.params, defaults.speculation, None)
+        runtime_of(llm).intake.request([0], defaults.params, defaults.speculation, None)
         llm.generate([0], SamplingParams(temperature=0, max_tokens=3, ignore_eos=True), defaults.speculation)
         with suppress(DrafttreeError):  # Not every model has a grammar.
-            llm._intake.prepare([0], SamplingParams(response_format={"type": "null"}), None, None)
+            runtime_of(llm).intake.prepare([0], SamplingParams(response_format={"type": "null"}), None, None)
         self._llm, self._defaults = llm, defaults
         self._lanes = {name: ThreadPoolExecutor(threads, name) for name, threads in LANES.items()}
         self._listeners: set[Callable[[], None]] = set()
@@ -100,7 +100,7 @@ class Replica:
             if self._closed:
                 return
             try:
-                more = self._llm._engine.advance()
+                more = runtime_of(self._llm).engine.advance()
             except Exception as error:  # The engine has failed the requests of that step, and goes on with the rest.
                 unexpected(error)
                 more = True
@@ -123,7 +123,7 @@ class Replica:
                     loop.call_soon_threadsafe(ready.set)
 
         async def start_more(job: Job) -> None:
-            self._llm._engine.submit(await loop.run_in_executor(None, job.start_more))
+            runtime_of(self._llm).engine.submit(await loop.run_in_executor(None, job.start_more))
             self._work.set()
 
         try:
@@ -153,7 +153,7 @@ class Replica:
     async def occupancy(self) -> list[Occupancy]:
         if not self.is_alive:
             return []
-        engine = self._llm._engine
+        engine = runtime_of(self._llm).engine
         scheduler, caches = engine.scheduler, [model.cache for model in engine.models]
         return [
             Occupancy(

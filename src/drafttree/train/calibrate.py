@@ -9,7 +9,7 @@ from typing import Any
 
 from drafttree.drafters.trim import default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.params import Result, SamplingParams, Speculation
 from drafttree.speculation.proposers.katz import ORDER, Katz
 from drafttree.speculation.proposers.retrieval import CorpusIndex
@@ -59,11 +59,11 @@ def generate_texts(
 
 def fit(llm: LLM, texts: Sequence[Text], size: int | None) -> tuple[Calibration, dict[str, Any]]:
     """Returns the calibration, which holds no prompt, and how well it covers texts that it was not fitted to."""
-    vocabulary, tokenizer = llm._engine.target.vocab_size, llm._tokenizer
+    vocabulary, tokenizer = runtime_of(llm).target.vocab_size, runtime_of(llm).tokenizer
     held_out = texts[1::HELD_OUT_EVERY]
     answers = [answer for index, (_, answer) in enumerate(texts) if index % HELD_OUT_EVERY != 1]
     counts = Counter(token for answer in answers for token in answer)
-    special = llm._resources.special_tokens
+    special = runtime_of(llm).resources.special_tokens
     size = size or default_size(vocabulary)
     kept = kept_tokens(size, vocabulary, [*special, *(token for token, _ in counts.most_common())])
     katz, index = Katz(vocabulary), CorpusIndex.build(answers)
@@ -83,5 +83,7 @@ def fit(llm: LLM, texts: Sequence[Text], size: int | None) -> tuple[Calibration,
             own.add(token)
     judged = sum(len(answer) for _, answer in held_out)
     report = {"fitted_tokens": counts.total(), "held_out_tokens": judged, "vocabulary_size": len(kept)}
-    calibration = Calibration(llm._name, tokenizer.fingerprint(), kept, katz.to_table(), index.tokens, index.order)
+    calibration = Calibration(
+        runtime_of(llm).name, tokenizer.fingerprint(), kept, katz.to_table(), index.tokens, index.order
+    )
     return calibration, {**report, **{name: count / judged for name, count in hits.items()}}

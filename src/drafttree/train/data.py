@@ -9,7 +9,7 @@ from typing import Any
 
 from drafttree.errors import DrafttreeError, PromptTooLong
 from drafttree.formats.prompts import Entry, as_asked
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.params import SamplingParams
 from drafttree.train.gather import Example
 from drafttree.train.prompts import own_openings, own_prompts
@@ -26,7 +26,7 @@ class PromptSet:
 
     def __init__(self, llm: LLM, template: Mapping[str, Any] | None, seed: int) -> None:
         self._llm, self._template, self._seed = llm, template, seed
-        self._has_encoder = bool(llm._engine.target.max_source)
+        self._has_encoder = bool(runtime_of(llm).target.max_source)
 
     def _answer(self, prompt: list[int], number: int, greedy: bool, held_out: bool) -> Example:
         """Held-out answers are greedy, so that their tokens show what exact verification would accept."""
@@ -47,7 +47,7 @@ class PromptSet:
 
     def own(self) -> Iterator[Example]:
         """A chat model writes the rest of a user's turn, and then answers it. Others continue built-in prompts."""
-        tokenizer = self._llm._tokenizer
+        tokenizer = runtime_of(self._llm).tokenizer
         if self._has_encoder:
             raise DrafttreeError("An encoder-decoder cannot write its own sources; give some with --data.")
         if not tokenizer.template:
@@ -92,7 +92,7 @@ class PromptSet:
                 raise DrafttreeError(f"{name}, line {entry.line}: {error}") from error
 
     def _passages(self, entries: Sequence[Entry]) -> Iterator[list[int]]:
-        tokenizer = self._llm._tokenizer
+        tokenizer = runtime_of(self._llm).tokenizer
         tokens = tokenizer.encode("\n".join(str(entry.prompt) for entry in entries), add_special_tokens=False)
         size = max(1, min(PASSAGE_TOKENS, self._llm.max_context // 2, len(tokens) // 2))
         opening = [token for token in tokenizer.encode("a")[:1] if token in tokenizer.special_tokens]

@@ -11,7 +11,7 @@ from drafttree.cache.prefixes import common_length
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.errors import DrafttreeError
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.models.base import State
 from drafttree.models.decoder import Decoder
 from drafttree.params import SamplingParams, Speculation
@@ -76,10 +76,10 @@ def gather(
 
     def begin(example: Example, before: Recording | None = None) -> None:
         # A full batch is bound by arithmetic, so drafting could not pay.
-        request = llm._intake.request(example.prompt, example.params, Speculation("plain"), None)
+        request = runtime_of(llm).intake.request(example.prompt, example.params, Speculation("plain"), None)
         running.append(Recording(target, example, request, before))
         request.reader, request.reuses = running[-1], reuses
-        llm._engine.submit([request])
+        runtime_of(llm).engine.submit([request])
 
     def has_room(tokens: int) -> bool:
         return store.rows + sum(recording.request.max_length for recording in running) + tokens <= most_rows
@@ -95,7 +95,7 @@ def gather(
                 waiting = next(examples, None)
             if not running:
                 return
-            llm._engine.advance()
+            runtime_of(llm).engine.advance()
             for recording in [recording for recording in running if recording.request.closed]:
                 running.remove(recording)
                 last, followup = recording.request.outbox[-1], recording.example.followup

@@ -18,7 +18,7 @@ from drafttree.drafters.heads.base import describe, require_hidden_states
 from drafttree.errors import DrafttreeError
 from drafttree.formats.drafter import MOST_DEPTH, HeadConfig, write_drafter
 from drafttree.formats.prompts import Entry, read_prompts, warn_of_unused
-from drafttree.llm import LLM
+from drafttree.llm import LLM, runtime_of
 from drafttree.models.decoder import Decoder
 from drafttree.params import Result, SamplingParams, Speculation, check_choice, check_integer, check_number
 from drafttree.train.data import PromptSet
@@ -78,11 +78,11 @@ class Job:
         llm = self._load(draft=None, weights=weights)
         self._deadline = self._limit - min(MOST_MEASURING, MEASURING_SHARE * self._limit) - (time.monotonic() - start)
         target, prompt_set = (
-            require_hidden_states(llm._engine.target, llm._name),
+            require_hidden_states(runtime_of(llm).target, runtime_of(llm).name),
             PromptSet(llm, settings.template, settings.seed),
         )
         examples = prompt_set.given(entries, str(settings.data)) if entries else prompt_set.own()
-        described = describe(target, llm._name, llm._tokenizer)
+        described = describe(target, runtime_of(llm).name, runtime_of(llm).tokenizer)
         head_config = HeadConfig(settings.kind, settings.depth or student.depth, student.layers, described)
         identity = {"kind": settings.kind, "depth": head_config.depth, "seed": settings.seed, "data": _digest(entries)}
         identity["chat-template-kwargs"] = settings.template
@@ -92,7 +92,7 @@ class Job:
             if run.resumed:
                 self._note(run, f"Resuming the run in {run.folder}.")
             features = self._gather(run, llm, target, examples)
-            dataset = FeatureDataset(features, target, llm._resources.special_tokens, ops.device)
+            dataset = FeatureDataset(features, target, runtime_of(llm).resources.special_tokens, ops.device)
             del llm, target, prompt_set, examples  # Their memory is the trainer's now.
             report = self._train(run, Trainer(student(run.head_config, dataset, ops, settings.seed), settings.seed))
             report |= self._measure(run)
@@ -114,7 +114,9 @@ class Job:
         end, due = run.seconds + share * (self._deadline - run.seconds), run.seconds + self._interval
         end = min(end, share * self._deadline) if progress.texts else end
         room = min(self._settings.disk_bytes, store.rows * store.row_bytes + shutil.disk_usage(run.work).free // 2)
-        self._note(run, f"Generating with {llm._name}. Its features take at most {room / 1e9:.2g} GB in {run.work}.")
+        self._note(
+            run, f"Generating with {runtime_of(llm).name}. Its features take at most {room / 1e9:.2g} GB in {run.work}."
+        )
 
         def checkpoint() -> None:
             store.sync()

@@ -1,0 +1,115 @@
+"""A loaded model with everything that generates from it. `LLM` is its public face; front ends use it directly."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from drafttree.backends import open_backend
+from drafttree.backends.ops import PAGE_TOKENS, Ops
+from drafttree.drafters.base import Drafter
+from drafttree.drafters.loading import load_drafter
+from drafttree.engine.engine import Engine, networks, page_bytes, state_pages
+from drafttree.engine.intake import Intake
+from drafttree.errors import DrafttreeError
+from drafttree.formats.calibration import read_calibration
+from drafttree.formats.checkpoint import Checkpoint
+from drafttree.models import load_model, needs_adapter, open_target
+from drafttree.models.base import Model
+from drafttree.models.generation import read_defaults
+from drafttree.models.partners import find_partner
+from drafttree.params import check_choice, check_integer
+from drafttree.speculation.proposers.corpus import read_texts
+from drafttree.speculation.resources import Resources
+from drafttree.text.tokenizer import Tokenizer
+
+Location = str | os.PathLike[str]
+
+# Of the memory that is free once the weights are loaded. On torch, growing the cache copies it.
+CACHE_SHARE = {"native": 0.5, "torch": 0.33}
+KEPT_TOKENS = 16384  # Of finished requests, unless the user has set memory aside with cache_bytes.
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    draft_name: Location | None
+    ops: Ops
+    tokenizer: Tokenizer
+    target: Model
+    resources: Resources
+    intake: Intake
+    engine: Engine
+
+
+def as_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise DrafttreeError(f"{name} is {value!r:.80}; give the path of a file.")
+    return Path(value).expanduser()
+
+
+def _load_draft(
+    draft: Location | None, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer
+) -> tuple[Location | None, Drafter | None]:
+    name = find_partner(checkpoint) if draft == "auto" else draft
+    try:
+        return name, None if name is None else load_drafter(name, target, checkpoint.name, tokenizer)
+    except DrafttreeError as error:
+        if draft != "auto":
+            raise
+        warnings.warn(f"Going on without a draft model. {error}", stacklevel=4)
+        return None, None
+
+
+def load_runtime(
+    model: Location,
+    draft: Location | None,
+    *,
+    weights: str,
+    backend: str,
+    device: str,
+    threads: int | None,
+    revision: str | None,
+    max_context: int | None,
+    cache_bytes: int | None,
+    calibration: Location | None,
+    corpus: Location | Sequence[Location],
+    prefix_cache: bool,
+    parse_special: bool,
+) -> Runtime:
+    """The arguments are those of `LLM`."""
+    check_choice("parse_special", parse_special, (True, False))
+    check_choice("prefix_cache", prefix_cache, (True, False))
+    ops = open_backend(backend, device, threads)
+    check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
+    checkpoint, tokenizer = open_target(model, revision, backend)
+    if not checkpoint.vocabulary and needs_adapter(checkpoint.config, backend):
+        ops = open_backend("torch", device, threads)
+        check_choice("For a model that transformers runs, weights", weights, ("auto",))
+    target = load_model(checkpoint, ops, None if weights == "auto" else weights)
+    defaults = read_defaults(checkpoint, tokenizer.end_token, target)
+    draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)
+
+    models = networks(target, drafter)
+    page, spare = page_bytes(models), state_pages(models)
+    kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
+    if cache_bytes is None:
+        cache_bytes = max((spare + 1) * page, int(CACHE_SHARE[ops.backend] * ops.free_bytes()))
+    pages = check_integer("cache_bytes", cache_bytes, (spare + 1) * page) // page
+    limit = target.max_context
+    if max_context is not None:
+        limit = check_integer("max_context", max_context, 2, limit)
+    limited_by = "max_context" if limit <= (pages - spare) * PAGE_TOKENS else "cache_bytes"
+    limit = min(limit, (pages - spare) * PAGE_TOKENS)
+
+    calibrated = None
+    if calibration is not None:
+        calibrated = read_calibration(as_path("calibration", calibration), tokenizer.fingerprint(), target.vocab_size)
+    files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
+    texts = read_texts([as_path("corpus", file) for file in files])
+    resources = Resources(target.vocab_size, drafter, tokenizer, defaults.end_tokens, calibrated, texts)
+    intake = Intake(target, tokenizer, defaults, resources, limit, limited_by, parse_special)
+    engine = Engine(target, drafter, pages, (kept_pages or pages) if prefix_cache else 0)
+    return Runtime(checkpoint.name, draft_name, ops, tokenizer, target, resources, intake, engine)
