@@ -31,11 +31,11 @@ class Clock:
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         for model, share in zip(llm._runtime.engine.models, (1.0, machine.drafter_share), strict=True):
 
-            def hidden(feeds, run=model.hidden, share=share):
+            def forward(feeds, taps=(), run=model.forward, share=share):
                 self.now += share * machine.seconds(sum(len(feed.tokens) for feed in feeds))
-                return run(feeds)
+                return run(feeds, taps)
 
-            monkeypatch.setattr(model, "hidden", hidden)
+            monkeypatch.setattr(model, "forward", forward)
             monkeypatch.setattr(model, "probe", lambda rows, context, share=share: share * machine.seconds(rows))
             monkeypatch.setattr(model, "pass_bytes", 10**12)
 

@@ -113,14 +113,14 @@ def test_the_drafter_keeps_to_its_window(checkpoint, monkeypatch):
     monkeypatch.setattr(methods, "WINDOW", 32)
     llm, prompt = with_costs(LLM(checkpoint(), checkpoint()), 8, draft_seconds=0.001), random_tokens(200)
     model, held, read = llm._runtime.engine.models[1], [], []
-    hidden = model.hidden
+    hidden = model.forward
 
     def spy(feeds):
         held.append(feeds[0].state.length)
         read.extend(feeds[0].tokens)
         return hidden(feeds)
 
-    monkeypatch.setattr(model, "hidden", spy)
+    monkeypatch.setattr(model, "forward", spy)
     params = SamplingParams(temperature=1, seed=0, max_tokens=250, ignore_eos=True, logprobs=0)
     drafted = llm.generate(prompt, params)
     assert outcome(drafted) == outcome(llm.generate(prompt, params, Speculation("plain")))
@@ -132,7 +132,7 @@ def test_the_drafter_keeps_to_its_window(checkpoint, monkeypatch):
 
 def test_nothing_but_the_targets_prefill_precedes_the_first_token(checkpoint, monkeypatch):
     llm = LLM(checkpoint(), checkpoint())
-    for model, name in zip(llm._runtime.engine.models, ("probe", "hidden"), strict=True):
+    for model, name in zip(llm._runtime.engine.models, ("probe", "forward"), strict=True):
         monkeypatch.setattr(model, name, None)
     assert len(next(llm.stream(random_tokens(300), SamplingParams(seed=0))).token_ids) == 1
 

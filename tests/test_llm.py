@@ -118,6 +118,6 @@ def test_usual_partners(model, partner):
 
 
 def test_an_unusable_automatic_partner_is_only_a_warning(checkpoint, monkeypatch):
-    monkeypatch.setattr("drafttree.llm.find_partner", lambda name: checkpoint(reverse=True))
+    monkeypatch.setattr("drafttree.runtime.find_partner", lambda name: checkpoint(reverse=True))
     with pytest.warns(UserWarning, match="without a draft model"):
         assert LLM(checkpoint()).generate("Hi", PARAMS).token_ids

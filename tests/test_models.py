@@ -67,8 +67,8 @@ def errors_against_transformers(folder, backend):
 
     state = model.open((), prompt[: source + 1])
     found, expected = [read_text(model, state, prompt, source)], [expect([])]
-    found.append(as_array(model, model.forward([Feed(state, tree[:5], PARENTS[:5], 5)])[0]))
-    found.append(as_array(model, model.forward([Feed(state, tree[5:], PARENTS[5:], len(tree) - 5)])[0]))
+    found.append(as_array(model, model.forward([Feed(state, tree[:5], PARENTS[:5], 5)]).logits[0]))
+    found.append(as_array(model, model.forward([Feed(state, tree[5:], PARENTS[5:], len(tree) - 5)]).logits[0]))
     expected += [expect([tree[i] for i in path_to(node)])[-1:] for node in range(len(tree))]
     model.commit(state, path_to(10))
     found.append(read_text(model, state, after))

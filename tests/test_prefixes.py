@@ -21,8 +21,13 @@ def cold(pair):
 
 
 def count_rows(model, monkeypatch):
-    rows, hidden = [], model.hidden
-    monkeypatch.setattr(model, "hidden", lambda feeds: (rows.extend(len(f.tokens) for f in feeds), hidden(feeds))[1])
+    rows, forward = [], model.forward
+
+    def counting(feeds, taps=()):
+        rows.extend(len(feed.tokens) for feed in feeds)
+        return forward(feeds, taps)
+
+    monkeypatch.setattr(model, "forward", counting)
     return rows
 
 
@@ -86,7 +91,7 @@ def test_reset_forgets_even_a_request_that_is_running(llm):
 
 
 def test_idle_prefixes_are_bounded_and_the_oldest_go_first(checkpoint, monkeypatch):
-    monkeypatch.setattr("drafttree.llm.KEPT_TOKENS", 32 * 8)
+    monkeypatch.setattr("drafttree.runtime.KEPT_TOKENS", 32 * 8)
     llm, params = LLM(checkpoint(), None), SamplingParams(max_tokens=1)
     prompts = [[seed, *random_tokens(60, seed)] for seed in range(30)]
     for prompt in prompts:

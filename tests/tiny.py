@@ -175,7 +175,7 @@ def as_array(model, rows):
 
 def read_text(model, state, tokens, source=0):
     """Feeds and commits a run of tokens, and returns the logits of those after the source."""
-    (rows,) = model.forward([Feed(state, tokens, chain(len(tokens)), len(tokens) - source)])
+    (rows,) = model.forward([Feed(state, tokens, chain(len(tokens)), len(tokens) - source)]).logits
     model.commit(state, range(len(tokens)))
     return as_array(model, rows)
 

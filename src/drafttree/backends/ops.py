@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 
 class SharedPenalties(NamedTuple):
-    """The penalties and biases of the text so far, which all nodes of a tree share. The fields are as in `LogitParams`."""
+    """The penalties and biases of the text so far, which all nodes of a tree share. See `LogitParams`."""
 
     repeated: Ids
     biased: Ids

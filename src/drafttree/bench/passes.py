@@ -19,12 +19,12 @@ BANDWIDTH_BYTES = 1 << 30  # Well past any cache.
 def _time_pass(model: Model, *trees: Sequence[int]) -> float:
     """Each tree, given by its parents, is a sequence of its own."""
     states = [model.open((), [0, 0]) for _ in trees]
-    model.hidden([Feed(state, [0, 0], chain(2), 0) for state in states])  # An encoder runs now.
+    model.forward([Feed(state, [0, 0], chain(2), 0) for state in states])  # An encoder runs now.
     for state in states:
         model.commit(state, range(2))
     feeds = [Feed(state, [0] * len(tree), tree, len(tree)) for state, tree in zip(states, trees, strict=True)]
     start = time.perf_counter()
-    model.ops.to_numpy(model.ops.take(model.forward(feeds)[0][0].logits, [0]))  # Waits for a GPU.
+    model.ops.to_numpy(model.ops.take(model.forward(feeds).logits[0][0].logits, [0]))  # Waits for a GPU.
     seconds = time.perf_counter() - start
     for state in states:
         model.free(state)

@@ -27,7 +27,7 @@ def _logits(model: Model, tokens: Sequence[int], first: int) -> Iterator[NDArray
     for start in range(0, len(tokens) - 1, PREFILL_ROWS):
         part = tokens[start : min(start + PREFILL_ROWS, len(tokens) - 1)]
         scored = max(0, min(len(part), start + len(part) - first + 1))
-        (rows,) = model.forward([Feed(state, part, chain(len(part)), scored)])
+        (rows,) = model.forward([Feed(state, part, chain(len(part)), scored)]).logits
         model.commit(state, range(len(part)))
         if rows:
             yield model.ops.to_numpy(rows[0].logits)

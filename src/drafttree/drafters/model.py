@@ -89,7 +89,7 @@ class DraftModel:
     def _read(self, draft_state: Follower, text: Sequence[int], end: int) -> None:
         while draft_state.position < end:
             tokens = self._known(text[draft_state.position : min(end, draft_state.position + CHUNK_TOKENS)])
-            self.model.hidden([Feed(draft_state.state, tokens, chain(len(tokens)), 0)])
+            self.model.forward([Feed(draft_state.state, tokens, chain(len(tokens)), 0)])
             self.model.commit(draft_state.state, range(len(tokens)))
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
@@ -100,12 +100,12 @@ class DraftModel:
         state, tree = draft_state.state, draft.tree
         backlog = draft.sampler.tokens[draft_state.position : -1] if nodes[0] == ROOT else []
         parents = [*chain(len(backlog)), *tree.pack(nodes, draft_state.places, len(state.parents) + len(backlog))]
-        return Feed(state, self._known(backlog + [tree.tokens[node] for node in nodes]), parents, len(nodes))
+        return Feed(state, self._known(backlog + [tree.tokens[node] for node in nodes]), parents, 0, len(nodes))
 
     def score(self, jobs: Sequence[Job]) -> int:
         feeds = [self._feed(*job) for job in jobs]
-        shortlists, counts = [draft_state.shortlist for draft_state, _, _ in jobs], [feed.scored for feed in feeds]
-        logits = apply_head(self.model, self.model.hidden(feeds), shortlists, counts)
+        shortlists, counts = [draft_state.shortlist for draft_state, _, _ in jobs], [feed.hidden_rows for feed in feeds]
+        logits = apply_head(self.model, self.model.forward(feeds).hidden, shortlists, counts)
         for (_, draft, nodes), rows in zip(jobs, logits, strict=True):
             draft.scored(nodes, rows)
         return sum(len(feed.tokens) for feed in feeds)

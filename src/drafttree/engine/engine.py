@@ -11,7 +11,7 @@ from drafttree.drafters.base import Drafter
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Scheduler, Work
 from drafttree.errors import CutShort, DrafttreeError, is_out_of_memory
-from drafttree.models.base import Feed, Model, Network, chain, split_rows
+from drafttree.models.base import Feed, Model, Network, chain
 from drafttree.params import Chunk
 from drafttree.sampling.verify import ScoredTree, match
 from drafttree.speculation.draft import Draft
@@ -94,21 +94,17 @@ class Engine:
         """How many of a feed's last rows need their hidden states. An encoder's tokens have none."""
         request = work.request
         if not request.reader:
-            return feed.scored
+            return feed.logit_rows
         every = max(0, len(feed.tokens) - max(0, request.sampler.source - work.start))
-        return every if request.reader.whole else max(feed.scored, min(1, every))
+        return every if request.reader.whole else max(feed.logit_rows, min(1, every))
 
     def _score(self, plan: list[Work], feeds: list[Feed]) -> tuple[Matrix, list[tuple[int, list[Row]]]]:
         """The pass's hidden states and, for each feed, where its own end among them, and its logits."""
         if not feeds:
             return None, []
-        counts, scored = list(map(self._states, plan, feeds)), [feed.scored for feed in feeds]
-        hidden = self.target.hidden([feed._replace(scored=count) for feed, count in zip(feeds, counts, strict=True)])
-        ends, wanted = list(accumulate(counts)), hidden
-        if counts != scored:
-            rows = [row for end, count in zip(ends, scored, strict=True) for row in range(end - count, end)]
-            wanted = self.target.ops.take(hidden, rows)
-        return hidden, list(zip(ends, split_rows(self.target.logits(wanted), scored), strict=True))
+        counts = list(map(self._states, plan, feeds))
+        output = self.target.forward([f._replace(hidden_rows=n) for f, n in zip(feeds, counts, strict=True)])
+        return output.hidden, list(zip(accumulate(counts), output.logits, strict=True))
 
     def _verify(self, request: Request, proposal: Proposal, rows: list[Row]) -> list[int]:
         """Emits the accepted tokens and one of the target's own. Returns the accepted nodes' places in the proposal."""

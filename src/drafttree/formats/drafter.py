@@ -1,6 +1,7 @@
 """A trained drafter's folder.
 
-In version 1, `config.json` holds `format`, `version`, the fields of `HeadConfig`, and those of `TargetFingerprint` under `target`.
+In version 1, `config.json` holds `format`, `version`, the fields of `HeadConfig`,
+and those of `TargetFingerprint` under `target`.
 `model.safetensors` holds the int32 `vocabulary`, in rising order, and fp16 layers as NAME.weight and NAME.bias: `head`,
 which has the target's rows for that vocabulary, and those that the kind's `shapes` lists. Its metadata's `sha256`
 covers the tensors' names and bytes, in the order of the names.

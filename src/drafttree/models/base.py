@@ -1,6 +1,7 @@
 """What the engine knows of a model."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Protocol
 
 from drafttree.backends.ops import Matrix, Norm, Ops, Row, Weight
@@ -16,12 +17,26 @@ class State(Protocol):
 
 
 class Feed(NamedTuple):
-    """New tentative nodes for one sequence. `parents` counts the state's earlier tentative nodes too."""
+    """One sequence's rows in a pass: its new tentative nodes."""
 
     state: State
     tokens: Sequence[int]
-    parents: Sequence[int]
-    scored: int  # How many of the last nodes need logits.
+    parents: Sequence[int]  # Indices among the state's tentative nodes, earlier ones included; -1 is the text's end.
+    logit_rows: int  # How many of the last rows need logits.
+    hidden_rows: int = 0  # How many of the last rows need their hidden states.
+
+    @property
+    def kept_rows(self) -> int:
+        """The last rows that go through every layer. The others only leave their keys and values."""
+        return max(self.logit_rows, self.hidden_rows)
+
+
+class Output(NamedTuple):
+    """What a pass computes. Its matrices hold the `kept_rows` of each feed, one feed after another."""
+
+    logits: list[list[Row]]  # For each feed, its last `logit_rows`.
+    hidden: Matrix  # [rows, hidden_size], before the last norm.
+    taps: Sequence[Matrix] = ()  # The same rows of the residual stream, as it enters each layer that was asked for.
 
 
 def chain(count: int) -> range:
@@ -32,6 +47,19 @@ def chain(count: int) -> range:
 def split_rows(logits: Matrix, counts: Sequence[int]) -> list[list[Row]]:
     numbers = iter(range(sum(counts)))
     return [[Row(logits, next(numbers)) for _ in range(count)] for count in counts]
+
+
+def finish_pass(model: "Network", feeds: Sequence[Feed], hidden: Matrix, taps: Sequence[Matrix] = ()) -> Output:
+    """Applies the output head to the rows that need logits."""
+    counts = [feed.logit_rows for feed in feeds]
+    if not any(counts):
+        return Output([[] for _ in feeds], hidden, taps)
+    wanted = hidden
+    if any(feed.kept_rows > feed.logit_rows for feed in feeds):
+        ends = accumulate(feed.kept_rows for feed in feeds)
+        rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
+        wanted = model.ops.take(hidden, rows)
+    return Output(split_rows(model.logits(wanted), counts), hidden, taps)
 
 
 class PrefixCache(Protocol):
@@ -105,11 +133,8 @@ class Model(Network, Protocol):
     def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> State:
         """A state that has already read as much of `text` as is cached. An encoder needs the whole `prompt` too."""
 
-    def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
-        """Runs all feeds in one pass, and returns the logits that each asked for."""
-
-    def hidden(self, feeds: Sequence[Feed]) -> Matrix:
-        """The same pass, stopping before the norm and the head."""
+    def forward(self, feeds: Sequence[Feed], taps: Sequence[int] = ()) -> Output:
+        """Runs all feeds in one pass. `taps` are the layers whose inputs are wanted too."""
 
     def commit(self, state: Any, path: Sequence[int]) -> None:
         """Keeps the tentative nodes of one path, and forgets the others."""

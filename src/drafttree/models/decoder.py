@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from drafttree.backends.ops import PAGE_TOKENS, Matrix, Norm, Row, Span, Weight
+from drafttree.backends.ops import PAGE_TOKENS, Matrix, Norm, Span, Weight
 from drafttree.cache.paged import Paged, PagedCache, pages_for
-from drafttree.models.base import Feed, Verifies, chain, split_rows
+from drafttree.models.base import Feed, Output, Verifies, chain, finish_pass
 from drafttree.models.blocks import Attention, Embedding, Layer, Pass, run_layers
 from drafttree.models.loader import Head, Loader
 
@@ -48,8 +48,8 @@ class Decoder(Paged):
         self.token_bytes: int = self.cache.store.page_bytes // PAGE_TOKENS
         self._probed_layers = 0
 
-    def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
-        return split_rows(self.logits(self.hidden(feeds)), [feed.scored for feed in feeds])
+    def forward(self, feeds: Sequence[Feed], taps: Sequence[int] = ()) -> Output:
+        return finish_pass(self, feeds, self.hidden(feeds))
 
     def logits(self, hidden: Matrix) -> Matrix:
         return self.ops.linear(hidden, self.head, self.norm)
@@ -69,7 +69,7 @@ class Decoder(Paged):
         scored: list[int] = []
         for feed in feeds:
             tokens += feed.tokens
-            scored += range(len(tokens) - feed.scored, len(tokens))
+            scored += range(len(tokens) - feed.kept_rows, len(tokens))
         parts, run = self.parts, self._begin(spans, states)
         x = run_layers(parts.layers, parts.embedding(tokens, run), run, scored if len(scored) < len(tokens) else None)
         return x if parts.projection is None else self.ops.linear(x, parts.projection, parts.norm)

@@ -89,7 +89,9 @@ class EncoderDecoder(Decoder):
             if tokens := feed.tokens[skipped:]:
                 if not state.paged.length:
                     self._encode(state)
-                own.append(Feed(state.paged, tokens, [p - state.unread for p in feed.parents[skipped:]], feed.scored))
+                own.append(
+                    Feed(state.paged, tokens, [p - state.unread for p in feed.parents[skipped:]], feed.kept_rows)
+                )
                 self._sources.append(len(state.source))
         return super().hidden(own) if own else self.ops.from_numpy(np.zeros((0, self._encoder.width), np.float32))
 

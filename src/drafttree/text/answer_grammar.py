@@ -23,8 +23,8 @@ def write_grammar(
 ) -> tuple[str, list[str]]:
     """A grammar that llguidance accepts, and warnings that name what it leaves out. This runs in a worker.
 
-    The first two arguments are the fields of a `Structure` and a `ToolCallFormat`. `special` has the ids of the markers that
-    are special tokens.
+    The first two arguments are the fields of a `Structure` and a `ToolCallFormat`.
+    `special` has the ids of the markers that are special tokens.
     """
 
     def write(check_each: bool) -> tuple[str, list[str]]:

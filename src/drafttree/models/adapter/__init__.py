@@ -63,7 +63,7 @@ def _answers(model: Model, tokens: Sequence[int]) -> Iterator[tuple[list[int], A
 
     def feed(own: Sequence[int], parents: Sequence[int], kept: Sequence[int]) -> Any:
         other = model.open()  # It shares the pass, and must not be seen.
-        _, rows = model.forward([Feed(other, tokens[-2:], chain(2), 1), Feed(state, own, parents, len(own))])
+        _, rows = model.forward([Feed(other, tokens[-2:], chain(2), 1), Feed(state, own, parents, len(own))]).logits
         model.free(other)
         model.commit(state, kept)
         return [model.ops.to_numpy(row.logits[row.number]) for row in rows]

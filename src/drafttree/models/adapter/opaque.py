@@ -33,7 +33,7 @@ class OpaqueAdapter(Adapter):
         count = len(feed.tokens)
         size = count if self._in_chunks or state.cache is None else 1
         for start in range(0, count, size):
-            kept = range(max(start, count - feed.scored) - start, size)
+            kept = range(max(start, count - feed.kept_rows) - start, size)
             logits, state.cache = self._wrapped.run(feed.tokens[start : start + size], kept, state.cache)
             yield logits
 

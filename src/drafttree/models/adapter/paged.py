@@ -97,7 +97,7 @@ class PagedAdapter(Adapter, Paged):
             visible[row : row + shape.fresh, columns] = shape.visible
             slots[columns], positions[columns] = shape.slots, shape.positions
             row, column = row + shape.fresh, column + old
-            kept += range(row - feed.scored, row)
+            kept += range(row - feed.kept_rows, row)
         tokens, own = [token for feed in feeds for token in feed.tokens], positions[column:]
         inputs = {
             "attention_mask": self._masks(visible, positions, own),
@@ -109,7 +109,7 @@ class PagedAdapter(Adapter, Paged):
         first, old = len(shape.parents) - shape.fresh, len(shape.slots) - shape.fresh
         starts = [row for row in range(shape.fresh) if not row or shape.parents[first + row] != first + row - 1]
         for start, end in zip(starts, [*starts[1:], shape.fresh], strict=True):
-            kept = range(max(start, shape.fresh - feed.scored) - start, end - start)
+            kept = range(max(start, shape.fresh - feed.kept_rows) - start, end - start)
             past = shape.slots[shape.visible[start]][:-1]
             yield self._run(feed.tokens[start:end], kept, past, shape.slots[old + start : old + end])
 

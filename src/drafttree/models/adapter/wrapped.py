@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafttree.backends.ops import Row
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.backends.torch.transfer import upload
-from drafttree.models.base import Feed, Verifies, split_rows
+from drafttree.models.base import Feed, Output, Verifies, finish_pass
 
 UNLIMITED = 1 << 20
 
@@ -47,6 +46,8 @@ class Adapter:
     """What the adapters share. Their hidden states are the logits, so a drafter's head is not trimmed."""
 
     verifies: Verifies
+    cache: Any
+    token_bytes: int
     head: Any = None
     norm: Any = None
     max_source = state_bytes = 0
@@ -63,8 +64,8 @@ class Adapter:
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden
 
-    def forward(self, feeds: Sequence[Feed]) -> list[list[Row]]:
-        return split_rows(self.hidden(feeds), [feed.scored for feed in feeds])
+    def forward(self, feeds: Sequence[Feed], taps: Sequence[int] = ()) -> Output:
+        return finish_pass(self, feeds, self.hidden(feeds))
 
     def probe(self, rows: int, context: int) -> float:
         """Only whole passes can be timed, so it times powers of two, once, and leaves context to real passes."""
