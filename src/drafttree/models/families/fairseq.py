@@ -24,7 +24,7 @@ class Blocks:
         return self.loader.layer_norm(name, self.width, EPSILON)
 
     def _norms(self, name: str) -> dict[str, Norm]:
-        return {"norm" if self.norm_first else "post_norm": self.norm(name)}
+        return {"norm" if self.norm_first else "norm_after_residual": self.norm(name)}
 
     def positions(self, name: str, count: int) -> Weight:
         return self.loader.linear(f"{name}.embed_positions", FIRST_POSITION + count, self.width)
