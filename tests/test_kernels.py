@@ -99,10 +99,10 @@ def attend(ops, q, k, v, spans, size, half, window):
     ops.grow(cache, 6)
     for span in spans:
         layout = ops.layout([span])
-        parts = (ops.from_numpy(x[start : start + span.fresh]) for x in (q, k, v))
+        parts = (ops.from_numpy(x[start : start + span.query_rows]) for x in (q, k, v))
         rotation = ops.rotation(layout, [0.7**i for i in range(size // 2)])
         outputs.append(ops.to_numpy(ops.attend(*parts, rotation, cache, layout, 1, size**-0.5, window)))
-        start += span.fresh
+        start += span.query_rows
     return np.concatenate(outputs)
 
 
@@ -189,8 +189,8 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: ops.embed(weight, [-1]),
         lambda: ops.take(x, [1]),
         lambda: ops.subset(weight, np.array([8], np.int32)),
-        lambda: ops.spread(1, 7, [(0, np.arange(8, dtype=np.int32), x)]),
-        lambda: ops.spread(1, 8, [(1, np.arange(8, dtype=np.int32), x)]),
+        lambda: ops.scatter_logits(1, 7, [(0, np.arange(8, dtype=np.int32), x)]),
+        lambda: ops.scatter_logits(1, 8, [(1, np.arange(8, dtype=np.int32), x)]),
         lambda: ops.layout([Span([0], 0, [0], 1)]),
         lambda: ops.layout([Span([0], PAGE_TOKENS, [-1], 1)]),
         lambda: ops.layout([Span([0], 0, [-1], 2)]),
@@ -201,7 +201,7 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: ops.attend(x, None, None, None, cache, ops.layout([Span([0], 3, [], 1)]), 0, 1.0, bias=x),
         lambda: ops.layout([Span([0], 0, [], 1)]),
         lambda: ops.normalize(wide, ops.norm(normal(8), 1e-5)),
-        lambda: ops.place(wide, 1.0, weight, ops.layout([Span([0], 0, [-1], 1)]), 0),
+        lambda: ops.add_positions(wide, 1.0, weight, ops.layout([Span([0], 0, [-1], 1)]), 0),
         lambda: ops.linear(x, weight, activation="tanh"),
         lambda: ops.copy_slots(cache, [0], [PAGE_TOKENS]),
         lambda: ops.rank(Row(x, 1), LogitParams(8), 0, 1),

@@ -26,8 +26,8 @@ def _cgroups(controller: str) -> list[Path]:
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(name.lstrip("/"))
-            folders += [(CGROUP / controller if controllers else CGROUP) / part for part in (own, *own.parents)]
+            group = Path(name.lstrip("/"))
+            folders += [(CGROUP / controller if controllers else CGROUP) / part for part in (group, *group.parents)]
     return folders
 
 

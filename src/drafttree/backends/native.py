@@ -112,13 +112,13 @@ class NativeOps:
     def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix:
         return self._device.embed(weight, tokens)
 
-    def place(self, x: Matrix, scale: float, table: Weight, layout: Layout, offset: int) -> Matrix:
+    def add_positions(self, x: Matrix, scale: float, table: Weight, layout: Layout, offset: int) -> Matrix:
         return self._device.place(x, scale, table, layout, offset)
 
     def subset(self, weight: Weight, ids: Ids) -> Weight:
         return self._device.subset(weight, ids)
 
-    def spread(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Matrix]]) -> Matrix:
+    def scatter_logits(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Matrix]]) -> Matrix:
         return self._device.spread(rows, vocabulary, pieces)
 
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix:
@@ -204,13 +204,13 @@ class NativeOps:
     def rank(
         self, row: Row, rule: LogitParams, key: int, count: int, score_temperature: float = 0.0
     ) -> tuple[list[int], list[float]]:
-        tokens, shares = self._device.rank(*row, _native.Rule(*rule), key, count, score_temperature)
-        return tokens, shares
+        tokens, probs = self._device.rank(*row, _native.Rule(*rule), key, count, score_temperature)
+        return tokens, probs
 
     def ranks(
         self, asked: Sequence[tuple[Row, LogitParams, int]], count: int, score_temperature: float = 0.0
     ) -> list[Ranking]:
-        return [self.rank(*own, count, score_temperature) for own in asked]
+        return [self.rank(*query, count, score_temperature) for query in asked]
 
     def probabilities(self, row: Row, rule: LogitParams) -> NDArray[np.float32]:
         return self.to_numpy(self._device.probabilities(*row, _native.Rule(*rule))).reshape(-1)

@@ -29,15 +29,15 @@ class Span(NamedTuple):
     """One sequence's part in a pass.
 
     Its first `committed` slots hold plain text. Tentative nodes follow: `parents` indexes them, with -1 for the end of
-    the text. The last `fresh` nodes are this pass's rows. Slot i lies in `pages[i // PAGE_TOKENS]`.
+    the text. The last `query_rows` nodes are this pass's rows. Slot i lies in `pages[i // PAGE_TOKENS]`.
 
-    With rows but no nodes, the rows are readers: they have no slots, and each sees all of the committed ones.
+    With rows but no nodes, the rows are query-only: they have no slots, and each sees all of the committed ones.
     """
 
     pages: list[int]
     committed: int
     parents: list[int]
-    fresh: int
+    query_rows: int
 
 
 class Row(NamedTuple):
@@ -118,13 +118,13 @@ class Ops(Protocol):
 
     def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix: ...
 
-    def place(self, x: Matrix, scale: float, table: Weight, layout: Layout, offset: int) -> Matrix:
+    def add_positions(self, x: Matrix, scale: float, table: Weight, layout: Layout, offset: int) -> Matrix:
         """x * scale, plus the row of `table` (if any) at each position + offset. Its last row goes on for ever."""
 
     def subset(self, weight: Weight, ids: Ids) -> Weight:
         """A weight with only these outputs."""
 
-    def spread(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Matrix]]) -> Matrix:
+    def scatter_logits(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Matrix]]) -> Matrix:
         """Whole rows of logits from pieces of (first row, token ids, their logits). Other tokens get -inf."""
 
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix: ...
@@ -181,7 +181,7 @@ class Ops(Protocol):
 
         `window` is the number of positions that a row sees, its own included, or 0 for all.
         `bias` is [query head, key's position - query's], around its middle, and its ends go on for ever. There, a
-        reader's position is its number.
+        query-only row's position is its number.
         Without queries it only writes, and without keys and values it only reads. `rotation` may be None too.
         """
 
@@ -210,7 +210,7 @@ class Ops(Protocol):
     ) -> tuple[list[int], list[float]]:
         """The best possible tokens by logit + temperature * gumbel(key, token), best first. The first is a sample.
 
-        Each comes with that score or, given a `score_temperature`, with its share of softmax(score / softness).
+        Each comes with that score or, given a `score_temperature`, with its probability in softmax(score / that).
         """
 
     def ranks(

@@ -17,7 +17,7 @@ KINDS = {
     "matmuls": ("linear", "linears", "gated", "normalize"),
     "attention": ("attend", "rotation", "copy_slots"),
     "recurrence": ("scan", "replay"),
-    "sampling": ("rank", "ranks", "probabilities", "logprobs", "spread", "subset"),
+    "sampling": ("rank", "ranks", "probabilities", "logprobs", "scatter_logits", "subset"),
 }
 REST = "Python and the rest"
 

@@ -41,7 +41,7 @@ class TrimmedHead:
                 own = ops.linears(ops.take(hidden, range(first, first + count)), [w for _, w in parts], self.norm)
                 pieces += [(first, ids, logits) for (ids, _), logits in zip(parts, own, strict=True)]
             first += count
-        return ops.spread(first, self.vocabulary, pieces)
+        return ops.scatter_logits(first, self.vocabulary, pieces)
 
 
 class Shortlist:

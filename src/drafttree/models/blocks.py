@@ -15,7 +15,7 @@ class Pass:
     store: Cache
     layout: Layout
     rotation: Matrix = None
-    sources: Layout = None  # The same rows, as readers of their sources.
+    sources: Layout = None  # The same rows, as query-only rows over their sources.
     states: Sequence[Recurrent] = ()
 
 
@@ -112,7 +112,7 @@ class Embedding:
         if self.projection is not None:
             x = ops.linear(x, self.projection)
         if self.scale != 1 or self.positions is not None:
-            x = ops.place(x, self.scale, self.positions, run.layout, self.offset)
+            x = ops.add_positions(x, self.scale, self.positions, run.layout, self.offset)
         return x if self.norm is None else ops.normalize(x, self.norm)
 
 

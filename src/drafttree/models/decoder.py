@@ -9,7 +9,7 @@ from drafttree.backends.ops import PAGE_TOKENS, Matrix, Norm, Span, Weight
 from drafttree.cache.paged import Paged, PagedCache, pages_for
 from drafttree.models.base import Feed, Output, Verifies, chain, finish_pass
 from drafttree.models.blocks import Attention, Embedding, Layer, Pass, run_layers
-from drafttree.models.loader import Head, Loader
+from drafttree.models.loader import Loader, SizedWeight
 
 PROBE_BYTES = 32 << 20  # Enough weights to time, in about a millisecond.
 
@@ -23,7 +23,7 @@ class Parts:
     embedding: Embedding
     layers: Sequence[Layer]
     norm: Norm
-    head: Head
+    unembedding: SizedWeight
     kv_heads: int
     head_size: int
     frequencies: Sequence[float] = ()  # Of RoPE, if it is used.
@@ -38,10 +38,10 @@ class Decoder(Paged):
         loader.finish()
         self.ops, self.parts = loader.ops, parts
         self.vocab_size, self.max_context = parts.vocab_size, parts.max_context
-        self.head, self.norm = parts.head.weight, parts.norm if parts.projection is None else None
+        self.head, self.norm = parts.unembedding.weight, parts.norm if parts.projection is None else None
         self.embedding = parts.embedding.tokens
-        self.pass_bytes = parts.head.bytes + sum(layer.bytes for layer in parts.layers)
-        self.pass_weights = parts.head.weights + sum(layer.weights for layer in parts.layers)
+        self.pass_bytes = parts.unembedding.bytes + sum(layer.bytes for layer in parts.layers)
+        self.pass_weights = parts.unembedding.weights + sum(layer.weights for layer in parts.layers)
         self.blocks = [block for layer in parts.layers for block in layer.blocks]
         cached = 1 + max((block.layer for block in self.blocks if isinstance(block, Attention)), default=0)
         self.cache = PagedCache(self.ops, self.ops.cache(cached, parts.kv_heads, parts.head_size, loader.half))

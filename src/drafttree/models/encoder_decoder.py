@@ -21,7 +21,7 @@ class Encoder:
     layers: Sequence[Layer]  # Their attention borrows layer 0 of the source's pages.
     norm: Norm
     projections: Sequence[Sequence[Weight]]  # To the keys and values of each layer of the decoder.
-    width: int
+    hidden_size: int
 
 
 @dataclass(eq=False)
@@ -93,13 +93,13 @@ class EncoderDecoder(Decoder):
                     Feed(state.paged, tokens, [p - state.unread for p in feed.parents[skipped:]], feed.kept_rows)
                 )
                 self._sources.append(len(state.source))
-        return super().hidden(own) if own else self.ops.from_numpy(np.zeros((0, self._encoder.width), np.float32))
+        return super().hidden(own) if own else self.ops.from_numpy(np.zeros((0, self._encoder.hidden_size), np.float32))
 
     def _begin(self, spans: Sequence[Span], states: Sequence[Any]) -> Pass:
         own, sources = [], []
         for span, length in zip(spans, self._sources, strict=True):
             count = pages_for(length)
-            sources.append(Span(span.pages[:count], length, [], span.fresh))
+            sources.append(Span(span.pages[:count], length, [], span.query_rows))
             own.append(span._replace(pages=span.pages[count:], committed=span.committed - count * PAGE_TOKENS))
         return dataclasses.replace(super()._begin(own, states), sources=self.ops.layout(sources))
 

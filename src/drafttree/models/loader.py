@@ -17,7 +17,7 @@ from drafttree.models.blocks import Block, Layer
 SENSITIVE = re.compile(r"embed|lm_head|shared\.weight|wte|wpe")
 
 
-class Head(NamedTuple):
+class SizedWeight(NamedTuple):
     weight: Weight
     bytes: int
     weights: int
@@ -89,13 +89,13 @@ class Loader:
     def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
         return self.ops.norm(self.floats(f"{name}.weight", size), epsilon, True, self.floats(f"{name}.bias", size))
 
-    def vocabulary(
-        self, names: Sequence[str], size: int, width: int, tied: bool, bias: str = ""
-    ) -> tuple[Weight, Head]:
+    def embeddings(
+        self, names: Sequence[str], size: int, hidden_size: int, tied: bool, bias: str = ""
+    ) -> tuple[Weight, SizedWeight]:
         """The embedding, stored under one or more of `names`, and the output head, which may be the same weight."""
         stored = [name for name in (*names, *["lm_head"] * tied) if f"{name}.weight" in self.unused]
         name, *copies = stored or names[:1]
-        tensor = self._take(f"{name}.weight", size, width)
+        tensor = self._take(f"{name}.weight", size, hidden_size)
         self.half |= tensor.dtype != "f32"
         biases = self._take(bias, 1, size) if bias in self.unused else None
         biases = StoredTensor(biases.path, biases.offset, biases.size_bytes, biases.dtype, (size,)) if biases else None
@@ -104,10 +104,12 @@ class Loader:
         for copy in copies:
             if np.array_equal(self.unused[f"{copy}.weight"].raw(), tensor.raw()):
                 del self.unused[f"{copy}.weight"]
-        head = tensor if tied and "lm_head.weight" not in self.unused else self._take("lm_head.weight", size, width)
-        weight = self._weight("lm_head", head, biases)
-        embedding = weight if head is tensor else self._weight(name, tensor, None)
-        return embedding, Head(weight, self.ops.weight_bytes(head, self._format_of("lm_head")), head.count)
+        output = (
+            tensor if tied and "lm_head.weight" not in self.unused else self._take("lm_head.weight", size, hidden_size)
+        )
+        weight = self._weight("lm_head", output, biases)
+        embedding = weight if output is tensor else self._weight(name, tensor, None)
+        return embedding, SizedWeight(weight, self.ops.weight_bytes(output, self._format_of("lm_head")), output.count)
 
     def layers(self, count: int, build: Callable[[int], Sequence[Block]]) -> list[Layer]:
         layers = []

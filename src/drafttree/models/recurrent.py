@@ -12,8 +12,8 @@ from drafttree.models.blocks import Mamba, Pass
 from drafttree.models.decoder import Decoder, Parts
 from drafttree.models.loader import Loader
 
-MOST_SAVED, SAVED_SHARE = 32, 0.25  # States kept for later texts: at most this many, and this share of the cache.
-WORTH_SAVING = 16  # Tokens that a state at a fork must spare.
+MOST_SAVED, SAVED_FRACTION = 32, 0.25  # States kept for later texts: at most this many, and this fraction of the cache.
+WORTH_SAVING = 16  # Tokens that a state at a divergence must spare.
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class HybridCache(PagedCache):
 
     def limit(self, pages: float, idle_pages: int) -> None:
         super().limit(pages, idle_pages)
-        self._most_saved = max(2, min(MOST_SAVED, SAVED_SHARE * pages * self.store.page_bytes / self.state_bytes))
+        self._most_saved = max(2, min(MOST_SAVED, SAVED_FRACTION * pages * self.store.page_bytes / self.state_bytes))
 
     def forget(self) -> None:
         super().forget()
@@ -48,15 +48,15 @@ class HybridCache(PagedCache):
         return max((saved for saved in self._saved if text[: len(saved)] == saved), key=len, default=())
 
     def open(self, text: Sequence[int] = ()) -> HybridState:
-        fork = super().cached(text)
-        start = self._longest_saved(tuple(text[:fork]))
+        divergence = super().cached(text)
+        start = self._longest_saved(tuple(text[:divergence]))
         paged = super().open(start)
         if start:
             self._saved.move_to_end(start)
         return HybridState(
             **{field.name: getattr(paged, field.name) for field in dataclasses.fields(paged)},
             recurrent=self._saved[start].copy() if start else self._ops.recurrent(self._mixers),
-            saves={len(text), fork * (fork >= len(start) + WORTH_SAVING)},
+            saves={len(text), divergence * (divergence >= len(start) + WORTH_SAVING)},
         )
 
     def _save(self, state: PagedState, length: int, recurrent: Recurrent) -> None:

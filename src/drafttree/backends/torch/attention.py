@@ -41,28 +41,28 @@ class TorchCache:
         self.data[:, :, targets] = self.data[:, :, sources]
 
 
-class Shape:
+class HostSpan:
     """One span, worked out on the host."""
 
     def __init__(self, span: Span) -> None:
         count, logical = len(span.parents), np.arange(span.committed + len(span.parents))
-        self.parents, self.fresh = span.parents, span.fresh
+        self.parents, self.query_rows = span.parents, span.query_rows
         self.ancestors = np.eye(count, dtype=bool)
         for node, parent in enumerate(span.parents):
             if parent >= 0:
                 self.ancestors[node] |= self.ancestors[parent]
         self.slots = np.asarray(span.pages)[logical // PAGE_TOKENS] * PAGE_TOKENS + logical % PAGE_TOKENS
         self.positions = np.concatenate([logical[: span.committed], span.committed + self.ancestors.sum(1) - 1])
-        self.visible = np.ones((span.fresh, len(logical)), bool)
-        self.origins = np.arange(span.fresh)  # The positions of its rows.
+        self.visible = np.ones((span.query_rows, len(logical)), bool)
+        self.query_positions = np.arange(span.query_rows)  # The positions of its rows.
         if count:
-            self.visible[:, span.committed :] = self.ancestors[count - span.fresh :]
-            self.origins = self.positions[len(logical) - span.fresh :]
+            self.visible[:, span.committed :] = self.ancestors[count - span.query_rows :]
+            self.query_positions = self.positions[len(logical) - span.query_rows :]
 
 
 class Group(NamedTuple):
     rows: Tensor  # [sequence, row]
-    origins: Tensor
+    query_positions: Tensor
     slots: Tensor  # [sequence, key]
     positions: Tensor
     visible: Tensor  # [sequence, row, key]
@@ -70,58 +70,58 @@ class Group(NamedTuple):
     def attend(self, queries: Tensor, store: Tensor, scale: float, window: int, bias: Tensor | None) -> Tensor:
         mask = self.visible[:, None]
         if window or bias is not None:
-            offsets = (self.positions[:, None] - self.origins[..., None])[:, None]
+            offsets = (self.positions[:, None] - self.query_positions[..., None])[:, None]
             mask = mask & (offsets > -window) if window else mask
         if bias is not None:
             reach = bias.shape[1] // 2
             biases = bias[:, offsets[:, 0].clamp(-reach, reach) + reach].transpose(0, 1)
             mask = biases.to(queries.dtype).masked_fill(~mask, -torch.inf)
         keys, values = store[:, self.slots].to(queries.dtype).transpose(2, 3)
-        own = queries[self.rows].transpose(1, 2)
-        mixed = functional.scaled_dot_product_attention(own, keys, values, mask, scale=scale, enable_gqa=True)
+        padded = queries[self.rows].transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(padded, keys, values, mask, scale=scale, enable_gqa=True)
         return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
-def _group(members: Sequence[tuple[int, Shape]], rows: int, device: torch.device) -> Group:
+def _group(members: Sequence[tuple[int, HostSpan]], rows: int, device: torch.device) -> Group:
     """Padding repeats a sequence's last row, and hides copies of its last key."""
-    keys = -(-max(len(shape.slots) for _, shape in members) // KEY_STEP) * KEY_STEP
+    keys = -(-max(len(host.slots) for _, host in members) // KEY_STEP) * KEY_STEP
     columns: list[list[NDArray[np.int64]]] = []
     visible = np.zeros((len(members), rows, keys), bool)
-    for index, (first, shape) in enumerate(members):
-        own, seen = np.arange(rows).clip(max=shape.fresh - 1), np.arange(keys).clip(max=len(shape.slots) - 1)
-        columns.append([first + own, shape.origins[own], shape.slots[seen], shape.positions[seen]])
-        visible[index, :, : len(shape.slots)] = shape.visible[own]
+    for index, (first, host) in enumerate(members):
+        row_ids, key_ids = np.arange(rows).clip(max=host.query_rows - 1), np.arange(keys).clip(max=len(host.slots) - 1)
+        columns.append([first + row_ids, host.query_positions[row_ids], host.slots[key_ids], host.positions[key_ids]])
+        visible[index, :, : len(host.slots)] = host.visible[row_ids]
     indices = upload([np.stack(column) for column in zip(*columns, strict=True)], device)
     return Group._make([*indices, send(visible, device)])
 
 
 class TorchTree(NamedTuple):
     parents: list[int]
-    fresh: int
+    query_rows: int
     ancestors: Tensor  # [node, node]
 
 
 class TorchLayout:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.spans, self._device = spans, device
-        self._shapes = shapes = [Shape(span) for span in spans]
+        self._hosts = hosts = [HostSpan(span) for span in spans]
         members, first = defaultdict(list), 0
-        for shape in shapes:
-            members[1 << (shape.fresh - 1).bit_length()].append((first, shape))
-            first += shape.fresh
-        self.groups = [_group(own, rows, device) for rows, own in members.items()]
-        places, padded = np.zeros(first, np.int64), 0  # Of each row, among the groups' rows.
-        for rows, own in members.items():
-            for first, shape in own:
-                places[first : first + shape.fresh] = padded + np.arange(shape.fresh)
+        for host in hosts:
+            members[1 << (host.query_rows - 1).bit_length()].append((first, host))
+            first += host.query_rows
+        self.groups = [_group(group, rows, device) for rows, group in members.items()]
+        padded_rows, padded = np.zeros(first, np.int64), 0  # Of each row, among the groups' rows.
+        for rows, group in members.items():
+            for first, host in group:
+                padded_rows[first : first + host.query_rows] = padded + np.arange(host.query_rows)
                 padded += rows
-        slots = np.concatenate([shape.slots[len(shape.slots) - shape.fresh :] for shape in shapes])
-        positions = np.concatenate([shape.origins for shape in shapes])
-        self.places, self.slots, self.positions = upload([places, slots, positions], device)
+        slots = np.concatenate([host.slots[len(host.slots) - host.query_rows :] for host in hosts])
+        positions = np.concatenate([host.query_positions for host in hosts])
+        self.padded_rows, self.slots, self.positions = upload([padded_rows, slots, positions], device)
 
     @cached_property
     def trees(self) -> list[TorchTree]:
-        return [TorchTree(shape.parents, shape.fresh, send(shape.ancestors, self._device)) for shape in self._shapes]
+        return [TorchTree(host.parents, host.query_rows, send(host.ancestors, self._device)) for host in self._hosts]
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -107,14 +107,14 @@ class TorchOps:
     def embed(self, weight: Linear, tokens: Sequence[int]) -> Tensor:
         return self.take(weight[0], tokens)
 
-    def place(self, x: Tensor, scale: float, table: Linear | None, layout: TorchLayout, offset: int) -> Tensor:
+    def add_positions(self, x: Tensor, scale: float, table: Linear | None, layout: TorchLayout, offset: int) -> Tensor:
         return x * scale + (table[0][(layout.positions + offset).clamp(max=len(table[0]) - 1)] if table else 0)
 
     def subset(self, weight: Linear, ids: Ids) -> Linear:
         (rows,) = upload([ids], self.device)
         return weight[0][rows], None if weight[1] is None else weight[1][rows]
 
-    def spread(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Tensor]]) -> Tensor:
+    def scatter_logits(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Tensor]]) -> Tensor:
         out = torch.full((rows, vocabulary), -torch.inf, device=self.device)
         for first_row, ids, logits in pieces:
             out[first_row : first_row + len(logits), upload([ids], self.device)[0]] = logits.float()
@@ -195,7 +195,7 @@ class TorchOps:
             return None
         queries = heads(queries, query_norm, rotation)
         mixed = [group.attend(queries, store, scale, window, bias) for group in layout.groups]
-        return torch.cat(mixed)[layout.places]
+        return torch.cat(mixed)[layout.padded_rows]
 
     def mixer(self, weights: MixerWeights) -> TorchMixer:
         return TorchMixer(weights, self.device)
@@ -213,11 +213,11 @@ class TorchOps:
         layout: TorchLayout,
         layer: int,
     ) -> Tensor:
-        counts, outputs = [span.fresh for span in layout.spans], []
-        for state, tree, *own in zip(
+        counts, outputs = [span.query_rows for span in layout.spans], []
+        for state, tree, *projected in zip(
             states, layout.trees, torch.split(inputs, counts), torch.split(steps, counts), strict=True
         ):
-            state.layers[layer] = mixer.keep(state.layers[layer], tree, *own)
+            state.layers[layer] = mixer.keep(state.layers[layer], tree, *projected)
             outputs.append(mixer.scan(state.layers[layer], tree))
         return mixer.finish(torch.cat(outputs), gates)
 

@@ -50,7 +50,7 @@ class TorchMixer:
         """Adds the fresh nodes. Each one's window is its nearest ancestors, continued into the committed rows."""
         history = self._shape.taps - 1
         before = np.array([*range(-1, history - 1), *(history + parent for parent in tree.parents)])
-        windows = [np.arange(len(before) - tree.fresh, len(before))]
+        windows = [np.arange(len(before) - tree.query_rows, len(before))]
         for _ in range(history):
             windows.insert(0, before[windows[0]])
         inputs = torch.cat([layer.inputs, inputs.float()])
@@ -66,7 +66,7 @@ class TorchMixer:
         return mixed[:, : heads * size].view(-1, heads, size), vectors[:, 0], vectors[:, 1]
 
     def scan(self, layer: Layer, tree: TorchTree) -> Tensor:
-        (x, writes, reads), fresh = self._split(layer.mixed), slice(len(tree.parents) - tree.fresh, None)
+        (x, writes, reads), fresh = self._split(layer.mixed), slice(len(tree.parents) - tree.query_rows, None)
         decay = tree.ancestors.float() @ (layer.steps * self._rates)  # Its logarithm, from the root to each node.
         # Across branches the difference can be large and positive, so the mask comes before the exponential.
         between = (decay[fresh, None] - decay).masked_fill(~tree.ancestors[fresh, :, None], -torch.inf).exp()

@@ -152,7 +152,7 @@ class SpecDrafter(TrainedHead):
         ops, store = self.ops, self.cache.store
         written = ops.layout(spans)
         rotation, source = ops.rotation(written, FREQUENCIES), ops.layout(sources) if self.target.max_source else None
-        whole = ops.layout([Span(span.pages, span.committed + span.fresh, [], span.fresh) for span in spans])
+        whole = ops.layout([Span(span.pages, span.committed + span.query_rows, [], span.query_rows) for span in spans])
 
         def attend(layer: int, queries: Matrix, keys: Matrix = None, values: Matrix = None) -> Matrix:
             if keys is None:

@@ -20,7 +20,7 @@ from drafttree.models.loader import check_fits
 
 PARENTS = [-1, 0, 0, 1, 2, 2, 4]  # The tree that is checked, and the path of it that is kept.
 KEPT = [0, 2, 4, 6]
-TOLERANCES = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.1}  # As shares of the logits' spread.
+TOLERANCES = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.1}  # As fractions of the logits' spread.
 
 
 def knows(config: Mapping[str, Any]) -> bool:
@@ -61,9 +61,9 @@ def _path(node: int) -> list[int]:
 def _answers(model: Model, tokens: Sequence[int]) -> Iterator[tuple[list[int], Any]]:
     """Texts with the logits that the model gives after them: at each node of a tree, and after keeping a path."""
 
-    def feed(own: Sequence[int], parents: Sequence[int], kept: Sequence[int]) -> Any:
+    def feed(fed: Sequence[int], parents: Sequence[int], kept: Sequence[int]) -> Any:
         other = model.open()  # It shares the pass, and must not be seen.
-        _, rows = model.forward([Feed(other, tokens[-2:], chain(2), 1), Feed(state, own, parents, len(own))]).logits
+        _, rows = model.forward([Feed(other, tokens[-2:], chain(2), 1), Feed(state, fed, parents, len(fed))]).logits
         model.free(other)
         model.commit(state, kept)
         return [model.ops.to_numpy(row.logits[row.number]) for row in rows]

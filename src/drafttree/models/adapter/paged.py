@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from drafttree.backends.ops import PAGE_TOKENS
-from drafttree.backends.torch.attention import Shape, grown
+from drafttree.backends.torch.attention import HostSpan, grown
 from drafttree.backends.torch.transfer import send, upload
 from drafttree.cache.paged import Paged, PagedCache
 from drafttree.models.adapter.wrapped import Adapter, Wrapped
@@ -58,13 +58,13 @@ class PagedAdapter(Adapter, Paged):
 
     def _run(self, tokens: Sequence[int], kept: Sequence[int], old: Indices, new: Indices, **inputs: Any) -> Tensor:
         """The model sees the slots `old` as its past, and what it adds goes to the slots `new`."""
-        (past, fresh), data = upload([old, new], self.ops.device), self._store.data
+        (past, added), data = upload([old, new], self.ops.device), self._store.data
         cache: Any = transformers.DynamicCache()
         for layer in range(len(data) // 2 if len(old) else 0):
             cache.update(*(tensor[past].transpose(0, 1)[None] for tensor in data[2 * layer : 2 * layer + 2]), layer)
         logits, _ = self._wrapped.run(tokens, kept, cache, **inputs)
-        for tensor, own in zip(data, _tensors(cache), strict=True):
-            tensor[fresh] = own[len(old) :]
+        for tensor, computed in zip(data, _tensors(cache), strict=True):
+            tensor[added] = computed[len(old) :]
         return logits
 
     def _masks(self, visible: NDArray[np.bool_], keys: Indices, queries: Indices) -> Any:
@@ -74,48 +74,50 @@ class PagedAdapter(Adapter, Paged):
         kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
         masks = {}
         for kind in kinds:
-            own = visible
+            allowed = visible
             if kind == "sliding_attention":
-                own = visible & (queries[:, None] - keys < window)
+                allowed = visible & (queries[:, None] - keys < window)
             elif kind == "chunked_attention":
-                own = visible & (queries[:, None] // chunk == keys // chunk)
+                allowed = visible & (queries[:, None] // chunk == keys // chunk)
             elif kind != "full_attention":
                 raise ValueError(f"it has layers of the kind {kind}")
-            hidden = send(~own, self.ops.device)
+            hidden = send(~allowed, self.ops.device)
             masks[kind] = (hidden.to(dtype) * torch.finfo(dtype).min)[None, None]
         return masks if len(kinds) > 1 else masks[kinds.pop()]
 
-    def _run_together(self, feeds: Sequence[Feed], shapes: Sequence[Shape]) -> Tensor:
+    def _run_together(self, feeds: Sequence[Feed], spans: Sequence[HostSpan]) -> Tensor:
         """The pasts of all feeds come first among the keys, and then all their rows."""
-        rows, olds = sum(shape.fresh for shape in shapes), [len(shape.slots) - shape.fresh for shape in shapes]
+        rows, olds = sum(span.query_rows for span in spans), [len(span.slots) - span.query_rows for span in spans]
         visible = np.zeros((rows, sum(olds) + rows), bool)
         slots, positions = np.zeros((2, sum(olds) + rows), np.int64)
         row = column = 0
         kept: list[int] = []
-        for feed, shape, old in zip(feeds, shapes, olds, strict=True):
-            columns = np.r_[column : column + old, sum(olds) + row : sum(olds) + row + shape.fresh]
-            visible[row : row + shape.fresh, columns] = shape.visible
-            slots[columns], positions[columns] = shape.slots, shape.positions
-            row, column = row + shape.fresh, column + old
+        for feed, span, old in zip(feeds, spans, olds, strict=True):
+            columns = np.r_[column : column + old, sum(olds) + row : sum(olds) + row + span.query_rows]
+            visible[row : row + span.query_rows, columns] = span.visible
+            slots[columns], positions[columns] = span.slots, span.positions
+            row, column = row + span.query_rows, column + old
             kept += range(row - feed.kept_rows, row)
-        tokens, own = [token for feed in feeds for token in feed.tokens], positions[column:]
+        tokens, query_positions = [token for feed in feeds for token in feed.tokens], positions[column:]
         inputs = {
-            "attention_mask": self._masks(visible, positions, own),
-            "position_ids": upload([own[None]], self.ops.device)[0],
+            "attention_mask": self._masks(visible, positions, query_positions),
+            "position_ids": upload([query_positions[None]], self.ops.device)[0],
         }
         return self._run(tokens, kept, slots[:column], slots[column:], **inputs)
 
-    def _run_branches(self, feed: Feed, shape: Shape) -> Iterator[Tensor]:
-        first, old = len(shape.parents) - shape.fresh, len(shape.slots) - shape.fresh
-        starts = [row for row in range(shape.fresh) if not row or shape.parents[first + row] != first + row - 1]
-        for start, end in zip(starts, [*starts[1:], shape.fresh], strict=True):
-            kept = range(max(start, shape.fresh - feed.kept_rows) - start, end - start)
-            past = shape.slots[shape.visible[start]][:-1]
-            yield self._run(feed.tokens[start:end], kept, past, shape.slots[old + start : old + end])
+    def _run_branches(self, feed: Feed, span: HostSpan) -> Iterator[Tensor]:
+        first, old = len(span.parents) - span.query_rows, len(span.slots) - span.query_rows
+        starts = [row for row in range(span.query_rows) if not row or span.parents[first + row] != first + row - 1]
+        for start, end in zip(starts, [*starts[1:], span.query_rows], strict=True):
+            kept = range(max(start, span.query_rows - feed.kept_rows) - start, end - start)
+            past = span.slots[span.visible[start]][:-1]
+            yield self._run(feed.tokens[start:end], kept, past, span.slots[old + start : old + end])
 
     def hidden(self, feeds: Sequence[Feed]) -> Tensor:
         states: list[Any] = [feed.state for feed in feeds]
-        shapes = [Shape(self.cache.extend(s, feed.tokens, feed.parents)) for s, feed in zip(states, feeds, strict=True)]
+        spans = [
+            HostSpan(self.cache.extend(s, feed.tokens, feed.parents)) for s, feed in zip(states, feeds, strict=True)
+        ]
         if self.verifies == "trees":
-            return self._run_together(feeds, shapes)
-        return torch.cat([part for pair in zip(feeds, shapes, strict=True) for part in self._run_branches(*pair)])
+            return self._run_together(feeds, spans)
+        return torch.cat([part for pair in zip(feeds, spans, strict=True) for part in self._run_branches(*pair)])

@@ -21,16 +21,16 @@ class Bart:
         if raw.get("architectures") != ["BartModel"]:  # As bart-base and bart-large call themselves.
             config.require_class("ForConditionalGeneration")
         self.vocab_size, self.max_context = config.size("vocab_size"), config.size("max_position_embeddings")
-        self.width = config.size("d_model")
-        self.heads = config.divisor("decoder_attention_heads", self.width)
+        self.hidden_size = config.size("d_model")
+        self.heads = config.divisor("decoder_attention_heads", self.hidden_size)
         config.require({"encoder_attention_heads": (self.heads,)})
         self.layers = {side: config.size(f"{side}_layers", most=2**14) for side in SIDES}
-        self.inner = {side: config.size(f"{side}_ffn_dim") for side in SIDES}
+        self.intermediate_size = {side: config.size(f"{side}_ffn_dim") for side in SIDES}
         self.activation, self.tied = (
             config.activation("activation_function"),
             bool(config.get("tie_word_embeddings", True)),
         )
-        self.scale = self.width**0.5 if config.get("scale_embedding") else 1.0
+        self.scale = self.hidden_size**0.5 if config.get("scale_embedding") else 1.0
 
     def build(self, loader: Loader) -> EncoderDecoder:
         def embedding(side: str) -> Embedding:
@@ -39,19 +39,23 @@ class Bart:
 
         def encoder_layer(index: int) -> Sequence[Block]:
             name = f"encoder.layers.{index}"
-            return blocks.attention(EncoderAttention, f"{name}.self_attn", 0), blocks.mlp(name, self.inner["encoder"])
+            return blocks.attention(EncoderAttention, f"{name}.self_attn", 0), blocks.mlp(
+                name, self.intermediate_size["encoder"]
+            )
 
         def decoder_layer(index: int) -> Sequence[Block]:
             name = f"decoder.layers.{index}"
             return (
                 blocks.attention(Attention, f"{name}.self_attn", index),
                 blocks.attention(CrossAttention, f"{name}.encoder_attn", index, "q"),
-                blocks.mlp(name, self.inner["decoder"]),
+                blocks.mlp(name, self.intermediate_size["decoder"]),
             )
 
-        blocks = Blocks(loader, self.width, self.heads, self.activation, norm_first=False)
+        blocks = Blocks(loader, self.hidden_size, self.heads, self.activation, norm_first=False)
         names = ["shared", *(f"{side}.embed_tokens" for side in SIDES)]
-        tokens, head = loader.vocabulary(names, self.vocab_size, self.width, self.tied, "final_logits_bias")
+        tokens, unembedding = loader.embeddings(
+            names, self.vocab_size, self.hidden_size, self.tied, "final_logits_bias"
+        )
         encoder = Encoder(
             embedding=embedding("encoder"),
             layers=loader.layers(self.layers["encoder"], encoder_layer),
@@ -59,7 +63,7 @@ class Bart:
             projections=[
                 blocks.projections(f"decoder.layers.{i}.encoder_attn", "kv") for i in range(self.layers["decoder"])
             ],
-            width=self.width,
+            hidden_size=self.hidden_size,
         )
         parts = Parts(
             vocab_size=self.vocab_size,
@@ -67,8 +71,8 @@ class Bart:
             embedding=embedding("decoder"),
             layers=loader.layers(self.layers["decoder"], decoder_layer),
             norm=None,
-            head=head,
+            unembedding=unembedding,
             kv_heads=self.heads,
-            head_size=self.width // self.heads,
+            head_size=self.hidden_size // self.heads,
         )
         return EncoderDecoder(loader, parts, encoder)

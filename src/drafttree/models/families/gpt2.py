@@ -19,43 +19,48 @@ class Gpt2:
         config.require({"add_cross_attention": (False,)})
         config.require_class("LMHeadModel")
         self.vocab_size, self.max_context = config.size("vocab_size"), config.size("n_positions")
-        self.width, self.layers = config.size("n_embd"), config.size("n_layer", most=2**14)
-        self.heads, self.inner = config.divisor("n_head", self.width), config.size("n_inner", 4 * self.width)
+        self.hidden_size, self.layers = config.size("n_embd"), config.size("n_layer", most=2**14)
+        self.heads, self.intermediate_size = (
+            config.divisor("n_head", self.hidden_size),
+            config.size("n_inner", 4 * self.hidden_size),
+        )
         self.activation, self.epsilon = (
             config.activation("activation_function"),
             config.number("layer_norm_epsilon", 1e-5),
         )
         self.tied = bool(config.get("tie_word_embeddings", True))
-        self.scale = (self.width // self.heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
+        self.scale = (self.hidden_size // self.heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
         self.scale_falls = bool(config.get("scale_attn_by_inverse_layer_idx"))
 
     def _layer(self, loader: Loader, index: int) -> Sequence[Block]:
-        name, width = f"h.{index}", self.width
+        name, hidden_size = f"h.{index}", self.hidden_size
         attention = Attention(
-            norm=loader.layer_norm(f"{name}.ln_1", width, self.epsilon),
-            projections=loader.linears(f"{name}.attn.c_attn", [width] * 3, width, bias=True, transposed=True),
-            output=loader.linear(f"{name}.attn.c_proj", width, width, bias=True, transposed=True),
+            norm=loader.layer_norm(f"{name}.ln_1", hidden_size, self.epsilon),
+            projections=loader.linears(
+                f"{name}.attn.c_attn", [hidden_size] * 3, hidden_size, bias=True, transposed=True
+            ),
+            output=loader.linear(f"{name}.attn.c_proj", hidden_size, hidden_size, bias=True, transposed=True),
             layer=index,
             score_scale=self.scale / (1 + index * self.scale_falls),
         )
         mlp = Mlp(
-            norm=loader.layer_norm(f"{name}.ln_2", width, self.epsilon),
-            up=loader.linear(f"{name}.mlp.c_fc", self.inner, width, bias=True, transposed=True),
-            output=loader.linear(f"{name}.mlp.c_proj", width, self.inner, bias=True, transposed=True),
+            norm=loader.layer_norm(f"{name}.ln_2", hidden_size, self.epsilon),
+            up=loader.linear(f"{name}.mlp.c_fc", self.intermediate_size, hidden_size, bias=True, transposed=True),
+            output=loader.linear(f"{name}.mlp.c_proj", hidden_size, self.intermediate_size, bias=True, transposed=True),
             activation=self.activation,
         )
         return attention, mlp
 
     def build(self, loader: Loader) -> Decoder:
-        tokens, head = loader.vocabulary(["wte"], self.vocab_size, self.width, self.tied)
+        tokens, unembedding = loader.embeddings(["wte"], self.vocab_size, self.hidden_size, self.tied)
         parts = Parts(
             vocab_size=self.vocab_size,
             max_context=self.max_context,
-            embedding=Embedding(tokens, positions=loader.linear("wpe", self.max_context, self.width)),
+            embedding=Embedding(tokens, positions=loader.linear("wpe", self.max_context, self.hidden_size)),
             layers=loader.layers(self.layers, lambda index: self._layer(loader, index)),
-            norm=loader.layer_norm("ln_f", self.width, self.epsilon),
-            head=head,
+            norm=loader.layer_norm("ln_f", self.hidden_size, self.epsilon),
+            unembedding=unembedding,
             kv_heads=self.heads,
-            head_size=self.width // self.heads,
+            head_size=self.hidden_size // self.heads,
         )
         return Decoder(loader, parts)

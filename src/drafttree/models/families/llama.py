@@ -33,17 +33,18 @@ class GroupedHeads:
     """Llama's attention, which other families borrow."""
 
     def __init__(self, config: Config) -> None:
-        self.width, self.heads = config.size("hidden_size"), config.size("num_attention_heads", most=2**12)
+        self.hidden_size, self.heads = config.size("hidden_size"), config.size("num_attention_heads", most=2**12)
         self.kv_heads = config.divisor("num_key_value_heads", self.heads, self.heads)
-        self.size = config.size("head_dim", self.width // self.heads, most=2**14)
+        self.size = config.size("head_dim", self.hidden_size // self.heads, most=2**14)
 
     def load(self, loader: Loader, name: str, bias: bool, output_bias: bool) -> dict[str, Any]:
-        widths = {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
+        head_counts = {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
         return {
             "projections": [
-                loader.linear(f"{name}.{part}", n * self.size, self.width, bias) for part, n in widths.items()
+                loader.linear(f"{name}.{part}", n * self.size, self.hidden_size, bias)
+                for part, n in head_counts.items()
             ],
-            "output": loader.linear(f"{name}.o_proj", self.width, self.heads * self.size, output_bias),
+            "output": loader.linear(f"{name}.o_proj", self.hidden_size, self.heads * self.size, output_bias),
         }
 
 
@@ -55,7 +56,7 @@ class Llama:
         config = Config(raw, DEFAULTS[family])
         config.require(FIXED)
         config.require_class("ForCausalLM")
-        self.heads, self.inner = GroupedHeads(config), config.size("intermediate_size")
+        self.heads, self.intermediate_size = GroupedHeads(config), config.size("intermediate_size")
         self.vocab_size, self.max_context = (
             config.size("vocab_size"),
             config.size("max_position_embeddings", most=2**30),
@@ -74,9 +75,9 @@ class Llama:
         def linear(name: str, outputs: int, inputs: int) -> Weight:
             return loader.linear(f"{prefix}.mlp.{name}", outputs, inputs, self.mlp_bias)
 
-        prefix, width, size = f"model.layers.{index}", self.heads.width, self.heads.size
+        prefix, hidden_size, size = f"model.layers.{index}", self.heads.hidden_size, self.heads.size
         attention = Attention(
-            norm=loader.rms_norm(f"{prefix}.input_layernorm", width, self.epsilon),
+            norm=loader.rms_norm(f"{prefix}.input_layernorm", hidden_size, self.epsilon),
             **self.heads.load(loader, f"{prefix}.self_attn", self.bias, self.output_bias),
             layer=index,
             score_scale=size**-0.5,
@@ -87,23 +88,25 @@ class Llama:
             ],
         )
         mlp = Mlp(
-            norm=loader.rms_norm(f"{prefix}.post_attention_layernorm", width, self.epsilon),
-            gate=linear("gate_proj", self.inner, width),
-            up=linear("up_proj", self.inner, width),
-            output=linear("down_proj", width, self.inner),
+            norm=loader.rms_norm(f"{prefix}.post_attention_layernorm", hidden_size, self.epsilon),
+            gate=linear("gate_proj", self.intermediate_size, hidden_size),
+            up=linear("up_proj", self.intermediate_size, hidden_size),
+            output=linear("down_proj", hidden_size, self.intermediate_size),
             activation="silu",
         )
         return attention, mlp
 
     def build(self, loader: Loader) -> Decoder:
-        tokens, head = loader.vocabulary(["model.embed_tokens"], self.vocab_size, self.heads.width, self.tied)
+        tokens, unembedding = loader.embeddings(
+            ["model.embed_tokens"], self.vocab_size, self.heads.hidden_size, self.tied
+        )
         parts = Parts(
             vocab_size=self.vocab_size,
             max_context=self.max_context,
             embedding=Embedding(tokens),
             layers=loader.layers(len(self.windows), lambda index: self._layer(loader, index)),
-            norm=loader.rms_norm("model.norm", self.heads.width, self.epsilon),
-            head=head,
+            norm=loader.rms_norm("model.norm", self.heads.hidden_size, self.epsilon),
+            unembedding=unembedding,
             kv_heads=self.heads.kv_heads,
             head_size=self.heads.size,
             frequencies=self.frequencies,

@@ -40,18 +40,18 @@ class Mixers:
         config.require({"hidden_act": ("silu", "swish")})
         config.require_class("ForCausalLM")
         heads, groups, state_size, taps, expand, bias, conv_bias = keys
-        self.width, self.epsilon = config.size("hidden_size"), epsilon
-        self.inner = int(self.width * config.number(expand))
-        count = config.divisor(heads, self.inner)
-        if not 0 < self.inner // count <= 2**12:
+        self.hidden_size, self.epsilon = config.size("hidden_size"), epsilon
+        self.intermediate_size = int(self.hidden_size * config.number(expand))
+        count = config.divisor(heads, self.intermediate_size)
+        if not 0 < self.intermediate_size // count <= 2**12:
             refuse(expand, config.get(expand))
         sizes = config.divisor(groups, count), config.size(state_size, most=2**12), config.size(taps, most=16)
-        self.shape = MixerShape(count, self.inner // count, *sizes)
+        self.shape = MixerShape(count, self.intermediate_size // count, *sizes)
         self.bias, self.conv_bias = bool(config.get(bias)), bool(config.get(conv_bias))
         self.limits = _step_limits(config.get("time_step_limit", (0.0, math.inf)))
 
     def load(self, loader: Loader, name: str, norm: str, layer: int, scale: float = 1.0) -> Mamba:
-        shape, channels = self.shape, self.inner + 2 * self.shape.groups * self.shape.state_size
+        shape, channels = self.shape, self.intermediate_size + 2 * self.shape.groups * self.shape.state_size
         taps = loader.floats(f"{name}.conv1d.weight", channels, 1, shape.taps)[:, 0].T
         bias = loader.floats(f"{name}.conv1d.bias", channels) if self.conv_bias else np.zeros(channels, np.float32)
         rates, step_biases, skips = (loader.floats(f"{name}.{part}", shape.heads) for part in ("A_log", "dt_bias", "D"))
@@ -59,15 +59,17 @@ class Mixers:
             shape,
             np.ascontiguousarray(np.vstack([taps, bias])),
             np.stack([-np.exp(rates), step_biases, skips]),
-            loader.floats(f"{name}.norm.weight", self.inner),
+            loader.floats(f"{name}.norm.weight", self.intermediate_size),
             self.epsilon,
             self.limits,
         )
         return Mamba(
-            norm=loader.rms_norm(norm, self.width, self.epsilon),
-            projections=loader.linears(f"{name}.in_proj", [self.inner, channels, shape.heads], self.width, self.bias),
+            norm=loader.rms_norm(norm, self.hidden_size, self.epsilon),
+            projections=loader.linears(
+                f"{name}.in_proj", [self.intermediate_size, channels, shape.heads], self.hidden_size, self.bias
+            ),
             mixer=loader.ops.mixer(weights),
-            output=loader.linear(f"{name}.out_proj", self.width, self.inner, self.bias),
+            output=loader.linear(f"{name}.out_proj", self.hidden_size, self.intermediate_size, self.bias),
             layer=layer,
             scale=scale,
         )
@@ -84,7 +86,9 @@ class Mamba2:
 
     def build(self, loader: Loader) -> Decoder:
         mixers = self.mixers
-        tokens, head = loader.vocabulary(["embeddings", "embedding"], self.vocab_size, mixers.width, self.tied)
+        tokens, unembedding = loader.embeddings(
+            ["embeddings", "embedding"], self.vocab_size, mixers.hidden_size, self.tied
+        )
         parts = Parts(
             vocab_size=self.vocab_size,
             max_context=MAX_TOKENS,
@@ -92,8 +96,8 @@ class Mamba2:
             layers=loader.layers(
                 self.layers, lambda i: [mixers.load(loader, f"layers.{i}.mixer", f"layers.{i}.norm", i)]
             ),
-            norm=loader.rms_norm("norm_f", mixers.width, mixers.epsilon),
-            head=head,
+            norm=loader.rms_norm("norm_f", mixers.hidden_size, mixers.epsilon),
+            unembedding=unembedding,
             kv_heads=1,
             head_size=1,
         )
@@ -111,7 +115,10 @@ class Granite:
             config.size("vocab_size"),
             config.size("max_position_embeddings", most=2**30),
         )
-        self.inner, count = config.size("shared_intermediate_size", 1024), config.size("num_hidden_layers", most=2**14)
+        self.intermediate_size, count = (
+            config.size("shared_intermediate_size", 1024),
+            config.size("num_hidden_layers", most=2**14),
+        )
         kinds = config.get("layer_types", ["mamba"] * count)
         if not isinstance(kinds, list) or len(kinds) != count or not all(kind in tuple(RECURRENT) for kind in kinds):
             refuse("layer_types", kinds, RECURRENT)
@@ -125,33 +132,38 @@ class Granite:
         self.frequencies = rope.read_frequencies(config.raw, self.heads.size) if rotates else ()
 
     def _layer(self, loader: Loader, index: int) -> Sequence[Block]:
-        name, width, epsilon, scale = f"layers.{index}", self.mixers.width, self.mixers.epsilon, self.scales["residual"]
+        name, hidden_size, epsilon, scale = (
+            f"layers.{index}",
+            self.mixers.hidden_size,
+            self.mixers.epsilon,
+            self.scales["residual"],
+        )
         place = self.recurrent[:index].count(self.recurrent[index])  # Among the layers of its kind.
         first: Block
         if self.recurrent[index]:
             first = self.mixers.load(loader, f"{name}.mamba", f"{name}.input_layernorm", place, scale)
         else:
             first = Attention(
-                norm=loader.rms_norm(f"{name}.input_layernorm", width, epsilon),
+                norm=loader.rms_norm(f"{name}.input_layernorm", hidden_size, epsilon),
                 **self.heads.load(loader, f"{name}.self_attn", self.bias, self.bias),
                 layer=place,
                 score_scale=self.scales["attention"],
                 scale=scale,
             )
-        gate, up = loader.linears(f"{name}.shared_mlp.input_linear", [self.inner] * 2, width)
-        output = loader.linear(f"{name}.shared_mlp.output_linear", width, self.inner)
-        norm = loader.rms_norm(f"{name}.post_attention_layernorm", width, epsilon)
+        gate, up = loader.linears(f"{name}.shared_mlp.input_linear", [self.intermediate_size] * 2, hidden_size)
+        output = loader.linear(f"{name}.shared_mlp.output_linear", hidden_size, self.intermediate_size)
+        norm = loader.rms_norm(f"{name}.post_attention_layernorm", hidden_size, epsilon)
         return first, Mlp(norm=norm, gate=gate, up=up, output=output, activation="silu", scale=scale)
 
     def build(self, loader: Loader) -> Decoder:
-        tokens, head = loader.vocabulary(["embed_tokens"], self.vocab_size, self.mixers.width, self.tied)
+        tokens, unembedding = loader.embeddings(["embed_tokens"], self.vocab_size, self.mixers.hidden_size, self.tied)
         parts = Parts(
             vocab_size=self.vocab_size,
             max_context=self.max_context,
             embedding=Embedding(tokens, self.scales["embedding"]),
             layers=loader.layers(len(self.recurrent), lambda index: self._layer(loader, index)),
-            norm=loader.rms_norm("norm", self.mixers.width, self.mixers.epsilon, self.scales["logits"]),
-            head=head,
+            norm=loader.rms_norm("norm", self.mixers.hidden_size, self.mixers.epsilon, self.scales["logits"]),
+            unembedding=unembedding,
             kv_heads=self.heads.kv_heads,
             head_size=self.heads.size,
             frequencies=self.frequencies,

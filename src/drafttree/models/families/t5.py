@@ -26,7 +26,7 @@ class T5:
         if raw.get("architectures") != ["T5WithLMHeadModel"]:  # Its first name.
             config.require_class("ForConditionalGeneration")
         config.require({"feed_forward_proj": tuple(MLPS)})
-        self.vocab_size, self.width, self.inner = map(config.size, ("vocab_size", "d_model", "d_ff"))
+        self.vocab_size, self.hidden_size, self.intermediate_size = map(config.size, ("vocab_size", "d_model", "d_ff"))
         self.heads, self.head_size = config.size("num_heads", most=2**12), config.size("d_kv", most=2**12)
         self.encoder_layers = config.size("num_layers", most=2**14)
         self.decoder_layers = config.size("num_decoder_layers", self.encoder_layers, most=2**14)
@@ -37,7 +37,7 @@ class T5:
         self.mlp, self.epsilon = config.get("feed_forward_proj", "relu"), config.number("layer_norm_epsilon", 1e-6)
         self.activation = config.activation("dense_act_fn") if config.get("dense_act_fn") else MLPS[self.mlp]
         scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
-        self.output_scale = self.width**-0.5 if scaled else 1.0
+        self.output_scale = self.hidden_size**-0.5 if scaled else 1.0
 
     def _bias(self, loader: Loader, side: str) -> Matrix:
         """Near offsets have a bucket each, and far ones share them by their logarithm. The encoder looks both ways."""
@@ -51,26 +51,26 @@ class T5:
         return loader.ops.from_numpy(np.ascontiguousarray(loader.floats(name, self.buckets, self.heads)[buckets].T))
 
     def _projections(self, loader: Loader, name: str, parts: str) -> list[Weight]:
-        return [loader.linear(f"{name}.{part}", self.heads * self.head_size, self.width) for part in parts]
+        return [loader.linear(f"{name}.{part}", self.heads * self.head_size, self.hidden_size) for part in parts]
 
     def _attention(self, loader: Loader, kind: type[Attention], name: str, layer: int, bias: Matrix) -> Attention:
-        own, parts = (f"{name}.EncDecAttention", "q") if kind is CrossAttention else (f"{name}.SelfAttention", "qkv")
+        module, parts = (f"{name}.EncDecAttention", "q") if kind is CrossAttention else (f"{name}.SelfAttention", "qkv")
         return kind(
-            norm=loader.rms_norm(f"{name}.layer_norm", self.width, self.epsilon),
-            projections=self._projections(loader, own, parts),
-            output=loader.linear(f"{own}.o", self.width, self.heads * self.head_size),
+            norm=loader.rms_norm(f"{name}.layer_norm", self.hidden_size, self.epsilon),
+            projections=self._projections(loader, module, parts),
+            output=loader.linear(f"{module}.o", self.hidden_size, self.heads * self.head_size),
             layer=layer,
             score_scale=1.0,
             bias=bias,
         )
 
     def _mlp(self, loader: Loader, name: str) -> Mlp:
-        own, gated = f"{name}.DenseReluDense", self.mlp.startswith("gated")
+        module, gated = f"{name}.DenseReluDense", self.mlp.startswith("gated")
         return Mlp(
-            norm=loader.rms_norm(f"{name}.layer_norm", self.width, self.epsilon),
-            gate=loader.linear(f"{own}.wi_0", self.inner, self.width) if gated else None,
-            up=loader.linear(f"{own}.wi_1" if gated else f"{own}.wi", self.inner, self.width),
-            output=loader.linear(f"{own}.wo", self.width, self.inner),
+            norm=loader.rms_norm(f"{name}.layer_norm", self.hidden_size, self.epsilon),
+            gate=loader.linear(f"{module}.wi_0", self.intermediate_size, self.hidden_size) if gated else None,
+            up=loader.linear(f"{module}.wi_1" if gated else f"{module}.wi", self.intermediate_size, self.hidden_size),
+            output=loader.linear(f"{module}.wo", self.hidden_size, self.intermediate_size),
             activation=self.activation,
         )
 
@@ -91,23 +91,23 @@ class T5:
         if loader.ops.remote and any(tensor.dtype == "f16" for tensor in loader.unused.values()):
             raise DrafttreeError("T5's activations overflow fp16 on a GPU; use an fp32 or bf16 checkpoint, or the CPU.")
         names = ["shared", "encoder.embed_tokens", "decoder.embed_tokens"]
-        tokens, head = loader.vocabulary(names, self.vocab_size, self.width, tied=True)
+        tokens, unembedding = loader.embeddings(names, self.vocab_size, self.hidden_size, tied=True)
         encoder_bias, decoder_bias = self._bias(loader, "encoder"), self._bias(loader, "decoder")
         crossings = [f"decoder.block.{index}.layer.1.EncDecAttention" for index in range(self.decoder_layers)]
         encoder = Encoder(
             embedding=Embedding(tokens),
             layers=loader.layers(self.encoder_layers, encoder_layer),
-            norm=loader.rms_norm("encoder.final_layer_norm", self.width, self.epsilon),
+            norm=loader.rms_norm("encoder.final_layer_norm", self.hidden_size, self.epsilon),
             projections=[self._projections(loader, name, "kv") for name in crossings],
-            width=self.width,
+            hidden_size=self.hidden_size,
         )
         parts = Parts(
             vocab_size=self.vocab_size,
             max_context=MAX_TOKENS,
             embedding=Embedding(tokens),
             layers=loader.layers(self.decoder_layers, decoder_layer),
-            norm=loader.rms_norm("decoder.final_layer_norm", self.width, self.epsilon, self.output_scale),
-            head=head,
+            norm=loader.rms_norm("decoder.final_layer_norm", self.hidden_size, self.epsilon, self.output_scale),
+            unembedding=unembedding,
             kv_heads=self.heads,
             head_size=self.head_size,
         )
