@@ -30,7 +30,7 @@ def train(model, kind, output, say=lambda line: None, steps=120, **changes):
     settings = job.Settings(kind, output, **defaults | changes)
     with (
         mock.patch.multiple(job, MOST_GUESSES=0, LEAST_STEPS=steps, MEASURED_PROMPTS=1, MEASURED_TOKENS=12),
-        mock.patch.multiple(examples, ROUNDS=1, ANSWER_TOKENS=32, PROMPT_TOKENS=8),
+        mock.patch.multiple(data, ROUNDS=1, ANSWER_TOKENS=32, PROMPT_TOKENS=8),
         mock.patch.dict(trainer.BATCH, cpu=192),
     ):
         return job.Job(settings, partial(LLM, model), say, time.monotonic()).run(TorchOps("cpu"), "auto")
