@@ -13,6 +13,7 @@ from drafttree.backends.native import NativeOps
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.trim import Shortlist, TrimmedHead, kept_tokens
 from drafttree.models import load_model, open_checkpoint
+from drafttree.models.lm_head import LmHead
 from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.draft import TAIL, Draft, Guess
 from drafttree.speculation.policies.fusion import Fusion
@@ -118,7 +119,7 @@ def test_a_trimmed_head_keeps_its_tokens_logits(checkpoint, backend, format):
         second.add(tokens)
         second.parts()
     hidden = ops.from_numpy(np.random.default_rng(0).standard_normal((3, 48), dtype=np.float32))
-    whole = ops.to_numpy(ops.linear(hidden, model.head, model.norm))
+    whole = ops.to_numpy(model.lm_head(hidden))
     expected = np.full_like(whole, -np.inf)
     expected[:, kept] = whole[:, kept]
     expected[1:, [150, 151, 152, 153, 200]] = whole[1:, [150, 151, 152, 153, 200]]
@@ -129,7 +130,9 @@ def test_a_shortlist_follows_its_request_and_gives_up_on_foreign_text():
     ops = SimpleNamespace(subset=lambda weight, ids: None, ranks=lambda *args: [([70, 71], [])])
     sampler = SimpleNamespace(ops=ops, tokens=[1, 50, 60], prompt_length=2, vocabulary=99)
     scored = ScoredTree(Tree(50), {ROOT: None}, sampler)
-    shortlist = Shortlist(TrimmedHead(SimpleNamespace(ops=ops, head=None, norm=None, vocab_size=99), np.arange(10)))
+    shortlist = Shortlist(
+        TrimmedHead(SimpleNamespace(ops=ops, lm_head=LmHead(ops, None), vocab_size=99), np.arange(10))
+    )
     shortlist.observe(scored, [60])
     assert sorted(shortlist.parts()[0][0]) == [50, 60, 70, 71]
     assert shortlist.head

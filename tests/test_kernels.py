@@ -1,8 +1,10 @@
 """Each set of native kernels against NumPy and torch, and against itself in other company."""
 
+import inspect
 import math
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 from drafttree import DrafttreeError
 from drafttree.backends import _native, native
 from drafttree.backends.native import NativeOps
-from drafttree.backends.ops import PAGE_TOKENS, LogitParams, Row, Span
+from drafttree.backends.ops import PAGE_TOKENS, AttentionOptions, KvShape, LogitParams, Ops, Row, Span
 from drafttree.backends.torch.ops import DTYPES, TorchOps
 from drafttree.formats.tensors import FLOAT_TYPES, StoredTensor
 
@@ -95,13 +97,14 @@ def test_a_rows_bits_ignore_other_rows_and_threads(kernels, stored, format):
 
 def attend(ops, q, k, v, spans, size, half, window):
     """Runs the spans one after another on one cache, and returns all rows."""
-    cache, outputs, start = ops.cache(2, k.shape[1] // size, size, half), [], 0
+    cache, outputs, start = ops.kv_store([KvShape(k.shape[1] // size, size)] * 2, half), [], 0
+    options = AttentionOptions(size**-0.5, window)
     ops.grow(cache, 6)
     for span in spans:
         layout = ops.layout([span])
-        parts = (ops.from_numpy(x[start : start + span.query_rows]) for x in (q, k, v))
+        queries, *new_kv = (ops.from_numpy(x[start : start + span.query_rows]) for x in (q, k, v))
         rotation = ops.rotation(layout, [0.7**i for i in range(size // 2)])
-        outputs.append(ops.to_numpy(ops.attend(*parts, rotation, cache, layout, 1, size**-0.5, window)))
+        outputs.append(ops.to_numpy(ops.attend(queries, cache, 1, layout, options, rotation, new_kv)))
         start += span.query_rows
     return np.concatenate(outputs)
 
@@ -161,6 +164,18 @@ def test_sampling_matches_torch(ops, rule):
     assert ops.logprobs(ours, 17, 5) == (tokens, pytest.approx(logprobs, abs=1e-5))
 
 
+@pytest.mark.parametrize("backend", [NativeOps, TorchOps])
+def test_a_back_end_has_every_op_with_the_same_parameters(backend):
+    """mypy cannot see this of the torch back end, whose handles are tensors."""
+
+    def parameters(function):
+        return [(name, each.default) for name, each in inspect.signature(function).parameters.items()]
+
+    declared = {name: parameters(op) for name, op in vars(Ops).items() if callable(op) and not name.startswith("_")}
+    assert "attend" in declared
+    assert {name: parameters(getattr(backend, name)) for name in declared} == declared
+
+
 def test_ties_go_to_the_lower_id(ops):
     for backend in (ops, TorchOps("cpu")):
         row = Row(backend.from_numpy(np.array([[0.0] * 50 + [9.0] * 4 + [0.0] * 9], np.float32)), 0)
@@ -172,12 +187,13 @@ def test_ties_go_to_the_lower_id(ops):
 def test_bindings_refuse_bad_shapes_and_indices(stored):
     ops = NativeOps(2)
     weight, x = ops.weight(stored(normal(8, 8)), None), ops.from_numpy(normal(1, 8))
-    wide, cache = ops.from_numpy(normal(1, 9)), ops.cache(1, 1, 8, True)
+    wide, cache = ops.from_numpy(normal(1, 9)), ops.kv_store([KvShape(1, 8)], True)
     ops.grow(cache, 1)
+    past_its_layers = SimpleNamespace(layers=[(cache.layers[0][0], 1)])
 
-    def attention(pages=(0,), layer=0, keys=x):
+    def attention(pages=(0,), keys=x):
         layout = ops.layout([Span(list(pages), 0, [-1], 1)])
-        return ops.attend(x, keys, x, ops.rotation(layout, [1.0] * 4), cache, layout, layer, 1.0)
+        return ops.attend(x, cache, 0, layout, AttentionOptions(1.0), ops.rotation(layout, [1.0] * 4), (keys, x))
 
     attention()
     assert _native.PAGE_TOKENS == PAGE_TOKENS
@@ -195,10 +211,10 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: ops.layout([Span([0], PAGE_TOKENS, [-1], 1)]),
         lambda: ops.layout([Span([0], 0, [-1], 2)]),
         lambda: attention(pages=[1]),
-        lambda: attention(layer=1),
+        lambda: ops.attend(x, past_its_layers, 0, ops.layout([Span([0], 3, [], 1)]), AttentionOptions(1.0)),
         lambda: attention(keys=wide),
-        lambda: ops.attend(x, x, x, None, cache, ops.layout([Span([0], 3, [], 1)]), 0, 1.0),
-        lambda: ops.attend(x, None, None, None, cache, ops.layout([Span([0], 3, [], 1)]), 0, 1.0, bias=x),
+        lambda: ops.write_kv(x, x, cache, 0, ops.layout([Span([0], 3, [], 1)])),
+        lambda: ops.attend(x, cache, 0, ops.layout([Span([0], 3, [], 1)]), AttentionOptions(1.0, bias=x)),
         lambda: ops.layout([Span([0], 0, [], 1)]),
         lambda: ops.normalize(wide, ops.norm(normal(8), 1e-5)),
         lambda: ops.add_positions(wide, 1.0, weight, ops.layout([Span([0], 0, [-1], 1)]), 0),

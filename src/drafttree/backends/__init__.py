@@ -27,7 +27,7 @@ def open_backend(backend: str, device: str, threads: int | None) -> Ops:
     require_extra("The torch back end", "torch")
     from drafttree.backends.torch.ops import TorchOps
 
-    return TorchOps(device, threads)
+    return TorchOps(device, threads).as_ops()
 
 
 def _has_cuda() -> bool:

@@ -1,9 +1,14 @@
 """`Ops` on the C++ kernels. A row's bits never depend on the other rows, the threads or the cache's layout."""
 
+# mypy: warn-return-any=False
+# The extension has no stubs, and all that it returns is an opaque handle.
+
 import os
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +18,10 @@ from drafttree.backends import forks
 from drafttree.backends.machine import free_memory_bytes, usable_cores
 from drafttree.backends.ops import (
     Activation,
-    Cache,
+    AttentionOptions,
     Floats,
     Ids,
+    KvShape,
     Layout,
     LogitParams,
     Matrix,
@@ -24,9 +30,11 @@ from drafttree.backends.ops import (
     Norm,
     Ranking,
     Recurrent,
+    Rotation,
     Row,
     Span,
     Weight,
+    index_by_shape,
 )
 from drafttree.errors import DrafttreeError
 from drafttree.formats.tensors import BLOCKS, StoredTensor
@@ -60,31 +68,43 @@ def _bytes_as(dtype: str, count: int) -> int:
 
 
 def _held_as(tensor: StoredTensor, format: str | None) -> str:
-    """A tensor that is as small already keeps its values."""
+    """The type that a tensor has in memory: that of `format`, unless the stored type is no larger."""
     return min(tensor.dtype, QUANTIZED[format] if format else tensor.dtype, key=lambda dtype: _bytes_as(dtype, 256))
+
+
+class NativeKvStore:
+    """The layers of one C++ cache all have one shape, so this holds a cache per shape. All have the same pages."""
+
+    def __init__(self, shapes: Sequence[KvShape], half: bool) -> None:
+        self.caches = {shape: _native.Cache(layers, *shape, half) for shape, layers in Counter(shapes).items()}
+        self.layers = [(self.caches[shape], index) for shape, index in index_by_shape(shapes)]
+        self.page_bytes: int = sum(cache.page_bytes for cache in self.caches.values())
 
 
 class NativeOps:
     formats = tuple(QUANTIZED)
-    backend, remote, survives_fork = "native", False, True
+    backend = "native"
+    remote = False
+    survives_fork = True
 
     def __init__(self, threads: int | None = None) -> None:
-        kernels, threads = choose_kernels(), threads or usable_cores()
-        self.name = f"native ({kernels}, {threads} thread{'s' * (threads > 1)})"
+        kernels = choose_kernels()
+        threads = threads or usable_cores()
+        self.name = f"native ({kernels}, {threads} {'threads' if threads > 1 else 'thread'})"
         self._open = partial(_native.Device, kernels, threads)
         self._device = self._open()
         forks.watch(self)
 
     def after_fork(self) -> None:
-        """Weights and caches outlive the device that made them."""
+        """Starts a new thread pool in a forked child. Weights and caches do not belong to a pool, and stay valid."""
         self._device = self._open()
 
     def read_bandwidth(self, size_bytes: int) -> float:
-        """Bytes per second."""
+        """Measures how many bytes per second the threads can read from memory."""
         return float(self._device.read_bandwidth(size_bytes))
 
     def multiply_rate(self, weight: Weight) -> float:
-        """Multiply-adds per second, of the instruction that this weight's matmul uses, with nothing else to do."""
+        """Measures the peak multiply-adds per second of the instruction that this weight's matmul uses."""
         return float(self._device.multiply_rate(weight))
 
     def free_bytes(self) -> int:
@@ -106,13 +126,13 @@ class NativeOps:
     def from_numpy(self, values: NDArray[np.float32]) -> Matrix:
         return _native.Matrix(values)
 
-    def to_numpy(self, x: Matrix) -> NDArray[np.float32]:
+    def to_numpy(self, x: Any) -> NDArray[np.float32]:
         return np.asarray(x.numpy())
 
     def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix:
         return self._device.embed(weight, tokens)
 
-    def add_positions(self, x: Matrix, scale: float, table: Weight, layout: Layout, offset: int) -> Matrix:
+    def add_positions(self, x: Matrix, scale: float, table: Weight | None, layout: Layout, offset: int) -> Matrix:
         return self._device.place(x, scale, table, layout, offset)
 
     def subset(self, weight: Weight, ids: Ids) -> Weight:
@@ -124,59 +144,66 @@ class NativeOps:
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix:
         return self._device.take(x, rows)
 
-    def concat(self, parts: Sequence[Matrix], axis: int) -> Matrix:
+    def concat(self, parts: Sequence[Any], axis: int) -> Matrix:
         return parts[0] if len(parts) == 1 else _native.Matrix(np.concatenate([part.numpy() for part in parts], axis))
 
     def linear(
         self,
         x: Matrix,
         weight: Weight,
-        norm: Norm = None,
-        residual: Matrix = None,
+        norm: Norm | None = None,
+        residual: Matrix | None = None,
         activation: Activation = "",
         scale: float = 1.0,
     ) -> Matrix:
         return self._device.linear(x, weight, norm, residual, activation, scale)
 
-    def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm = None) -> list[Matrix]:
-        outputs: list[Matrix] = self._device.linears(x, weights, norm)
-        return outputs
+    def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm | None = None) -> list[Matrix]:
+        return self._device.linears(x, weights, norm)
 
-    def gated(self, x: Matrix, gate: Weight, up: Weight, norm: Norm = None, activation: Activation = "silu") -> Matrix:
+    def gated(
+        self, x: Matrix, gate: Weight, up: Weight, norm: Norm | None = None, activation: Activation = "silu"
+    ) -> Matrix:
         return self._device.gated(x, gate, up, norm, activation)
 
-    def cache(self, layers: int, heads: int, head_size: int, half: bool) -> Cache:
-        return _native.Cache(layers, heads, head_size, half)
+    def kv_store(self, shapes: Sequence[KvShape], half: bool) -> NativeKvStore:
+        return NativeKvStore(shapes, half)
 
-    def grow(self, cache: Cache, pages: int) -> None:
-        self._device.grow(cache, pages)
+    def grow(self, store: Any, pages: int) -> None:
+        for cache in store.caches.values():
+            self._device.grow(cache, pages)
 
-    def copy_slots(self, cache: Cache, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._device.copy_slots(cache, sources, targets)
+    def copy_slots(self, store: Any, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for cache in store.caches.values():
+            self._device.copy_slots(cache, sources, targets)
 
     def layout(self, spans: Sequence[Span]) -> Layout:
         return _native.Layout(spans)
 
-    def rotation(self, layout: Layout, frequencies: Sequence[float]) -> Matrix:
+    def rotation(self, layout: Layout, frequencies: Sequence[float]) -> Rotation:
         return self._device.rotation(layout, frequencies)
+
+    def write_kv(
+        self, keys: Matrix, values: Matrix, store: Any, layer: int, layout: Layout, rotation: Rotation | None = None
+    ) -> None:
+        cache, index = store.layers[layer]
+        self._device.attend(None, keys, values, rotation, cache, layout, index, *AttentionOptions(scale=1.0))
 
     def attend(
         self,
         queries: Matrix,
-        keys: Matrix,
-        values: Matrix,
-        rotation: Matrix,
-        cache: Cache,
-        layout: Layout,
+        store: Any,
         layer: int,
-        scale: float,
-        window: int = 0,
-        query_norm: Norm = None,
-        key_norm: Norm = None,
-        bias: Matrix = None,
+        layout: Layout,
+        options: AttentionOptions,
+        rotation: Rotation | None = None,
+        new_kv: tuple[Matrix, Matrix] | None = None,
     ) -> Matrix:
+        cache, index = store.layers[layer]
+        keys, values = new_kv or (None, None)
+        scale, window, query_norm, key_norm, bias = options
         return self._device.attend(
-            queries, keys, values, rotation, cache, layout, layer, scale, window, query_norm, key_norm, bias
+            queries, keys, values, rotation, cache, layout, index, scale, window, query_norm, key_norm, bias
         )
 
     def mixer(self, weights: MixerWeights) -> Mixer:

@@ -1,7 +1,8 @@
 """The operations that models and samplers are written over. Each back end implements them once."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, NewType, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +11,31 @@ from drafttree.formats.tensors import StoredTensor
 
 PAGE_TOKENS = 32
 
-# Handles that only their own back end can look into.
-Matrix = Any  # [rows, columns] of activations or logits
-Weight = Any
-Norm = Any
-Cache = Any
-Layout = Any
-Mixer = Any
-Recurrent = Any  # One sequence's recurrent states, with `bytes` and `copy()`.
+# Opaque handles. Only the back end that made one can look into it.
+Matrix = NewType("Matrix", object)  # Activations or logits: [rows, columns].
+Weight = NewType("Weight", object)  # A linear layer or an embedding table: [outputs, inputs], with any bias.
+Norm = NewType("Norm", object)  # An RMS norm or a layer norm, with its weights.
+Layout = NewType("Layout", object)  # The spans of one pass: each row's position, slot and ancestors.
+Rotation = NewType("Rotation", object)  # RoPE's angles at the position of each row of a layout.
+Mixer = NewType("Mixer", object)  # `MixerWeights`, loaded.
+
+
+class KvStore(Protocol):
+    """A handle on the keys and values of all layers, in pages of `PAGE_TOKENS` slots."""
+
+    @property
+    def page_bytes(self) -> int:
+        """The size of one page, over all layers."""
+
+
+class Recurrent(Protocol):
+    """A handle on one sequence's recurrent states, one per Mamba layer, with the inputs of its tentative nodes."""
+
+    @property
+    def bytes(self) -> int: ...
+
+    def copy(self) -> "Recurrent": ...
+
 
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -26,18 +44,48 @@ Ranking = tuple[list[int], list[float]]
 
 
 class Span(NamedTuple):
-    """One sequence's part in a pass.
+    """One sequence's part in a pass: its page table, and which of its slots this pass computes.
 
-    Its first `committed` slots hold plain text. Tentative nodes follow: `parents` indexes them, with -1 for the end of
-    the text. The last `query_rows` nodes are this pass's rows. Slot i lies in `pages[i // PAGE_TOKENS]`.
+    The first `committed` slots hold plain text, and the tentative nodes follow them.
+    Slot i lies in `pages[i // PAGE_TOKENS]`.
 
-    With rows but no nodes, the rows are query-only: they have no slots, and each sees all of the committed ones.
+    A span with rows but no nodes is query-only, as in cross-attention. Its rows have no slots, and each sees all
+    committed slots.
     """
 
     pages: list[int]
     committed: int
-    parents: list[int]
-    query_rows: int
+    parents: list[int]  # For each tentative node, the index of its parent; -1 is the end of the committed text.
+    query_rows: int  # The last this many nodes are the rows of this pass.
+
+
+class KvShape(NamedTuple):
+    """What one attention layer caches for a token: `heads` keys and as many values, each `head_size` wide."""
+
+    heads: int
+    head_size: int
+
+
+def index_by_shape(shapes: Sequence[KvShape]) -> list[tuple[KvShape, int]]:
+    """Each layer's shape, and its index among the layers of that shape: [a, b, a] gives [(a, 0), (b, 0), (a, 1)]."""
+    seen: Counter[KvShape] = Counter()
+    indexed = []
+    for shape in shapes:
+        indexed.append((shape, seen[shape]))
+        seen[shape] += 1
+    return indexed
+
+
+class AttentionOptions(NamedTuple):
+    """What stays the same for an attention layer from pass to pass."""
+
+    scale: float  # Multiplies the scores.
+    window: int = 0  # How many positions a row sees, itself included. 0 is all.
+    query_norm: Norm | None = None  # Applied to each head, before RoPE.
+    key_norm: Norm | None = None
+    # [query heads, 2R + 1]. A score gains bias[head, R + clamp(key position - query position, -R, R)].
+    # The position of a query-only row is its index in its span.
+    bias: Matrix | None = None
 
 
 class Row(NamedTuple):
@@ -69,11 +117,13 @@ class LogitParams(NamedTuple):
     min_p: float = 0.0
     allowed: bytes = b""  # Unless empty: one bit per token, lowest first. It applies before the temperature.
     # Applied along with `repeated` and `biases`. No token is repeated in both. One that is biased in both takes only
-    # the rule's own bias.
+    # the bias given here.
     shared: SharedPenalties | None = None
 
 
 class MixerShape(NamedTuple):
+    """The sizes of a Mamba-2 layer. The heads of a group use the same B and C; `taps` is the convolution's width."""
+
     heads: int
     head_size: int
     groups: int
@@ -85,19 +135,19 @@ class MixerWeights(NamedTuple):
     """A Mamba-2 layer, between its two projections."""
 
     shape: MixerShape
-    convolution: Floats  # [tap, channel], with the bias as a last tap.
-    by_head: Floats  # A, the bias of dt, and D.
-    norm: Floats
+    convolution: Floats  # [taps + 1, channels]. The last row is the bias.
+    by_head: Floats  # [3, heads]: A, the bias of dt, and D.
+    norm: Floats  # The weight of the gated RMS norm.
     epsilon: float
-    step_limits: tuple[float, float]
+    step_limits: tuple[float, float]  # dt is clamped to these.
 
 
 class Ops(Protocol):
     backend: str
     name: str  # For people: the back end, and its kernels or device.
     formats: tuple[str, ...]  # The formats that weights can be quantized to.
-    remote: bool  # Whether each result is waited for, so that it pays to ask for many at once.
-    survives_fork: bool
+    remote: bool  # True on a GPU: reading a result waits for the device, so it pays to ask for many at once.
+    survives_fork: bool  # Whether it still works in the child of an os.fork.
 
     def free_bytes(self) -> int: ...
 
@@ -118,8 +168,8 @@ class Ops(Protocol):
 
     def embed(self, weight: Weight, tokens: Sequence[int]) -> Matrix: ...
 
-    def add_positions(self, x: Matrix, scale: float, table: Weight, layout: Layout, offset: int) -> Matrix:
-        """x * scale, plus the row of `table` (if any) at each position + offset. Its last row goes on for ever."""
+    def add_positions(self, x: Matrix, scale: float, table: Weight | None, layout: Layout, offset: int) -> Matrix:
+        """x * scale + table[position + offset], for learned positions. Positions past the table use its last row."""
 
     def subset(self, weight: Weight, ids: Ids) -> Weight:
         """A weight with only these outputs."""
@@ -135,60 +185,62 @@ class Ops(Protocol):
         self,
         x: Matrix,
         weight: Weight,
-        norm: Norm = None,
-        residual: Matrix = None,
+        norm: Norm | None = None,
+        residual: Matrix | None = None,
         activation: Activation = "",
         scale: float = 1.0,
     ) -> Matrix:
         """residual + scale * activation(weight(norm(x)))"""
 
-    def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm = None) -> list[Matrix]:
+    def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm | None = None) -> list[Matrix]:
         """Each weight applied to the same norm(x)."""
 
-    def gated(self, x: Matrix, gate: Weight, up: Weight, norm: Norm = None, activation: Activation = "silu") -> Matrix:
+    def gated(
+        self, x: Matrix, gate: Weight, up: Weight, norm: Norm | None = None, activation: Activation = "silu"
+    ) -> Matrix:
         """activation(gate(norm(x))) * up(norm(x))"""
 
-    def cache(self, layers: int, heads: int, head_size: int, half: bool) -> Cache:
-        """An empty store of keys and values, with `page_bytes`. `half` allows 16-bit storage."""
+    def kv_store(self, shapes: Sequence[KvShape], half: bool) -> KvStore:
+        """A store without pages, for layers of these shapes. `half` allows 16-bit storage."""
 
-    def grow(self, cache: Cache, pages: int) -> None:
+    def grow(self, store: KvStore, pages: int) -> None:
         """Makes sure that the pages below `pages` exist."""
 
-    def copy_slots(self, cache: Cache, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Slot i of page p is p * PAGE_TOKENS + i. No target may be a later source."""
+    def copy_slots(self, store: KvStore, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copies slots in every layer. Slot i of page p is p * PAGE_TOKENS + i. No target may be a later source."""
 
-    def layout(self, spans: Sequence[Span]) -> Layout: ...
+    def layout(self, spans: Sequence[Span]) -> Layout:
+        """Lays out a pass whose rows are those of each span in turn."""
 
-    def rotation(self, layout: Layout, frequencies: Sequence[float]) -> Matrix:
-        """RoPE's angles at each row's position."""
+    def rotation(self, layout: Layout, frequencies: Sequence[float]) -> Rotation:
+        """RoPE's angles at each row's position. Frequency i turns the dimensions (i, i + head_size / 2)."""
+
+    def write_kv(
+        self, keys: Matrix, values: Matrix, store: KvStore, layer: int, layout: Layout, rotation: Rotation | None = None
+    ) -> None:
+        """Rotates the keys, and writes them and the values to the rows' slots. Both are [rows, heads * head_size]."""
 
     def attend(
         self,
         queries: Matrix,
-        keys: Matrix,
-        values: Matrix,
-        rotation: Matrix,
-        cache: Cache,
-        layout: Layout,
+        store: KvStore,
         layer: int,
-        scale: float,
-        window: int = 0,
-        query_norm: Norm = None,
-        key_norm: Norm = None,
-        bias: Matrix = None,
+        layout: Layout,
+        options: AttentionOptions,
+        rotation: Rotation | None = None,
+        new_kv: tuple[Matrix, Matrix] | None = None,
     ) -> Matrix:
-        """Norms and rotates each head, caches keys and values, and attends to the text and each row's ancestors.
+        """Paged tree attention: each row attends to the committed text, its ancestors and itself.
 
-        `window` is the number of positions that a row sees, its own included, or 0 for all.
-        `bias` is [query head, key's position - query's], around its middle, and its ends go on for ever. There, a
-        query-only row's position is its number.
-        Without queries it only writes, and without keys and values it only reads. `rotation` may be None too.
+        `queries` and the result are [rows, query heads * head_size].
+        `new_kv` are the rows' keys and values, which are first normed, rotated and written to the store. That saves
+        self-attention a call to `write_kv`, and the threads a wait for each other.
         """
 
     def mixer(self, weights: MixerWeights) -> Mixer: ...
 
     def recurrent(self, mixers: Sequence[Mixer]) -> Recurrent:
-        """The states before any text, one for each mixer."""
+        """Zeroed states for a new sequence, one for each mixer."""
 
     def scan(
         self,
@@ -203,12 +255,12 @@ class Ops(Protocol):
         """Mamba-2's convolution, recurrence, gate and norm along each row's ancestors. No state advances."""
 
     def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
-        """Advances along one path of the tentative nodes, and forgets them all."""
+        """Advances the state along one path of its tentative nodes, and then drops all of them."""
 
     def rank(
         self, row: Row, rule: LogitParams, key: int, count: int, score_temperature: float = 0.0
     ) -> tuple[list[int], list[float]]:
-        """The best possible tokens by logit + temperature * gumbel(key, token), best first. The first is a sample.
+        """The top `count` allowed tokens by logit + temperature * gumbel(key, token). The first is thus a sample.
 
         Each comes with that score or, given a `score_temperature`, with its probability in softmax(score / that).
         """

@@ -45,9 +45,9 @@ def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
     times: dict[int, list[float]] = {rows: [] for rows in ROWS}
     bandwidths, rates, trees = [], [], []
     for _ in range(SWEEPS):
-        if isinstance(model.ops, NativeOps):
+        if isinstance(model.ops, NativeOps) and model.lm_head:
             bandwidths.append(model.ops.read_bandwidth(min(BANDWIDTH_BYTES, max(1 << 20, model.ops.free_bytes() // 2))))
-            rates.append(model.ops.multiply_rate(model.head))
+            rates.append(model.ops.multiply_rate(model.lm_head.weight))
         for rows, seconds in times.items():
             seconds.append(_time_pass(model, chain(rows)))
         trees.append(_time_tree(model) if model.verifies != "nothing" else {})

@@ -15,7 +15,7 @@ from drafttree.params import SamplingParams, Speculation
 
 KINDS = {
     "matmuls": ("linear", "linears", "gated", "normalize"),
-    "attention": ("attend", "rotation", "copy_slots"),
+    "attention": ("attend", "write_kv", "rotation", "copy_slots"),
     "recurrence": ("scan", "replay"),
     "sampling": ("rank", "ranks", "probabilities", "logprobs", "scatter_logits", "subset"),
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from drafttree.backends.ops import PAGE_TOKENS, Cache, Ops, Span
+from drafttree.backends.ops import PAGE_TOKENS, KvStore, Ops, Span
 from drafttree.cache.prefixes import Page
 
 
@@ -34,7 +34,7 @@ class PagedCache:
     page always outlasts those that continue it.
     """
 
-    def __init__(self, ops: Ops, store: Cache) -> None:
+    def __init__(self, ops: Ops, store: KvStore) -> None:
         self._ops = ops
         self.store = store
         self._pages: list[Page] = []

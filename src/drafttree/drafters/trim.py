@@ -1,11 +1,13 @@
 """VocabTrim: a drafter's output head, cut down to the tokens that matter. The target keeps all of its own."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from drafttree.backends.ops import Ids, LogitParams, Matrix, Weight
 from drafttree.models.base import Network
+from drafttree.models.lm_head import LmHead
 from drafttree.sampling.verify import ScoredTree
 
 # A request goes back to the whole head when more of its tokens than this were missing: another language, perhaps.
@@ -25,20 +27,21 @@ def kept_tokens(size: int, vocabulary: int, preferred: Sequence[int]) -> Ids:
 
 
 class TrimmedHead:
-    def __init__(self, model: Network, kept: Ids, weight: Weight = None) -> None:
+    def __init__(self, model: Network, kept: Ids, weight: Weight | None = None) -> None:
         """`weight` has the rows of the kept tokens, in rising order. By default, they are cut from the whole head."""
-        self.ops, self.whole, self.norm, self.vocabulary = model.ops, model.head, model.norm, model.vocab_size
+        assert model.lm_head is not None
+        self.ops, self.whole, self.vocabulary = model.ops, model.lm_head, model.vocab_size
         self.kept = np.sort(kept)
         self.members = frozenset(kept.tolist())
-        self._weight = self.ops.subset(self.whole, self.kept) if weight is None else weight
+        self._trimmed = self.whole.subset(self.kept) if weight is None else replace(self.whole, weight=weight)
 
     def logits(self, hidden: Matrix, shortlists: Sequence["Shortlist"], counts: Sequence[int]) -> Matrix:
         """`hidden` holds `counts[i]` rows of the request with `shortlists[i]`."""
         ops, first = self.ops, 0
-        pieces = [(0, self.kept, ops.linear(hidden, self._weight, self.norm))]
+        pieces = [(0, self.kept, self._trimmed(hidden))]
         for shortlist, count in zip(shortlists, counts, strict=True):
             if parts := shortlist.parts():
-                own = ops.linears(ops.take(hidden, range(first, first + count)), [w for _, w in parts], self.norm)
+                own = self.whole.call_subsets(ops.take(hidden, range(first, first + count)), [h for _, h in parts])
                 pieces += [(first, ids, logits) for (ids, _), logits in zip(parts, own, strict=True)]
             first += count
         return ops.scatter_logits(first, self.vocabulary, pieces)
@@ -51,7 +54,7 @@ class Shortlist:
         self._head = head
         self._tokens: set[int] = set()
         self._fresh: list[int] = []
-        self._parts: list[tuple[Ids, Weight]] = []
+        self._parts: list[tuple[Ids, LmHead]] = []
         self._generated = self._misses = 0
 
     @property
@@ -77,11 +80,11 @@ class Shortlist:
             for nearby, _ in sampler.ops.ranks([(scored.rows[node], rule, 0) for node in path], NEARBY):
                 self.add(nearby)
 
-    def parts(self) -> list[tuple[Ids, Weight]]:
+    def parts(self) -> list[tuple[Ids, LmHead]]:
         """Each part is at least twice the next, so there are few, and a row of weights is copied only a few times."""
         if self._fresh:
             while self._parts and len(self._parts[-1][0]) < 2 * len(self._fresh):
                 self._fresh += self._parts.pop()[0].tolist()
             ids, self._fresh = np.array(self._fresh, np.int32), []
-            self._parts.append((ids, self._head.ops.subset(self._head.whole, ids)))
+            self._parts.append((ids, self._head.whole.subset(ids)))
         return self._parts

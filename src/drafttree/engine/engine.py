@@ -101,7 +101,7 @@ class Engine:
     def _score(self, plan: list[Work], feeds: list[Feed]) -> tuple[Matrix, list[tuple[int, list[Row]]]]:
         """The pass's hidden states and, for each feed, where its own end among them, and its logits."""
         if not feeds:
-            return None, []
+            return None, []  # type: ignore[return-value]
         counts = list(map(self._states, plan, feeds))
         output = self.target.forward([f._replace(hidden_rows=n) for f, n in zip(feeds, counts, strict=True)])
         return output.hidden, list(zip(accumulate(counts), output.logits, strict=True))

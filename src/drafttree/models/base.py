@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Protocol
 
-from drafttree.backends.ops import Matrix, Norm, Ops, Row, Weight
+from drafttree.backends.ops import Matrix, Ops, Row
+from drafttree.models.lm_head import LmHead
 
 Verifies = Literal["trees", "chains", "nothing"]  # What a model can score in one pass, and then take back.
 
@@ -105,8 +106,6 @@ class NoPages:
 class Network(Protocol):
     """What it takes to give a model or a trained head its memory, to price its passes, and to trim its vocabulary."""
 
-    norm: Norm  # Logits are head(norm(hidden state)), unless the head is None.
-    head: Weight
     vocab_size: int
     max_context: int
     pass_bytes: int  # The size of the weights that one pass reads.
@@ -119,7 +118,12 @@ class Network(Protocol):
     @property
     def cache(self) -> PrefixCache: ...
 
-    def logits(self, hidden: Matrix) -> Matrix: ...
+    @property
+    def lm_head(self) -> LmHead | None:
+        """None for a model that transformers runs: its passes give logits in place of hidden states."""
+
+    def logits(self, hidden: Matrix) -> Matrix:
+        """Applies `lm_head`, if there is one."""
 
     def probe(self, rows: int, context: int) -> float:
         """Estimates the seconds that a pass takes, by timing a small part of one."""

@@ -1,130 +1,167 @@
 """The blocks that every family is made of, over `Ops`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
-from drafttree.backends.ops import Activation, Cache, Layout, Matrix, Mixer, Norm, Ops, Recurrent, Weight
+from drafttree.backends.ops import (
+    Activation,
+    AttentionOptions,
+    KvShape,
+    KvStore,
+    Layout,
+    Matrix,
+    Mixer,
+    Norm,
+    Ops,
+    Recurrent,
+    Rotation,
+    Weight,
+)
+from drafttree.models.rope import Rope
+
+Rows = Sequence[int]
 
 
-@dataclass
-class Pass:
-    """What the blocks of one pass share."""
+class PassInputs(NamedTuple):
+    """All that the blocks of one pass need beside the hidden states. It is complete before any of them runs."""
 
     ops: Ops
-    store: Cache
+    store: KvStore
     layout: Layout
-    rotation: Matrix = None
-    sources: Layout = None  # The same rows, as query-only rows over their sources.
-    states: Sequence[Recurrent] = ()
+    rotations: Mapping[Rope, Rotation]  # One for each distinct RoPE among the layers.
+    kept_rows: Rows | None = None  # The rows whose results are wanted. None is all.
+    source_layout: Layout | None = None  # With an encoder: the same rows, as query-only rows over their sources.
+    recurrent: Sequence[Recurrent] = ()  # With Mamba layers: the state of each sequence.
 
 
-@dataclass(kw_only=True)
-class Block:
-    """post_norm(x + scale * output(inner(norm(x))))"""
+class Block(Protocol):
+    """One update of the residual stream, such as attention or an MLP with its norms."""
 
-    output: Weight
-    norm: Norm = None
-    norm_after_residual: Norm = None
-    scale: float = 1.0
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether a row affects other rows, now or through a cache. After the last such block, rows can be dropped."""
 
-    def inner(self, x: Matrix, run: Pass) -> Matrix:
-        raise NotImplementedError
-
-
-@dataclass(kw_only=True)
-class Mlp(Block):
-    up: Weight
-    gate: Weight = None
-    activation: Activation
-
-    def inner(self, x: Matrix, run: Pass) -> Matrix:
-        if self.gate is None:
-            return run.ops.linear(x, self.up, self.norm, None, self.activation)
-        return run.ops.gated(x, self.gate, self.up, self.norm, self.activation)
-
-
-@dataclass(kw_only=True)
-class Attention(Block):
-    """Each row sees the text and its own ancestors."""
-
-    projections: Sequence[Weight]  # Queries, keys and values.
-    layer: int  # In the cache.
-    score_scale: float
-    window: int = 0
-    head_norms: Sequence[Norm] = (None, None)
-    bias: Matrix = None
-
-    def inner(self, x: Matrix, run: Pass) -> Matrix:
-        q, k, v = run.ops.linears(x, self.projections, self.norm)
-        place, (query_norm, key_norm) = (run.store, run.layout, self.layer), self.head_norms
-        return run.ops.attend(
-            q, k, v, run.rotation, *place, self.score_scale, self.window, query_norm, key_norm, self.bias
-        )
-
-
-class EncoderAttention(Attention):
-    """Each row sees the whole source."""
-
-    def inner(self, x: Matrix, run: Pass) -> Matrix:
-        q, k, v = run.ops.linears(x, self.projections, self.norm)
-        run.ops.attend(None, k, v, None, run.store, run.layout, self.layer, 1.0)
-        return run.ops.attend(q, None, None, None, run.store, run.sources, self.layer, self.score_scale, bias=self.bias)
-
-
-class CrossAttention(Attention):
-    """Its one projection makes queries. All nodes read the keys and values that the encoder has left."""
-
-    def inner(self, x: Matrix, run: Pass) -> Matrix:
-        (q,) = run.ops.linears(x, self.projections, self.norm)
-        return run.ops.attend(q, None, None, None, run.store, run.sources, self.layer, self.score_scale)
-
-
-@dataclass(kw_only=True)
-class Mamba(Block):
-    projections: Sequence[Weight]  # The gate, the convolution's input, and dt.
-    mixer: Mixer
-    layer: int  # Among the recurrent states.
-
-    def inner(self, x: Matrix, run: Pass) -> Matrix:
-        gates, inputs, steps = run.ops.linears(x, self.projections, self.norm)
-        return run.ops.scan(gates, inputs, steps, self.mixer, run.states, run.layout, self.layer)
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        """The residual stream after the block, [rows, hidden_size]. Given `keep`, it returns only those rows."""
 
 
 class Layer(NamedTuple):
     blocks: Sequence[Block]
-    bytes: int
-    weights: int
+    bytes: int  # The memory that its matrices take.
+    weights: int  # Their number of parameters.
+
+
+@dataclass(kw_only=True)
+class Residual:
+    """Helps a block of the usual form: norm_after_residual(x + scale * output(f(norm(x)))), for its function f."""
+
+    output: Weight
+    norm: Norm | None = None
+    norm_after_residual: Norm | None = None  # As in BART. This is not Gemma's norm before the sum.
+    scale: float = 1.0
+
+    def add_output(self, ops: Ops, x: Matrix, update: Matrix, keep: Rows | None) -> Matrix:
+        """Finishes the block, given update = f(norm(x)). The sum is fused into the output matmul."""
+        if keep is not None:
+            x = ops.take(x, keep)
+            update = ops.take(update, keep)
+        x = ops.linear(update, self.output, None, x, "", self.scale)
+        return x if self.norm_after_residual is None else ops.normalize(x, self.norm_after_residual)
+
+
+@dataclass(kw_only=True)
+class Mlp(Residual):
+    """activation(up(x)) or, with a gate, activation(gate(x)) * up(x)."""
+
+    mixes_rows: ClassVar[bool] = False
+    up: Weight
+    gate: Weight | None = None
+    activation: Activation
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        ops = inputs.ops
+        if self.gate is None:
+            update = ops.linear(x, self.up, self.norm, None, self.activation)
+        else:
+            update = ops.gated(x, self.gate, self.up, self.norm, self.activation)
+        return self.add_output(ops, x, update, keep)
+
+
+@dataclass(kw_only=True)
+class Attention(Residual):
+    """Causal self-attention over a tree: each row sees the committed text, its ancestors and itself."""
+
+    mixes_rows: ClassVar[bool] = True
+    projections: Sequence[Weight]  # To queries, keys and values.
+    layer: int  # Its index in the KV store, which counts only attention layers.
+    kv_shape: KvShape
+    options: AttentionOptions
+    rope: Rope | None = None
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        ops = inputs.ops
+        queries, keys, values = ops.linears(x, self.projections, self.norm)
+        rotation = None if self.rope is None else inputs.rotations[self.rope]
+        update = ops.attend(queries, inputs.store, self.layer, inputs.layout, self.options, rotation, (keys, values))
+        return self.add_output(ops, x, update, keep)
+
+
+class EncoderAttention(Attention):
+    """Bidirectional self-attention, without RoPE. It writes all keys and values, and then each row reads them all."""
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        assert inputs.source_layout is not None
+        ops = inputs.ops
+        queries, keys, values = ops.linears(x, self.projections, self.norm)
+        ops.write_kv(keys, values, inputs.store, self.layer, inputs.layout)
+        update = ops.attend(queries, inputs.store, self.layer, inputs.source_layout, self.options)
+        return self.add_output(ops, x, update, keep)
+
+
+class CrossAttention(Attention):
+    """Attends to the keys and values made of the encoder's output, without RoPE. Its one projection makes queries."""
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        assert inputs.source_layout is not None
+        ops = inputs.ops
+        (queries,) = ops.linears(x, self.projections, self.norm)
+        update = ops.attend(queries, inputs.store, self.layer, inputs.source_layout, self.options)
+        return self.add_output(ops, x, update, keep)
+
+
+@dataclass(kw_only=True)
+class Mamba(Residual):
+    """Mamba-2 over a tree: each row continues the recurrence from its parent."""
+
+    mixes_rows: ClassVar[bool] = True
+    projections: Sequence[Weight]  # To the gate, the convolution's input, and dt.
+    mixer: Mixer
+    layer: int  # Its index in a recurrent state, which counts only Mamba layers.
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        ops = inputs.ops
+        gates, conv_inputs, steps = ops.linears(x, self.projections, self.norm)
+        update = ops.scan(gates, conv_inputs, steps, self.mixer, inputs.recurrent, inputs.layout, self.layer)
+        return self.add_output(ops, x, update, keep)
 
 
 @dataclass
 class Embedding:
+    """norm(scale * projection(tokens[id]) + positions[position + offset]). All but the first table is optional."""
+
     tokens: Weight
     scale: float = 1.0
-    positions: Weight = None
-    offset: int = 0  # Of position 0 in that table.
-    projection: Weight = None
-    norm: Norm = None
+    positions: Weight | None = None
+    offset: int = 0
+    projection: Weight | None = None
+    norm: Norm | None = None
 
-    def __call__(self, tokens: Sequence[int], run: Pass) -> Matrix:
-        ops = run.ops
+    def __call__(self, tokens: Sequence[int], inputs: PassInputs) -> Matrix:
+        ops = inputs.ops
         x = ops.embed(self.tokens, tokens)
         if self.projection is not None:
             x = ops.linear(x, self.projection)
         if self.scale != 1 or self.positions is not None:
-            x = ops.add_positions(x, self.scale, self.positions, run.layout, self.offset)
+            x = ops.add_positions(x, self.scale, self.positions, inputs.layout, self.offset)
         return x if self.norm is None else ops.normalize(x, self.norm)
-
-
-def run_layers(layers: Sequence[Layer], x: Matrix, run: Pass, kept: Sequence[int] | None = None) -> Matrix:
-    """Returns the rows `kept`. The others are dropped once no later block needs them."""
-    ops, blocks = run.ops, [block for layer in layers for block in layer.blocks]
-    last = None if kept is None else next(block for block in reversed(blocks) if not isinstance(block, Mlp))
-    for block in blocks:
-        inner = block.inner(x, run)
-        if block is last and kept is not None:
-            x, inner = ops.take(x, kept), ops.take(inner, kept)
-        x = ops.linear(inner, block.output, None, x, "", block.scale)
-        if block.norm_after_residual is not None:
-            x = ops.normalize(x, block.norm_after_residual)
-    return x

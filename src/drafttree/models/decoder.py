@@ -1,15 +1,17 @@
-"""Runs a stack of blocks over a paged cache."""
+"""A decoder-only model: an embedding, a stack of layers and an output head."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from drafttree.backends.ops import PAGE_TOKENS, Matrix, Norm, Span, Weight
-from drafttree.cache.paged import Paged, PagedCache, pages_for
+from drafttree.backends.ops import Matrix, Norm, Span, Weight
+from drafttree.cache.paged import Paged, pages_for
 from drafttree.models.base import Feed, Output, Verifies, chain, finish_pass
-from drafttree.models.blocks import Attention, Embedding, Layer, Pass, run_layers
+from drafttree.models.blocks import Embedding, Layer, PassInputs
+from drafttree.models.lm_head import LmHead
 from drafttree.models.loader import Loader, SizedWeight
+from drafttree.models.stack import Layers, Stack
 
 PROBE_BYTES = 32 << 20  # Enough weights to time, in about a millisecond.
 
@@ -22,76 +24,90 @@ class Parts:
     max_context: int
     embedding: Embedding
     layers: Sequence[Layer]
-    norm: Norm
+    norm: Norm | None  # After the last layer.
+    projection: Weight | None = None  # Between that norm and the unembedding, as in OPT-350M.
     unembedding: SizedWeight
-    kv_heads: int
-    head_size: int
-    frequencies: Sequence[float] = ()  # Of RoPE, if it is used.
-    projection: Weight = None  # Between the last norm and the head.
+
+
+class PreparedPass(NamedTuple):
+    """A pass whose rows have their slots, so that running it allocates no pages and changes no page table."""
+
+    feeds: Sequence[Feed]
+    tokens: Sequence[int]  # One for each row.
+    inputs: PassInputs | None  # None if there are no rows: an encoder-decoder was fed only source tokens.
 
 
 class Decoder(Paged):
     verifies: Verifies = "trees"
-    max_source = state_bytes = 0
+    max_source = 0
 
     def __init__(self, loader: Loader, parts: Parts) -> None:
         loader.finish()
-        self.ops, self.parts = loader.ops, parts
-        self.vocab_size, self.max_context = parts.vocab_size, parts.max_context
-        self.head, self.norm = parts.unembedding.weight, parts.norm if parts.projection is None else None
+        self.ops = loader.ops
+        self.parts = parts
+        self.vocab_size = parts.vocab_size
+        self.max_context = parts.max_context
         self.embedding = parts.embedding.tokens
+        self.stack = Stack(self.ops, parts.layers, loader.half)
+        # With a projection, `run` applies the norm, so that hidden states always have the width of the head's weight.
+        self.lm_head = LmHead(self.ops, parts.unembedding.weight, parts.norm if parts.projection is None else None)
+        self.cache = self.stack.cache
+        self.token_bytes = self.stack.token_bytes
+        self.state_bytes = self.stack.state_bytes
         self.pass_bytes = parts.unembedding.bytes + sum(layer.bytes for layer in parts.layers)
         self.pass_weights = parts.unembedding.weights + sum(layer.weights for layer in parts.layers)
-        self.blocks = [block for layer in parts.layers for block in layer.blocks]
-        cached = 1 + max((block.layer for block in self.blocks if isinstance(block, Attention)), default=0)
-        self.cache = PagedCache(self.ops, self.ops.cache(cached, parts.kv_heads, parts.head_size, loader.half))
-        self.token_bytes: int = self.cache.store.page_bytes // PAGE_TOKENS
         self._probed_layers = 0
 
     def forward(self, feeds: Sequence[Feed], taps: Sequence[int] = ()) -> Output:
-        return finish_pass(self, feeds, self.hidden(feeds))
+        return self.run(self.prepare(feeds), taps)
+
+    def prepare(self, feeds: Sequence[Feed]) -> PreparedPass:
+        """The bookkeeping of a pass: pages and layout."""
+        return PreparedPass(feeds, [token for feed in feeds for token in feed.tokens], self.stack.prepare(feeds))
+
+    def run(self, prepared: PreparedPass, taps: Sequence[int] = ()) -> Output:
+        """The arithmetic of a pass."""
+        feeds, tokens, inputs = prepared
+        assert inputs is not None
+        parts = self.parts
+        hidden, tapped = self.stack.run(parts.embedding(tokens, inputs), inputs, taps)
+        if parts.projection is not None:
+            hidden = self.ops.linear(hidden, parts.projection, parts.norm)
+        return finish_pass(self, feeds, hidden, tapped)
 
     def logits(self, hidden: Matrix) -> Matrix:
-        return self.ops.linear(hidden, self.head, self.norm)
+        return self.lm_head(hidden)
 
     def features(self, hidden: Matrix) -> Matrix:
-        """What the head reads, and so what a trained drafter does."""
-        return hidden if self.norm is None else self.ops.normalize(hidden, self.norm)
+        """Hidden states after the final norm, which is how trained drafters read them."""
+        return self.lm_head.features(hidden)
 
-    def source_features(self, state: Any) -> Matrix:
-        """The encoder's output, if it has run for this state."""
+    def source_features(self, state: Any) -> Matrix | None:
+        """The encoder's output, [source tokens, hidden_size], if an encoder has run for this state."""
         return None
 
-    def hidden(self, feeds: Sequence[Feed]) -> Matrix:
-        states: list[Any] = [feed.state for feed in feeds]
-        spans = [self.cache.extend(state, feed.tokens, feed.parents) for state, feed in zip(states, feeds, strict=True)]
-        tokens: list[int] = []
-        scored: list[int] = []
-        for feed in feeds:
-            tokens += feed.tokens
-            scored += range(len(tokens) - feed.kept_rows, len(tokens))
-        parts, run = self.parts, self._begin(spans, states)
-        x = run_layers(parts.layers, parts.embedding(tokens, run), run, scored if len(scored) < len(tokens) else None)
-        return x if parts.projection is None else self.ops.linear(x, parts.projection, parts.norm)
-
-    def _begin(self, spans: Sequence[Span], states: Sequence[Any]) -> Pass:
-        layout, frequencies = self.ops.layout(spans), self.parts.frequencies
-        return Pass(self.ops, self.cache.store, layout, self.ops.rotation(layout, frequencies) if frequencies else None)
-
-    def _begin_probe(self, span: Span, state: Any) -> Pass:
-        return self._begin([span], [state])
-
     def probe(self, rows: int, context: int) -> float:
-        """Each call times the next few layers, so that their weights come from memory as in a real pass."""
-        every, layers = self.parts.layers, list[Layer]()
-        while len(layers) < len(every) and sum(layer.bytes for layer in layers) <= PROBE_BYTES:
-            layers.append(every[self._probed_layers % len(every)])
-            self._probed_layers += 1
+        """Times a few layers, and scales that up by the size of all weights."""
+        layers = self._next_probed_layers()
         state = self.cache.open()
         page = self.cache.extend(state, [0], [-1]).pages  # One page stands in for the whole context.
+        probed = Layers(layers)
         start = time.perf_counter()
-        run = self._begin_probe(Span(page * pages_for(context + rows), context, list(chain(rows)), rows), state)
-        self.ops.to_numpy(run_layers(layers, self.parts.embedding([0] * rows, run), run))
+        inputs = self._lay_out_probe(Span(page * pages_for(context + rows), context, list(chain(rows)), rows), state)
+        hidden, _ = probed.run(self.parts.embedding([0] * rows, inputs), inputs)
+        self.ops.to_numpy(hidden)  # Waits for a GPU.
         seconds = time.perf_counter() - start
         self.cache.free(state)
         return seconds * self.pass_bytes / sum(layer.bytes for layer in layers)
+
+    def _next_probed_layers(self) -> list[Layer]:
+        """Each probe takes the layers after those of the last, so that weights come from memory as in a real pass."""
+        all_layers = self.parts.layers
+        layers: list[Layer] = []
+        while len(layers) < len(all_layers) and sum(layer.bytes for layer in layers) <= PROBE_BYTES:
+            layers.append(all_layers[self._probed_layers % len(all_layers)])
+            self._probed_layers += 1
+        return layers
+
+    def _lay_out_probe(self, span: Span, state: Any) -> PassInputs:
+        return self.stack.lay_out([span], [state])

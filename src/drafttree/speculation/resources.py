@@ -85,7 +85,7 @@ class Resources:
         if self.drafter and self.drafter.own_head and (trim is None or trim is True):
             return Shortlist(self.drafter.own_head)
         model = self.drafter.model if self.drafter else None
-        if not trim or not model or model.head is None:
+        if not trim or not model or model.lm_head is None:
             return None
         size = (len(self._calibrated) or default_size(model.vocab_size)) if trim is True else trim
         if size >= model.vocab_size:

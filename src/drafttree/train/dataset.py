@@ -57,11 +57,8 @@ class FeatureDataset:
         numbers = np.zeros(target.vocab_size, np.int64)
         numbers[ids] = np.arange(len(ids))
         self._tokens = numbers[features.tokens]
-        zeros = ops.from_numpy(np.zeros((1, self._states.shape[1]), np.float32))
-        self.bias = self._tensor(ops.to_numpy(ops.linear(zeros, target.head))[0, ids])
-        self.head, self._embedding = (
-            self._tensor(ops.to_numpy(ops.embed(weight, ids.tolist()))) for weight in (target.head, target.embedding)
-        )
+        self.head, self.bias = map(self._tensor, target.lm_head.to_numpy(ids.tolist()))
+        self._embedding = self._tensor(ops.to_numpy(ops.embed(target.embedding, ids.tolist())))
 
         sample = rows[:: -(-len(rows) // SAMPLE)]
         self.whitenings = {

@@ -113,7 +113,7 @@ class RecurrentStudent(Student):
 
     def __init__(self, head_config: HeadConfig, dataset: FeatureDataset, ops: TorchOps, seed: int) -> None:
         super().__init__(head_config, dataset, ops, seed)
-        self._network = Recurrence(ops, self.weights, head_config.layers)
+        self._network: Any = Recurrence(ops.as_ops(), self.weights, head_config.layers)
 
     def warm_start(self) -> None:
         """The output layer is fitted to the first depth. Later tokens start by being read like the first."""
@@ -180,7 +180,7 @@ class Scene:
         return torch.tensor(values, device=self._device)
 
     def _memory(
-        self, network: MaskFiller, dataset: FeatureDataset, starts: Rows, ends: Rows, side: str
+        self, network: Any, dataset: FeatureDataset, starts: Rows, ends: Rows, side: str
     ) -> tuple[list[list[Tensor]], Tensor]:
         """Each layer's keys and values as [text, position, width], and which of them are no padding."""
         lengths, steps = ends - starts, np.arange((ends - starts).max())
@@ -213,7 +213,7 @@ class MaskStudent(Student):
 
     def __init__(self, head_config: HeadConfig, dataset: FeatureDataset, ops: TorchOps, seed: int) -> None:
         super().__init__(head_config, dataset, ops, seed)
-        self._network = MaskFiller(ops, self.weights, head_config)
+        self._network: Any = MaskFiller(ops.as_ops(), self.weights, head_config)
         self._glance = self._new_layer("glance", head_config.target.width, head_config.target.embedding_width)
         self._texts = [text for text in dataset.texts if text.end - text.answer > 1]
         lengths = np.array([text.end - text.answer - 1 for text in self._texts])

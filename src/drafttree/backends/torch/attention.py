@@ -4,7 +4,7 @@ Sequences are padded into groups, so a pass's shapes depend on its rows but not 
 `KEY_STEP` tokens. All that differs between two such passes is the contents of the layout's tensors.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -15,56 +15,71 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from drafttree.backends.ops import PAGE_TOKENS, Span
+from drafttree.backends.ops import PAGE_TOKENS, KvShape, Span, index_by_shape
 from drafttree.backends.torch.transfer import send, upload
 
 KEY_STEP = 128
 
 
 def grown(data: Tensor, pages: int) -> Tensor:
-    """`data` ends in [slot, head, dimension]. Growth copies it, so it takes more than it needs."""
+    """Pads [..., slots, heads, head_size] to at least `pages` pages. That copies it, so it adds at least a quarter."""
     held = data.shape[-3] // PAGE_TOKENS
     added = max(pages - held, held // 4)
     return functional.pad(data, (0, 0, 0, 0, 0, added * PAGE_TOKENS)) if pages > held else data
 
 
-class TorchCache:
-    def __init__(self, layers: int, heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> None:
-        # [layer, keys or values, slot, head, dimension]
-        self.data = torch.zeros(layers, 2, 0, heads, head_size, dtype=dtype, device=device)
-        self.page_bytes = layers * 2 * PAGE_TOKENS * heads * head_size * dtype.itemsize
+class TorchKvStore:
+    """One tensor per shape of layer: [layers, 2, slots, heads, head_size], with the keys before the values."""
+
+    def __init__(self, shapes: Sequence[KvShape], dtype: torch.dtype, device: torch.device) -> None:
+        self._data = {
+            shape: torch.zeros(layers, 2, 0, *shape, dtype=dtype, device=device)
+            for shape, layers in Counter(shapes).items()
+        }
+        self._layers = index_by_shape(shapes)
+        self.page_bytes = sum(2 * PAGE_TOKENS * heads * head_size * dtype.itemsize for heads, head_size in shapes)
+
+    def layer(self, layer: int) -> Tensor:
+        """A view of one layer: [2, slots, heads, head_size]."""
+        shape, index = self._layers[layer]
+        return self._data[shape][index]
 
     def grow(self, pages: int) -> None:
-        self.data = grown(self.data, pages)
+        self._data = {shape: grown(data, pages) for shape, data in self._data.items()}
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
-        self.data[:, :, targets] = self.data[:, :, sources]
+        for data in self._data.values():
+            data[:, :, targets] = data[:, :, sources]
 
 
 class HostSpan:
-    """One span, worked out on the host."""
+    """A span's indices and mask, as NumPy arrays. Its keys are the committed tokens and then the tentative nodes."""
 
     def __init__(self, span: Span) -> None:
-        count, logical = len(span.parents), np.arange(span.committed + len(span.parents))
-        self.parents, self.query_rows = span.parents, span.query_rows
-        self.ancestors = np.eye(count, dtype=bool)
+        nodes = len(span.parents)
+        keys = np.arange(span.committed + nodes)
+        self.parents = span.parents
+        self.query_rows = span.query_rows
+        self.ancestors = np.eye(nodes, dtype=bool)  # [nodes, nodes]. A node counts among its ancestors.
         for node, parent in enumerate(span.parents):
             if parent >= 0:
                 self.ancestors[node] |= self.ancestors[parent]
-        self.slots = np.asarray(span.pages)[logical // PAGE_TOKENS] * PAGE_TOKENS + logical % PAGE_TOKENS
-        self.positions = np.concatenate([logical[: span.committed], span.committed + self.ancestors.sum(1) - 1])
-        self.visible = np.ones((span.query_rows, len(logical)), bool)
-        self.query_positions = np.arange(span.query_rows)  # The positions of its rows.
-        if count:
-            self.visible[:, span.committed :] = self.ancestors[count - span.query_rows :]
-            self.query_positions = self.positions[len(logical) - span.query_rows :]
+        self.slots = np.asarray(span.pages)[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
+        self.positions = np.concatenate([keys[: span.committed], span.committed + self.ancestors.sum(1) - 1])
+        self.visible = np.ones((span.query_rows, len(keys)), bool)
+        self.query_positions = np.arange(span.query_rows)  # For query-only rows.
+        if nodes:
+            self.visible[:, span.committed :] = self.ancestors[nodes - span.query_rows :]
+            self.query_positions = self.positions[len(keys) - span.query_rows :]
 
 
 class Group(NamedTuple):
+    """Sequences that are padded to the same numbers of rows and keys, for one call of SDPA."""
+
     rows: Tensor  # [sequence, row]
-    query_positions: Tensor
+    query_positions: Tensor  # [sequence, row]
     slots: Tensor  # [sequence, key]
-    positions: Tensor
+    positions: Tensor  # [sequence, key]
     visible: Tensor  # [sequence, row, key]
 
     def attend(self, queries: Tensor, store: Tensor, scale: float, window: int, bias: Tensor | None) -> Tensor:
@@ -83,12 +98,13 @@ class Group(NamedTuple):
 
 
 def _group(members: Sequence[tuple[int, HostSpan]], rows: int, device: torch.device) -> Group:
-    """Padding repeats a sequence's last row, and hides copies of its last key."""
+    """Pads each (first row, span) to `rows` by repeating its last row, and with masked copies of its last key."""
     keys = -(-max(len(host.slots) for _, host in members) // KEY_STEP) * KEY_STEP
     columns: list[list[NDArray[np.int64]]] = []
     visible = np.zeros((len(members), rows, keys), bool)
     for index, (first, host) in enumerate(members):
-        row_ids, key_ids = np.arange(rows).clip(max=host.query_rows - 1), np.arange(keys).clip(max=len(host.slots) - 1)
+        row_ids = np.arange(rows).clip(max=host.query_rows - 1)
+        key_ids = np.arange(keys).clip(max=len(host.slots) - 1)
         columns.append([first + row_ids, host.query_positions[row_ids], host.slots[key_ids], host.positions[key_ids]])
         visible[index, :, : len(host.slots)] = host.visible[row_ids]
     indices = upload([np.stack(column) for column in zip(*columns, strict=True)], device)
@@ -103,14 +119,17 @@ class TorchTree(NamedTuple):
 
 class TorchLayout:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self.spans, self._device = spans, device
+        self.spans = spans
+        self._device = device
         self._hosts = hosts = [HostSpan(span) for span in spans]
-        members, first = defaultdict(list), 0
+        members = defaultdict(list)  # By their number of rows, rounded up to a power of two.
+        first = 0
         for host in hosts:
             members[1 << (host.query_rows - 1).bit_length()].append((first, host))
             first += host.query_rows
         self.groups = [_group(group, rows, device) for rows, group in members.items()]
-        padded_rows, padded = np.zeros(first, np.int64), 0  # Of each row, among the groups' rows.
+        padded_rows = np.zeros(first, np.int64)  # Where each row lies in the groups' concatenated outputs.
+        padded = 0
         for rows, group in members.items():
             for first, host in group:
                 padded_rows[first : first + host.query_rows] = padded + np.arange(host.query_rows)
@@ -125,7 +144,7 @@ class TorchLayout:
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """[rows, heads, size] by [rows, size / 2]."""
+    """Applies RoPE to [rows, heads, head_size]. `angles` is [rows, head_size / 2]."""
     first, second = heads.float().chunk(2, -1)
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)

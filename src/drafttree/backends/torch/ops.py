@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,9 +12,21 @@ from torch.nn import functional
 
 from drafttree.backends.machine import free_memory_bytes
 from drafttree.backends.native import decode
-from drafttree.backends.ops import Activation, Floats, Ids, LogitParams, MixerWeights, Ranking, Row, Span
+from drafttree.backends.ops import (
+    Activation,
+    AttentionOptions,
+    Floats,
+    Ids,
+    KvShape,
+    LogitParams,
+    MixerWeights,
+    Ops,
+    Ranking,
+    Row,
+    Span,
+)
 from drafttree.backends.torch import sampling
-from drafttree.backends.torch.attention import TorchCache, TorchLayout, rotate
+from drafttree.backends.torch.attention import TorchKvStore, TorchLayout, rotate
 from drafttree.backends.torch.recurrent import TorchMixer, TorchRecurrent
 from drafttree.backends.torch.transfer import upload
 from drafttree.errors import DrafttreeError, first_line
@@ -49,7 +61,8 @@ def best_device() -> str:
 class TorchOps:
     """Computes in fp32 on the CPU, and in the checkpoint's own type on a GPU. Quantized weights become floats."""
 
-    backend, survives_fork = "torch", False  # A child hangs in OpenMP, or fails in CUDA.
+    backend = "torch"
+    survives_fork = False  # A child hangs in OpenMP, or fails in CUDA.
     formats: tuple[str, ...] = ()
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:
@@ -66,7 +79,12 @@ class TorchOps:
         self.remote = self.device.type != "cpu"
         self._frequencies: dict[tuple[float, ...], Tensor] = {}
 
+    def as_ops(self) -> Ops:
+        """Itself, typed so that its tensors are opaque handles."""
+        return cast(Ops, self)
+
     def dtype(self, stored: str) -> torch.dtype:
+        """The type to compute in, for a tensor that is stored as `stored`."""
         return torch.float32 if self.device.type == "cpu" else DTYPES.get(stored, torch.float16)
 
     def _load(self, tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
@@ -149,14 +167,14 @@ class TorchOps:
         gates, values = self.linears(x, (gate, up), norm)
         return ACTIVATIONS[activation](gates) * values
 
-    def cache(self, layers: int, heads: int, head_size: int, half: bool) -> TorchCache:
-        return TorchCache(layers, heads, head_size, self.dtype("f16" if half else "f32"), self.device)
+    def kv_store(self, shapes: Sequence[KvShape], half: bool) -> TorchKvStore:
+        return TorchKvStore(shapes, self.dtype("f16" if half else "f32"), self.device)
 
-    def grow(self, cache: TorchCache, pages: int) -> None:
-        cache.grow(pages)
+    def grow(self, store: TorchKvStore, pages: int) -> None:
+        store.grow(pages)
 
-    def copy_slots(self, cache: TorchCache, sources: Sequence[int], targets: Sequence[int]) -> None:
-        cache.copy(*upload([sources, targets], self.device))
+    def copy_slots(self, store: TorchKvStore, sources: Sequence[int], targets: Sequence[int]) -> None:
+        store.copy(*upload([sources, targets], self.device))
 
     def layout(self, spans: Sequence[Span]) -> TorchLayout:
         return TorchLayout(spans, self.device)
@@ -167,34 +185,46 @@ class TorchOps:
             self._frequencies[key] = torch.tensor(key, device=self.device)
         return layout.positions.float()[:, None] * self._frequencies[key]
 
+    def _split_heads(self, x: Tensor, head_size: int, norm: Norm | None, rotation: Tensor | None) -> Tensor:
+        """[rows, heads * head_size] as [rows, heads, head_size], normed and rotated."""
+        x = self.normalize(x.reshape(len(x), -1, head_size), norm)
+        return x if rotation is None else rotate(x, rotation)
+
+    def _write(
+        self, kv: tuple[Tensor, Tensor], data: Tensor, slots: Tensor, key_norm: Norm | None, rotation: Tensor | None
+    ) -> None:
+        keys = self._split_heads(kv[0], data.shape[-1], key_norm, rotation)
+        values = self._split_heads(kv[1], data.shape[-1], None, None)
+        limit = torch.finfo(data.dtype).max  # An infinity in an fp16 cache would make every later row NaN.
+        data[:, slots] = torch.stack([keys, values]).float().clamp(-limit, limit).to(data.dtype)
+
+    def write_kv(
+        self,
+        keys: Tensor,
+        values: Tensor,
+        store: TorchKvStore,
+        layer: int,
+        layout: TorchLayout,
+        rotation: Tensor | None = None,
+    ) -> None:
+        self._write((keys, values), store.layer(layer), layout.slots, None, rotation)
+
     def attend(
         self,
-        queries: Tensor | None,
-        keys: Tensor | None,
-        values: Tensor | None,
-        rotation: Tensor | None,
-        cache: TorchCache,
-        layout: TorchLayout,
+        queries: Tensor,
+        store: TorchKvStore,
         layer: int,
-        scale: float,
-        window: int = 0,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
-        bias: Tensor | None = None,
-    ) -> Tensor | None:
-        store = cache.data[layer]
-
-        def heads(x: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
-            x = self.normalize(x.reshape(len(x), -1, store.shape[-1]), norm)
-            return x if angles is None else rotate(x, angles)
-
-        if keys is not None and values is not None:
-            limit, both = torch.finfo(store.dtype).max, [heads(keys, key_norm, rotation), heads(values, None, None)]
-            store[:, layout.slots] = torch.stack(both).float().clamp(-limit, limit).to(store.dtype)
-        if queries is None:
-            return None
-        queries = heads(queries, query_norm, rotation)
-        mixed = [group.attend(queries, store, scale, window, bias) for group in layout.groups]
+        layout: TorchLayout,
+        options: AttentionOptions,
+        rotation: Tensor | None = None,
+        new_kv: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        scale, window, query_norm, key_norm, bias = cast(Any, options)  # Its handles are this back end's types.
+        data = store.layer(layer)
+        if new_kv is not None:
+            self._write(new_kv, data, layout.slots, key_norm, rotation)
+        queries = self._split_heads(queries, data.shape[-1], query_norm, rotation)
+        mixed = [group.attend(queries, data, scale, window, bias) for group in layout.groups]
         return torch.cat(mixed)[layout.padded_rows]
 
     def mixer(self, weights: MixerWeights) -> TorchMixer:
@@ -213,7 +243,8 @@ class TorchOps:
         layout: TorchLayout,
         layer: int,
     ) -> Tensor:
-        counts, outputs = [span.query_rows for span in layout.spans], []
+        counts = [span.query_rows for span in layout.spans]
+        outputs = []
         for state, tree, *projected in zip(
             states, layout.trees, torch.split(inputs, counts), torch.split(steps, counts), strict=True
         ):
@@ -243,7 +274,7 @@ class TorchOps:
         return self.to_numpy(sampling.soften(scores, rule.temperature))
 
     def logprobs(self, row: Row, token: int, count: int) -> tuple[list[int], list[float]]:
-        logits = row.logits[row.number].float()
+        logits = sampling.logits_of(row).float()
         ids = torch.cat([*upload([[token]], self.device), sampling.best(logits, count)])
         possible = (logits[ids] > -torch.inf) | (ids == token)
         return sampling.download([(ids.where(possible, -1), logits.log_softmax(0)[ids])])[0]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,6 +12,10 @@ from drafttree.backends.torch.transfer import send, upload
 
 WORD = 0xFFFFFFFF
 COLDEST = 1e-30
+
+
+def logits_of(row: Row) -> torch.Tensor:
+    return cast(torch.Tensor, row.logits)[row.number]
 
 
 def _scramble(x: torch.Tensor) -> torch.Tensor:
@@ -60,7 +65,7 @@ def _add_biases(scores: torch.Tensor, rule: LogitParams) -> None:
 
 
 def apply_rule(row: Row, rule: LogitParams) -> torch.Tensor:
-    logits = row.logits[row.number, : rule.vocabulary]
+    logits = logits_of(row)[: rule.vocabulary]
     scores = torch.full((rule.vocabulary,), -math.inf, device=logits.device)
     scores[: len(logits)] = logits
     if rule.shared is not None:

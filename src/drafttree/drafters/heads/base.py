@@ -40,7 +40,7 @@ def require_hidden_states(target: Model, name: str) -> Decoder:
 
 def describe(target: Decoder, name: str, tokenizer: Tokenizer) -> TargetFingerprint:
     ops, tokens = target.ops, [token % target.vocab_size for token in SIGNED_TOKENS]
-    head, embedding = (ops.to_numpy(ops.embed(weight, tokens)) for weight in (target.head, target.embedding))
+    head, embedding = (ops.to_numpy(ops.embed(weight, tokens)) for weight in (target.lm_head.weight, target.embedding))
     signature = [float(f"{value:.3g}") for value in head[:, :SIGNED_COLUMNS].ravel()]
     return TargetFingerprint(
         name, tokenizer.fingerprint(), head.shape[1], embedding.shape[1], bool(target.max_source), signature
@@ -54,7 +54,7 @@ class Follower:
     target: Decoder
     shortlist: Shortlist | None
     position: int
-    features: Matrix = None
+    features: Matrix | None = None
     whole = False
 
     def read(self, state: State, text: Sequence[int], hidden: Matrix, rows: Sequence[int]) -> None:
@@ -68,7 +68,6 @@ class TrainedHead:
     kind: str
     reads = True
     whole = False  # Whether it reads the states of all tokens.
-    norm = None
     token_bytes = state_bytes = 0
 
     @staticmethod
@@ -76,7 +75,8 @@ class TrainedHead:
         raise NotImplementedError
 
     def __init__(self, checkpoint: Checkpoint, head_config: HeadConfig, target: Decoder) -> None:
-        self.head_config, self.target, self.ops, self.head = head_config, target, target.ops, target.head
+        self.head_config, self.target, self.ops = head_config, target, target.ops
+        self.lm_head = target.lm_head.without_norm()
         self.vocab_size, self.max_context = target.vocab_size, target.max_context
         self.cache: PrefixCache = NoPages()
         self.pass_bytes = 0
@@ -102,7 +102,7 @@ class TrainedHead:
         return self
 
     def logits(self, hidden: Matrix) -> Matrix:
-        return self.ops.linear(hidden, self.head)
+        return self.lm_head(hidden)
 
     def open(self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None) -> Any:
         raise NotImplementedError
@@ -132,6 +132,6 @@ class TrainedHead:
 
     def probe(self, rows: int, context: int) -> float:
         ops, start = self.ops, time.perf_counter()
-        outputs = self._dummy_pass(ops.embed(self.head, [0] * rows), rows, context)
+        outputs = self._dummy_pass(ops.embed(self.lm_head.weight, [0] * rows), rows, context)
         ops.to_numpy(ops.take(ops.linear(outputs, self.weights["head"]), [0]))
         return time.perf_counter() - start

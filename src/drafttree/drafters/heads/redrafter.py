@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from drafttree.backends.ops import Matrix, Ops, Weight
 from drafttree.drafters.base import DrafterStatus, Job, apply_head
@@ -25,7 +26,7 @@ class Recurrence:
         """What stays the same for a whole draft."""
         return self.ops.linear(features, self.weights["hidden"])
 
-    def advance(self, state: Matrix, embedded: Matrix) -> Matrix:
+    def advance(self, state: Matrix | None, embedded: Matrix) -> Matrix:
         """The state after one more token. Before the first, it is None."""
         ops, weights = self.ops, self.weights
         token = ops.linear(embedded, weights["token"])
@@ -42,7 +43,7 @@ class Recurrence:
 
 @dataclass(eq=False)
 class ReDrafterState(Follower):
-    hidden: Matrix = None
+    hidden: Any = None
     states: dict[int, Matrix] = field(default_factory=dict)  # Of the nodes that were scored in this step.
 
 

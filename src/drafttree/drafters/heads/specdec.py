@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from drafttree.backends.ops import PAGE_TOKENS, Matrix, Ops, Row, Span, Weight
+from drafttree.backends.ops import PAGE_TOKENS, AttentionOptions, KvShape, Matrix, Ops, Row, Span, Weight
 from drafttree.cache.paged import PagedCache, PagedState, pages_for
 from drafttree.drafters.base import DrafterStatus, Job, apply_head
 from drafttree.drafters.heads.base import Follower, Shape, TrainedHead
@@ -18,6 +18,7 @@ from drafttree.models.encoder_decoder import as_cached
 
 HEAD_SIZE = 64
 SCORE_SCALE = HEAD_SIZE**-0.5
+ATTENTION = AttentionOptions(SCORE_SCALE)
 FREQUENCIES = [1000 ** (-pair / (HEAD_SIZE // 2)) for pair in range(HEAD_SIZE // 2)]
 
 # Given a layer and queries, attends to the source. Given keys and values too, attends to the text and the whole block.
@@ -79,6 +80,7 @@ class SpecDecState(Follower):
         target, known = self.target, len(self.source) + self.state.length
         if rows and self.source and not self.source_state.length:
             features = target.source_features(state)
+            assert features is not None
             self.drafter.remember(self.source_state, as_cached(self.source), features, len(self.source), "source")
         if (count := state.length - known) > 0:
             features = target.features(target.ops.take(hidden, rows[-count:]))
@@ -116,7 +118,8 @@ class SpecDrafter(TrainedHead):
     def __init__(self, checkpoint: Checkpoint, head_config: HeadConfig, target: Decoder) -> None:
         super().__init__(checkpoint, head_config, target)
         self._network = MaskFiller(self.ops, self.weights, head_config)
-        self.cache = PagedCache(self.ops, self.ops.cache(head_config.layers, count_heads(head_config), HEAD_SIZE, True))
+        shapes = [KvShape(count_heads(head_config), HEAD_SIZE)] * head_config.layers
+        self.cache = PagedCache(self.ops, self.ops.kv_store(shapes, half=True))
         self.token_bytes = self.cache.store.page_bytes // PAGE_TOKENS
         self.state_bytes = (1 + head_config.target.has_encoder) * self.cache.store.page_bytes
 
@@ -144,7 +147,7 @@ class SpecDrafter(TrainedHead):
         layout = ops.layout([Span(pages, state.length, list(chain(count)), count)])
         rotation = ops.rotation(layout, FREQUENCIES) if side == "hidden" else None
         for layer, (keys, values) in enumerate(self._network.memory(features, side)):
-            ops.attend(None, keys, values, rotation, self.cache.store, layout, layer, 1.0)
+            ops.write_kv(keys, values, self.cache.store, layer, layout, rotation)
         self.cache.commit(state, range(len(tokens)))
 
     def _fill(self, features: Matrix, roots: Sequence[int], spans: Sequence[Span], sources: Sequence[Span]) -> Matrix:
@@ -154,11 +157,12 @@ class SpecDrafter(TrainedHead):
         rotation, source = ops.rotation(written, FREQUENCIES), ops.layout(sources) if self.target.max_source else None
         whole = ops.layout([Span(span.pages, span.committed + span.query_rows, [], span.query_rows) for span in spans])
 
-        def attend(layer: int, queries: Matrix, keys: Matrix = None, values: Matrix = None) -> Matrix:
-            if keys is None:
-                return ops.attend(queries, None, None, None, store, source, layer, SCORE_SCALE)
-            ops.attend(None, keys, values, rotation, store, written, layer, 1.0)
-            return ops.attend(queries, None, None, rotation, store, whole, layer, SCORE_SCALE)
+        def attend(layer: int, queries: Matrix, keys: Matrix | None = None, values: Matrix | None = None) -> Matrix:
+            if keys is None or values is None:
+                assert source is not None
+                return ops.attend(queries, store, layer, source, ATTENTION)
+            ops.write_kv(keys, values, store, layer, written, rotation)
+            return ops.attend(queries, store, layer, whole, ATTENTION, rotation)
 
         masks = self._network.masks(features, ops.embed(self.target.embedding, roots), len(roots))
         return self._network.fill(masks, attend)

@@ -32,7 +32,7 @@ def knows(config: Mapping[str, Any]) -> bool:
 
 def _load(checkpoint: Checkpoint, ops: TorchOps) -> Wrapped:
     tensors = checkpoint.tensors.values()
-    check_fits(checkpoint.name, sum(ops.weight_bytes(tensor, None) for tensor in tensors), ops)
+    check_fits(checkpoint.name, sum(ops.weight_bytes(tensor, None) for tensor in tensors), ops.as_ops())
     config = checkpoint.config.get("text_config") or checkpoint.config
     transformers.logging.disable_progress_bar()
     try:
@@ -66,7 +66,7 @@ def _answers(model: Model, tokens: Sequence[int]) -> Iterator[tuple[list[int], A
         _, rows = model.forward([Feed(other, tokens[-2:], chain(2), 1), Feed(state, fed, parents, len(fed))]).logits
         model.free(other)
         model.commit(state, kept)
-        return [model.ops.to_numpy(row.logits[row.number]) for row in rows]
+        return [model.ops.to_numpy(row.logits)[row.number] for row in rows]
 
     state, text, tree = model.open(), list(tokens[:5]), tokens[5:]
     feed(text, chain(5), range(5))

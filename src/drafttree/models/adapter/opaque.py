@@ -20,9 +20,12 @@ class OpaqueState:
 
 class OpaqueAdapter(Adapter):
     def __init__(self, wrapped: Wrapped, in_chunks: bool) -> None:
-        """`in_chunks` says whether a cache that is under way can take several tokens at once."""
+        """`in_chunks` says whether the model can add several tokens at once to a cache that is not empty."""
         super().__init__(wrapped)
-        self.verifies, self.token_bytes, self.cache, self._in_chunks = "nothing", 1, NoPages(), in_chunks
+        self.verifies = "nothing"
+        self.token_bytes = 1  # Its cache lies outside the limit, but the engine divides by this.
+        self.cache = NoPages()
+        self._in_chunks = in_chunks
 
     def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> OpaqueState:
         return OpaqueState()
@@ -37,12 +40,13 @@ class OpaqueAdapter(Adapter):
             logits, state.cache = self._wrapped.run(feed.tokens[start : start + size], kept, state.cache)
             yield logits
 
-    def hidden(self, feeds: Sequence[Feed]) -> Tensor:
+    def _kept_logits(self, feeds: Sequence[Feed]) -> Tensor:
         return torch.cat([logits for feed in feeds for logits in self._read(feed)])
 
     def commit(self, state: Any, path: Sequence[int]) -> None:
         assert len(path) == len(state.parents), "nothing can be taken back"
-        state.length, state.parents = state.length + len(path), []
+        state.length += len(path)
+        state.parents = []
 
     def free(self, state: Any) -> None:
         state.cache = None

@@ -18,7 +18,9 @@ from drafttree.models.base import Feed, Verifies
 
 Indices = NDArray[np.int64]
 
-BY_INDEX = ("attention_layers", "attn_temperature_tuning")  # GPT-Neo's and Llama 4's. No small tree would show it.
+# Settings of GPT-Neo and Llama 4 that go by a key's index, not its position. They break trees, but only in texts too
+# long for the check at load to notice.
+BY_INDEX = ("attention_layers", "attn_temperature_tuning")
 
 
 def _tensors(cache: Any) -> list[Tensor]:
@@ -27,7 +29,7 @@ def _tensors(cache: Any) -> list[Tensor]:
 
 
 class Store:
-    """Its layers may differ in shape."""
+    """A KV store with the shapes and types of transformers' cache: a tensor for each layer's keys, and its values."""
 
     def __init__(self, samples: Sequence[Tensor]) -> None:
         self.data = [sample[:0].clone() for sample in samples]
@@ -47,6 +49,7 @@ class PagedAdapter(Adapter, Paged):
     def __init__(self, wrapped: Wrapped, verifies: Verifies) -> None:
         super().__init__(wrapped)
         self.verifies = verifies
+        self._device = wrapped.ops.device
         for key in BY_INDEX if verifies == "trees" else ():
             if getattr(wrapped.config, key, None):
                 raise ValueError(f"its {key} goes by the order of the keys, not by their positions")
@@ -54,11 +57,13 @@ class PagedAdapter(Adapter, Paged):
         if not samples or any(len(sample) != 2 for sample in samples):
             raise ValueError("it caches more than keys and values")
         self._store = Store(samples)
-        self.cache, self.token_bytes = PagedCache(self.ops, self._store), self._store.page_bytes // PAGE_TOKENS
+        self.cache = PagedCache(self.ops, self._store)
+        self.token_bytes = self._store.page_bytes // PAGE_TOKENS
 
     def _run(self, tokens: Sequence[int], kept: Sequence[int], old: Indices, new: Indices, **inputs: Any) -> Tensor:
         """The model sees the slots `old` as its past, and what it adds goes to the slots `new`."""
-        (past, added), data = upload([old, new], self.ops.device), self._store.data
+        past, added = upload([old, new], self._device)
+        data = self._store.data
         cache: Any = transformers.DynamicCache()
         for layer in range(len(data) // 2 if len(old) else 0):
             cache.update(*(tensor[past].transpose(0, 1)[None] for tensor in data[2 * layer : 2 * layer + 2]), layer)
@@ -69,8 +74,10 @@ class PagedAdapter(Adapter, Paged):
 
     def _masks(self, visible: NDArray[np.bool_], keys: Indices, queries: Indices) -> Any:
         """One mask or, if the layers are of several kinds, one for each. `keys` and `queries` are positions."""
-        config, dtype = self._wrapped.config, self._wrapped.dtype
-        window, chunk = getattr(config, "sliding_window", 0), getattr(config, "attention_chunk_size", 0)
+        config = self._wrapped.config
+        dtype = self._wrapped.dtype
+        window = getattr(config, "sliding_window", 0)
+        chunk = getattr(config, "attention_chunk_size", 0)
         kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"])
         masks = {}
         for kind in kinds:
@@ -81,13 +88,14 @@ class PagedAdapter(Adapter, Paged):
                 allowed = visible & (queries[:, None] // chunk == keys // chunk)
             elif kind != "full_attention":
                 raise ValueError(f"it has layers of the kind {kind}")
-            hidden = send(~allowed, self.ops.device)
-            masks[kind] = (hidden.to(dtype) * torch.finfo(dtype).min)[None, None]
+            masked = send(~allowed, self._device)
+            masks[kind] = (masked.to(dtype) * torch.finfo(dtype).min)[None, None]
         return masks if len(kinds) > 1 else masks[kinds.pop()]
 
     def _run_together(self, feeds: Sequence[Feed], spans: Sequence[HostSpan]) -> Tensor:
-        """The pasts of all feeds come first among the keys, and then all their rows."""
-        rows, olds = sum(span.query_rows for span in spans), [len(span.slots) - span.query_rows for span in spans]
+        """Runs all feeds as one sequence under a mask. Its keys are the pasts of all feeds, and then all their rows."""
+        rows = sum(span.query_rows for span in spans)
+        olds = [len(span.slots) - span.query_rows for span in spans]
         visible = np.zeros((rows, sum(olds) + rows), bool)
         slots, positions = np.zeros((2, sum(olds) + rows), np.int64)
         row = column = 0
@@ -96,24 +104,28 @@ class PagedAdapter(Adapter, Paged):
             columns = np.r_[column : column + old, sum(olds) + row : sum(olds) + row + span.query_rows]
             visible[row : row + span.query_rows, columns] = span.visible
             slots[columns], positions[columns] = span.slots, span.positions
-            row, column = row + span.query_rows, column + old
+            row += span.query_rows
+            column += old
             kept += range(row - feed.kept_rows, row)
-        tokens, query_positions = [token for feed in feeds for token in feed.tokens], positions[column:]
+        tokens = [token for feed in feeds for token in feed.tokens]
+        query_positions = positions[column:]
         inputs = {
             "attention_mask": self._masks(visible, positions, query_positions),
-            "position_ids": upload([query_positions[None]], self.ops.device)[0],
+            "position_ids": upload([query_positions[None]], self._device)[0],
         }
         return self._run(tokens, kept, slots[:column], slots[column:], **inputs)
 
     def _run_branches(self, feed: Feed, span: HostSpan) -> Iterator[Tensor]:
-        first, old = len(span.parents) - span.query_rows, len(span.slots) - span.query_rows
+        """Cuts the rows into chains, and runs each with its ancestors as its past."""
+        first = len(span.parents) - span.query_rows
+        old = len(span.slots) - span.query_rows
         starts = [row for row in range(span.query_rows) if not row or span.parents[first + row] != first + row - 1]
         for start, end in zip(starts, [*starts[1:], span.query_rows], strict=True):
             kept = range(max(start, span.query_rows - feed.kept_rows) - start, end - start)
             past = span.slots[span.visible[start]][:-1]
             yield self._run(feed.tokens[start:end], kept, past, span.slots[old + start : old + end])
 
-    def hidden(self, feeds: Sequence[Feed]) -> Tensor:
+    def _kept_logits(self, feeds: Sequence[Feed]) -> Tensor:
         states: list[Any] = [feed.state for feed in feeds]
         spans = [
             HostSpan(self.cache.extend(s, feed.tokens, feed.parents)) for s, feed in zip(states, feeds, strict=True)

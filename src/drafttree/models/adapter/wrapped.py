@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drafttree.backends.ops import Matrix
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.backends.torch.transfer import upload
+from drafttree.errors import DrafttreeError
 from drafttree.models.base import Feed, Output, Verifies, finish_pass
 
 UNLIMITED = 1 << 20
@@ -17,7 +19,9 @@ UNLIMITED = 1 << 20
 
 class Wrapped:
     def __init__(self, module: Any, ops: TorchOps) -> None:
-        self._module, self.ops, self.dtype = module, ops, module.dtype
+        self._module = module
+        self.ops = ops
+        self.dtype = module.dtype
         self.config = module.config.get_text_config()
         self._parameters = inspect.signature(module.forward).parameters
         self._cache_name = next((n for n in ("cache", "cache_params") if n in self._parameters), "past_key_values")
@@ -43,39 +47,51 @@ class Wrapped:
 
 
 class Adapter:
-    """What the adapters share. Their hidden states are the logits, so a drafter's head is not trimmed."""
+    """The base of the adapters. transformers hides the hidden states and the output head, and gives only logits.
+
+    So `Output.hidden` holds logits, there is no `lm_head` to trim, and no layer can be tapped.
+    """
 
     verifies: Verifies
     cache: Any
     token_bytes: int
-    head: Any = None
-    norm: Any = None
-    max_source = state_bytes = 0
+    lm_head = None
+    max_source = 0
+    state_bytes = 0
 
     def __init__(self, wrapped: Wrapped) -> None:
-        self._wrapped, self.ops = wrapped, wrapped.ops
-        self.vocab_size, self.max_context = wrapped.vocab_size, wrapped.max_context
-        self.pass_weights, self.pass_bytes = wrapped.weights, wrapped.weights * wrapped.dtype.itemsize
+        self._wrapped = wrapped
+        self.ops = wrapped.ops.as_ops()
+        self.vocab_size = wrapped.vocab_size
+        self.max_context = wrapped.max_context
+        self.pass_weights = wrapped.weights
+        self.pass_bytes = wrapped.weights * wrapped.dtype.itemsize
         self._probed: dict[int, float] = {}
 
-    def hidden(self, feeds: Sequence[Feed]) -> Tensor:
+    def _kept_logits(self, feeds: Sequence[Feed]) -> Tensor:
+        """Runs the feeds, and returns the logits of each one's `kept_rows`: [rows, vocab_size]."""
         raise NotImplementedError
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Matrix) -> Matrix:
         return hidden
 
     def forward(self, feeds: Sequence[Feed], taps: Sequence[int] = ()) -> Output:
-        return finish_pass(self, feeds, self.hidden(feeds))
+        if taps:
+            raise DrafttreeError(
+                "This model runs through transformers, which hides the states of its layers; "
+                "use a drafter that does not read them."
+            )
+        return finish_pass(self, feeds, Matrix(self._kept_logits(feeds)))
 
     def probe(self, rows: int, context: int) -> float:
-        """Only whole passes can be timed, so it times powers of two, once, and leaves context to real passes."""
+        """Times whole passes of 2^n rows, once each, and interpolates. The cost of context is left to real passes."""
 
         def timed(count: int) -> float:
             if count not in self._probed:
                 start = time.perf_counter()
-                self.ops.to_numpy(self._wrapped.run([0] * count, range(count), None)[0][0])
+                self._wrapped.ops.to_numpy(self._wrapped.run([0] * count, range(count), None)[0][0])
                 self._probed[count] = time.perf_counter() - start
             return self._probed[count]
 
-        low = 1 << rows.bit_length() - 1
+        low = 1 << (rows.bit_length() - 1)
         return timed(low) if rows == low else timed(low) + (timed(2 * low) - timed(low)) * (rows - low) / low

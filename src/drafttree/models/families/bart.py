@@ -9,39 +9,40 @@ from drafttree.models.decoder import Parts
 from drafttree.models.encoder_decoder import Encoder, EncoderDecoder
 from drafttree.models.families.fairseq import FIRST_POSITION, Blocks
 from drafttree.models.loader import Loader
+from drafttree.models.stack import Layers
 
 SIDES = ("encoder", "decoder")
 
 
 class Bart:
-    prefix, ignored = "model.", r"\.version$"
+    prefix = "model."
+    ignored = r"\.version$"
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
         config = Config(raw, {"max_position_embeddings": 1024, "activation_function": "gelu"})
         if raw.get("architectures") != ["BartModel"]:  # As bart-base and bart-large call themselves.
             config.require_class("ForConditionalGeneration")
-        self.vocab_size, self.max_context = config.size("vocab_size"), config.size("max_position_embeddings")
+        self.vocab_size = config.size("vocab_size")
+        self.max_context = config.size("max_position_embeddings")
         self.hidden_size = config.size("d_model")
         self.heads = config.divisor("decoder_attention_heads", self.hidden_size)
         config.require({"encoder_attention_heads": (self.heads,)})
         self.layers = {side: config.size(f"{side}_layers", most=2**14) for side in SIDES}
         self.intermediate_size = {side: config.size(f"{side}_ffn_dim") for side in SIDES}
-        self.activation, self.tied = (
-            config.activation("activation_function"),
-            bool(config.get("tie_word_embeddings", True)),
-        )
+        self.activation = config.activation("activation_function")
+        self.tied = bool(config.get("tie_word_embeddings", True))
         self.scale = self.hidden_size**0.5 if config.get("scale_embedding") else 1.0
 
     def build(self, loader: Loader) -> EncoderDecoder:
         def embedding(side: str) -> Embedding:
-            positions, norm = blocks.positions(side, self.max_context), blocks.norm(f"{side}.layernorm_embedding")
+            positions = blocks.positions(side, self.max_context)
+            norm = blocks.norm(f"{side}.layernorm_embedding")
             return Embedding(tokens, self.scale, positions, FIRST_POSITION, norm=norm)
 
         def encoder_layer(index: int) -> Sequence[Block]:
             name = f"encoder.layers.{index}"
-            return blocks.attention(EncoderAttention, f"{name}.self_attn", 0), blocks.mlp(
-                name, self.intermediate_size["encoder"]
-            )
+            attention = blocks.attention(EncoderAttention, f"{name}.self_attn", 0)
+            return attention, blocks.mlp(name, self.intermediate_size["encoder"])
 
         def decoder_layer(index: int) -> Sequence[Block]:
             name = f"decoder.layers.{index}"
@@ -58,7 +59,7 @@ class Bart:
         )
         encoder = Encoder(
             embedding=embedding("encoder"),
-            layers=loader.layers(self.layers["encoder"], encoder_layer),
+            layers=Layers(loader.layers(self.layers["encoder"], encoder_layer)),
             norm=None,
             projections=[
                 blocks.projections(f"decoder.layers.{i}.encoder_attn", "kv") for i in range(self.layers["decoder"])
@@ -72,7 +73,5 @@ class Bart:
             layers=loader.layers(self.layers["decoder"], decoder_layer),
             norm=None,
             unembedding=unembedding,
-            kv_heads=self.heads,
-            head_size=self.hidden_size // self.heads,
         )
         return EncoderDecoder(loader, parts, encoder)

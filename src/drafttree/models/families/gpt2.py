@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from drafttree.backends.ops import AttentionOptions, KvShape
 from drafttree.models.blocks import Attention, Block, Embedding, Mlp
 from drafttree.models.config import Config
 from drafttree.models.decoder import Decoder, Parts
@@ -12,28 +13,30 @@ DEFAULTS = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 
 
 
 class Gpt2:
-    prefix, ignored = "transformer.", r"\.attn\.(masked_)?bias$"
+    prefix = "transformer."
+    ignored = r"\.attn\.(masked_)?bias$"
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
         config = Config(raw, {**DEFAULTS, "activation_function": "gelu_new"})
         config.require({"add_cross_attention": (False,)})
         config.require_class("LMHeadModel")
-        self.vocab_size, self.max_context = config.size("vocab_size"), config.size("n_positions")
-        self.hidden_size, self.layers = config.size("n_embd"), config.size("n_layer", most=2**14)
-        self.heads, self.intermediate_size = (
-            config.divisor("n_head", self.hidden_size),
-            config.size("n_inner", 4 * self.hidden_size),
-        )
-        self.activation, self.epsilon = (
-            config.activation("activation_function"),
-            config.number("layer_norm_epsilon", 1e-5),
-        )
+        self.vocab_size = config.size("vocab_size")
+        self.max_context = config.size("n_positions")
+        self.hidden_size = config.size("n_embd")
+        self.layers = config.size("n_layer", most=2**14)
+        heads = config.divisor("n_head", self.hidden_size)
+        self.kv_shape = KvShape(heads, self.hidden_size // heads)
+        self.intermediate_size = config.size("n_inner", 4 * self.hidden_size)
+        self.activation = config.activation("activation_function")
+        self.epsilon = config.number("layer_norm_epsilon", 1e-5)
         self.tied = bool(config.get("tie_word_embeddings", True))
-        self.scale = (self.hidden_size // self.heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
-        self.scale_falls = bool(config.get("scale_attn_by_inverse_layer_idx"))
+        self.score_scale = self.kv_shape.head_size**-0.5 if config.get("scale_attn_weights", True) else 1.0
+        self.scales_by_layer = bool(config.get("scale_attn_by_inverse_layer_idx"))
 
     def _layer(self, loader: Loader, index: int) -> Sequence[Block]:
-        name, hidden_size = f"h.{index}", self.hidden_size
+        name = f"h.{index}"
+        hidden_size = self.hidden_size
+        score_scale = self.score_scale / (index + 1) if self.scales_by_layer else self.score_scale
         attention = Attention(
             norm=loader.layer_norm(f"{name}.ln_1", hidden_size, self.epsilon),
             projections=loader.linears(
@@ -41,7 +44,8 @@ class Gpt2:
             ),
             output=loader.linear(f"{name}.attn.c_proj", hidden_size, hidden_size, bias=True, transposed=True),
             layer=index,
-            score_scale=self.scale / (1 + index * self.scale_falls),
+            kv_shape=self.kv_shape,
+            options=AttentionOptions(score_scale),
         )
         mlp = Mlp(
             norm=loader.layer_norm(f"{name}.ln_2", hidden_size, self.epsilon),
@@ -60,7 +64,5 @@ class Gpt2:
             layers=loader.layers(self.layers, lambda index: self._layer(loader, index)),
             norm=loader.layer_norm("ln_f", self.hidden_size, self.epsilon),
             unembedding=unembedding,
-            kv_heads=self.heads,
-            head_size=self.hidden_size // self.heads,
         )
         return Decoder(loader, parts)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from drafttree.backends.ops import Weight
+from drafttree.backends.ops import AttentionOptions, KvShape, Weight
 from drafttree.models import rope
 from drafttree.models.blocks import Attention, Block, Embedding, Mlp
 from drafttree.models.config import Config, refuse
@@ -17,6 +17,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
 }
+# Keys that change the computation, with the values that we implement.
 FIXED: dict[str, tuple[Any, ...]] = {
     **rope.IDLE,
     "hidden_act": ("silu", "swish"),
@@ -30,91 +31,96 @@ FIXED: dict[str, tuple[Any, ...]] = {
 
 
 class GroupedHeads:
-    """Llama's attention, which other families borrow."""
+    """The sizes and projections of Llama's grouped-query attention, which other families borrow."""
 
     def __init__(self, config: Config) -> None:
-        self.hidden_size, self.heads = config.size("hidden_size"), config.size("num_attention_heads", most=2**12)
-        self.kv_heads = config.divisor("num_key_value_heads", self.heads, self.heads)
-        self.size = config.size("head_dim", self.hidden_size // self.heads, most=2**14)
+        self.hidden_size = config.size("hidden_size")
+        self.query_heads = config.size("num_attention_heads", most=2**12)
+        kv_heads = config.divisor("num_key_value_heads", self.query_heads, self.query_heads)
+        self.head_size = config.size("head_dim", self.hidden_size // self.query_heads, most=2**14)
+        self.kv_shape = KvShape(kv_heads, self.head_size)
 
-    def load(self, loader: Loader, name: str, bias: bool, output_bias: bool) -> dict[str, Any]:
-        head_counts = {"q_proj": self.heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
-        return {
-            "projections": [
-                loader.linear(f"{name}.{part}", n * self.size, self.hidden_size, bias)
-                for part, n in head_counts.items()
-            ],
-            "output": loader.linear(f"{name}.o_proj", self.hidden_size, self.heads * self.size, output_bias),
-        }
+    def projections(self, loader: Loader, name: str, bias: bool) -> list[Weight]:
+        heads = {"q_proj": self.query_heads, "k_proj": self.kv_shape.heads, "v_proj": self.kv_shape.heads}
+        return [
+            loader.linear(f"{name}.{part}", count * self.head_size, self.hidden_size, bias)
+            for part, count in heads.items()
+        ]
+
+    def output(self, loader: Loader, name: str, bias: bool) -> Weight:
+        return loader.linear(f"{name}.o_proj", self.hidden_size, self.query_heads * self.head_size, bias)
 
 
 class Llama:
-    prefix, ignored = "", "rotary_emb"
+    prefix = ""
+    ignored = "rotary_emb"
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
         family = raw["model_type"]
         config = Config(raw, DEFAULTS[family])
         config.require(FIXED)
         config.require_class("ForCausalLM")
-        self.heads, self.intermediate_size = GroupedHeads(config), config.size("intermediate_size")
-        self.vocab_size, self.max_context = (
-            config.size("vocab_size"),
-            config.size("max_position_embeddings", most=2**30),
-        )
-        self.epsilon, self.tied = config.number("rms_norm_eps", 1e-6), bool(config.get("tie_word_embeddings"))
+        self.heads = GroupedHeads(config)
+        self.hidden_size = self.heads.hidden_size
+        self.intermediate_size = config.size("intermediate_size")
+        self.vocab_size = config.size("vocab_size")
+        self.max_context = config.size("max_position_embeddings", most=2**30)
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
+        self.tied = bool(config.get("tie_word_embeddings"))
         self.output_bias = bool(config.get("attention_bias")) and family in ("llama", "qwen3")
-        self.bias, self.mlp_bias = (
-            self.output_bias or family == "qwen2",
-            bool(config.get("mlp_bias")) and family == "llama",
-        )
-        self.head_norms = family == "qwen3"
+        self.qkv_bias = self.output_bias or family == "qwen2"
+        self.mlp_bias = bool(config.get("mlp_bias")) and family == "llama"
+        self.qk_norms = family == "qwen3"
         self.windows = _windows(config.raw, family, config.size("num_hidden_layers", most=2**14))
-        self.frequencies = rope.read_frequencies(config.raw, self.heads.size)
+        self.rope = rope.read_rope(config.raw, self.heads.head_size)
 
-    def _layer(self, loader: Loader, index: int) -> Sequence[Block]:
-        def linear(name: str, outputs: int, inputs: int) -> Weight:
-            return loader.linear(f"{prefix}.mlp.{name}", outputs, inputs, self.mlp_bias)
-
-        prefix, hidden_size, size = f"model.layers.{index}", self.heads.hidden_size, self.heads.size
-        attention = Attention(
-            norm=loader.rms_norm(f"{prefix}.input_layernorm", hidden_size, self.epsilon),
-            **self.heads.load(loader, f"{prefix}.self_attn", self.bias, self.output_bias),
-            layer=index,
-            score_scale=size**-0.5,
+    def _attention(self, loader: Loader, index: int) -> Attention:
+        name = f"model.layers.{index}.self_attn"
+        head_size = self.heads.head_size
+        options = AttentionOptions(
+            scale=head_size**-0.5,
             window=self.windows[index],
-            head_norms=[
-                loader.rms_norm(f"{prefix}.self_attn.{name}", size, self.epsilon) if self.head_norms else None
-                for name in ("q_norm", "k_norm")
-            ],
+            query_norm=loader.rms_norm(f"{name}.q_norm", head_size, self.epsilon) if self.qk_norms else None,
+            key_norm=loader.rms_norm(f"{name}.k_norm", head_size, self.epsilon) if self.qk_norms else None,
         )
-        mlp = Mlp(
-            norm=loader.rms_norm(f"{prefix}.post_attention_layernorm", hidden_size, self.epsilon),
-            gate=linear("gate_proj", self.intermediate_size, hidden_size),
-            up=linear("up_proj", self.intermediate_size, hidden_size),
-            output=linear("down_proj", hidden_size, self.intermediate_size),
+        return Attention(
+            norm=loader.rms_norm(f"model.layers.{index}.input_layernorm", self.hidden_size, self.epsilon),
+            projections=self.heads.projections(loader, name, self.qkv_bias),
+            output=self.heads.output(loader, name, self.output_bias),
+            layer=index,
+            kv_shape=self.heads.kv_shape,
+            options=options,
+            rope=self.rope,
+        )
+
+    def _mlp(self, loader: Loader, index: int) -> Mlp:
+        name = f"model.layers.{index}"
+        return Mlp(
+            norm=loader.rms_norm(f"{name}.post_attention_layernorm", self.hidden_size, self.epsilon),
+            gate=loader.linear(f"{name}.mlp.gate_proj", self.intermediate_size, self.hidden_size, self.mlp_bias),
+            up=loader.linear(f"{name}.mlp.up_proj", self.intermediate_size, self.hidden_size, self.mlp_bias),
+            output=loader.linear(f"{name}.mlp.down_proj", self.hidden_size, self.intermediate_size, self.mlp_bias),
             activation="silu",
         )
-        return attention, mlp
 
     def build(self, loader: Loader) -> Decoder:
-        tokens, unembedding = loader.embeddings(
-            ["model.embed_tokens"], self.vocab_size, self.heads.hidden_size, self.tied
-        )
+        def layer(index: int) -> Sequence[Block]:
+            return self._attention(loader, index), self._mlp(loader, index)
+
+        tokens, unembedding = loader.embeddings(["model.embed_tokens"], self.vocab_size, self.hidden_size, self.tied)
         parts = Parts(
             vocab_size=self.vocab_size,
             max_context=self.max_context,
             embedding=Embedding(tokens),
-            layers=loader.layers(len(self.windows), lambda index: self._layer(loader, index)),
-            norm=loader.rms_norm("model.norm", self.heads.hidden_size, self.epsilon),
+            layers=loader.layers(len(self.windows), layer),
+            norm=loader.rms_norm("model.norm", self.hidden_size, self.epsilon),
             unembedding=unembedding,
-            kv_heads=self.heads.kv_heads,
-            head_size=self.heads.size,
-            frequencies=self.frequencies,
         )
         return Decoder(loader, parts)
 
 
 def _windows(raw: dict[str, Any], family: str, layers: int) -> tuple[int, ...]:
+    """The sliding window of each layer, or 0 for full attention."""
     window = raw.get("sliding_window")
     if family == "llama" and window is not None:
         refuse("sliding_window", window)

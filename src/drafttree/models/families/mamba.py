@@ -2,28 +2,64 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from drafttree.backends.ops import MixerShape, MixerWeights
+from drafttree.backends.ops import AttentionOptions, MixerShape, MixerWeights
 from drafttree.models import rope
 from drafttree.models.blocks import Attention, Block, Embedding, Mamba, Mlp
 from drafttree.models.config import Config, refuse
 from drafttree.models.decoder import Decoder, Parts
 from drafttree.models.families.llama import GroupedHeads
 from drafttree.models.loader import Loader
-from drafttree.models.recurrent import HybridDecoder
 from drafttree.params import check_number
 
-MAX_TOKENS = 1 << 20  # A recurrence sets no limit of its own.
+MAX_TOKENS = 1 << 20  # A recurrence sets no limit on the context.
 
-# The mixer's settings, as each family spells them, with their defaults.
-MAMBA2_KEYS = {"num_heads": 128, "n_groups": 8, "state_size": 128, "conv_kernel": 4, "expand": 2}
-MAMBA2_KEYS |= {"use_bias": False, "use_conv_bias": True}
-GRANITE_KEYS = {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2}
-GRANITE_KEYS |= {"mamba_proj_bias": False, "mamba_conv_bias": True}
-RECURRENT = {"linear_attention": True, "mamba": True, "full_attention": False, "attention": False}
+IS_RECURRENT = {"linear_attention": True, "mamba": True, "full_attention": False, "attention": False}  # By layer type.
+
+
+class MixerKeys(NamedTuple):
+    """How a family's config spells the mixer's settings."""
+
+    heads: str
+    groups: str
+    state_size: str
+    taps: str
+    expand: str
+    bias: str
+    conv_bias: str
+
+
+MAMBA2_KEYS = MixerKeys("num_heads", "n_groups", "state_size", "conv_kernel", "expand", "use_bias", "use_conv_bias")
+MAMBA2_DEFAULTS = {
+    "num_heads": 128,
+    "n_groups": 8,
+    "state_size": 128,
+    "conv_kernel": 4,
+    "expand": 2,
+    "use_conv_bias": True,
+}
+GRANITE_KEYS = MixerKeys(
+    "mamba_n_heads",
+    "mamba_n_groups",
+    "mamba_d_state",
+    "mamba_d_conv",
+    "mamba_expand",
+    "mamba_proj_bias",
+    "mamba_conv_bias",
+)
+GRANITE_DEFAULTS = {
+    "mamba_n_heads": 128,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 256,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+    "mamba_conv_bias": True,
+    "num_local_experts": 8,
+    "max_position_embeddings": 2048,
+}
 
 
 def _step_limits(given: Any) -> tuple[float, float]:
@@ -35,23 +71,32 @@ def _step_limits(given: Any) -> tuple[float, float]:
 
 
 class Mixers:
-    def __init__(self, raw: Mapping[str, Any], keys: Mapping[str, Any], epsilon: float) -> None:
-        config = Config(raw, keys)
+    """The sizes of a model's Mamba-2 blocks, and their loading."""
+
+    def __init__(self, config: Config, keys: MixerKeys, epsilon: float) -> None:
         config.require({"hidden_act": ("silu", "swish")})
         config.require_class("ForCausalLM")
-        heads, groups, state_size, taps, expand, bias, conv_bias = keys
-        self.hidden_size, self.epsilon = config.size("hidden_size"), epsilon
-        self.intermediate_size = int(self.hidden_size * config.number(expand))
-        count = config.divisor(heads, self.intermediate_size)
-        if not 0 < self.intermediate_size // count <= 2**12:
-            refuse(expand, config.get(expand))
-        sizes = config.divisor(groups, count), config.size(state_size, most=2**12), config.size(taps, most=16)
-        self.shape = MixerShape(count, self.intermediate_size // count, *sizes)
-        self.bias, self.conv_bias = bool(config.get(bias)), bool(config.get(conv_bias))
+        self.epsilon = epsilon
+        self.hidden_size = config.size("hidden_size")
+        self.intermediate_size = int(self.hidden_size * config.number(keys.expand))
+        heads = config.divisor(keys.heads, self.intermediate_size)
+        head_size = self.intermediate_size // heads
+        if not 0 < head_size <= 2**12:
+            refuse(keys.expand, config.get(keys.expand))
+        self.shape = MixerShape(
+            heads,
+            head_size,
+            groups=config.divisor(keys.groups, heads),
+            state_size=config.size(keys.state_size, most=2**12),
+            taps=config.size(keys.taps, most=16),
+        )
+        self.bias = bool(config.get(keys.bias))
+        self.conv_bias = bool(config.get(keys.conv_bias))
         self.limits = _step_limits(config.get("time_step_limit", (0.0, math.inf)))
 
     def load(self, loader: Loader, name: str, norm: str, layer: int, scale: float = 1.0) -> Mamba:
-        shape, channels = self.shape, self.intermediate_size + 2 * self.shape.groups * self.shape.state_size
+        shape = self.shape
+        channels = self.intermediate_size + 2 * shape.groups * shape.state_size  # The convolution sees x, B and C.
         taps = loader.floats(f"{name}.conv1d.weight", channels, 1, shape.taps)[:, 0].T
         bias = loader.floats(f"{name}.conv1d.bias", channels) if self.conv_bias else np.zeros(channels, np.float32)
         rates, step_biases, skips = (loader.floats(f"{name}.{part}", shape.heads) for part in ("A_log", "dt_bias", "D"))
@@ -76,96 +121,100 @@ class Mixers:
 
 
 class Mamba2:
-    prefix, ignored = "backbone.", "^$"
+    prefix = "backbone."
+    ignored = "^$"
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
-        config = Config(raw, {})
-        self.mixers = Mixers(raw, MAMBA2_KEYS, config.number("layer_norm_epsilon", 1e-5))
-        self.vocab_size, self.layers = config.size("vocab_size"), config.size("num_hidden_layers", most=2**14)
+        config = Config(raw, MAMBA2_DEFAULTS)
+        self.mixers = Mixers(config, MAMBA2_KEYS, config.number("layer_norm_epsilon", 1e-5))
+        self.vocab_size = config.size("vocab_size")
+        self.layers = config.size("num_hidden_layers", most=2**14)
         self.tied = bool(config.get("tie_word_embeddings"))
 
     def build(self, loader: Loader) -> Decoder:
-        mixers = self.mixers
-        tokens, unembedding = loader.embeddings(
-            ["embeddings", "embedding"], self.vocab_size, mixers.hidden_size, self.tied
-        )
+        def layer(index: int) -> Sequence[Block]:
+            return [self.mixers.load(loader, f"layers.{index}.mixer", f"layers.{index}.norm", index)]
+
+        hidden_size = self.mixers.hidden_size
+        tokens, unembedding = loader.embeddings(["embeddings", "embedding"], self.vocab_size, hidden_size, self.tied)
         parts = Parts(
             vocab_size=self.vocab_size,
             max_context=MAX_TOKENS,
             embedding=Embedding(tokens),
-            layers=loader.layers(
-                self.layers, lambda i: [mixers.load(loader, f"layers.{i}.mixer", f"layers.{i}.norm", i)]
-            ),
-            norm=loader.rms_norm("norm_f", mixers.hidden_size, mixers.epsilon),
+            layers=loader.layers(self.layers, layer),
+            norm=loader.rms_norm("norm_f", hidden_size, self.mixers.epsilon),
             unembedding=unembedding,
-            kv_heads=1,
-            head_size=1,
         )
-        return HybridDecoder(loader, parts)
+        return Decoder(loader, parts)
 
 
 class Granite:
-    prefix, ignored = "model.", "rotary_emb"
+    prefix = "model."
+    ignored = "rotary_emb"
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
-        config = Config(raw, {"num_local_experts": 8, "max_position_embeddings": 2048})
+        config = Config(raw, GRANITE_DEFAULTS)
         config.require({"num_local_experts": (0,), "position_embedding_type": ("rope", "nope"), **rope.IDLE})
-        self.mixers, self.heads = Mixers(raw, GRANITE_KEYS, config.number("rms_norm_eps", 1e-6)), GroupedHeads(config)
-        self.vocab_size, self.max_context = (
-            config.size("vocab_size"),
-            config.size("max_position_embeddings", most=2**30),
-        )
-        self.intermediate_size, count = (
-            config.size("shared_intermediate_size", 1024),
-            config.size("num_hidden_layers", most=2**14),
-        )
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
+        self.mixers = Mixers(config, GRANITE_KEYS, self.epsilon)
+        self.heads = GroupedHeads(config)
+        self.hidden_size = self.heads.hidden_size
+        self.vocab_size = config.size("vocab_size")
+        self.max_context = config.size("max_position_embeddings", most=2**30)
+        self.intermediate_size = config.size("shared_intermediate_size", 1024)
+        count = config.size("num_hidden_layers", most=2**14)
         kinds = config.get("layer_types", ["mamba"] * count)
-        if not isinstance(kinds, list) or len(kinds) != count or not all(kind in tuple(RECURRENT) for kind in kinds):
-            refuse("layer_types", kinds, RECURRENT)
-        self.recurrent = [RECURRENT[kind] for kind in kinds]
-        self.tied, self.bias = bool(config.get("tie_word_embeddings")), bool(config.get("attention_bias"))
-        self.scales = {part: config.number(f"{part}_multiplier", 1) for part in ("embedding", "residual", "attention")}
-        self.scales["logits"] = 1 / check_number(
-            "The config's logits_scaling", config.get("logits_scaling", 1), 1e-9, 1e9
-        )
+        if not isinstance(kinds, list) or len(kinds) != count or not all(kind in tuple(IS_RECURRENT) for kind in kinds):
+            refuse("layer_types", kinds, IS_RECURRENT)
+        self.is_recurrent = [IS_RECURRENT[kind] for kind in kinds]
+        self.tied = bool(config.get("tie_word_embeddings"))
+        self.bias = bool(config.get("attention_bias"))
+        self.embedding_scale = config.number("embedding_multiplier", 1)
+        self.residual_scale = config.number("residual_multiplier", 1)
+        self.score_scale = config.number("attention_multiplier", 1)
+        self.logit_scale = 1 / check_number("The config's logits_scaling", config.get("logits_scaling", 1), 1e-9, 1e9)
         rotates = config.get("position_embedding_type") == "rope"
-        self.frequencies = rope.read_frequencies(config.raw, self.heads.size) if rotates else ()
+        self.rope = rope.read_rope(config.raw, self.heads.head_size) if rotates else None
 
-    def _layer(self, loader: Loader, index: int) -> Sequence[Block]:
-        name, hidden_size, epsilon, scale = (
-            f"layers.{index}",
-            self.mixers.hidden_size,
-            self.mixers.epsilon,
-            self.scales["residual"],
+    def _mamba_or_attention(self, loader: Loader, index: int) -> Block:
+        name = f"layers.{index}"
+        layer = self.is_recurrent[:index].count(self.is_recurrent[index])  # Its index among the layers of its kind.
+        if self.is_recurrent[index]:
+            return self.mixers.load(loader, f"{name}.mamba", f"{name}.input_layernorm", layer, self.residual_scale)
+        return Attention(
+            norm=loader.rms_norm(f"{name}.input_layernorm", self.hidden_size, self.epsilon),
+            projections=self.heads.projections(loader, f"{name}.self_attn", self.bias),
+            output=self.heads.output(loader, f"{name}.self_attn", self.bias),
+            layer=layer,
+            kv_shape=self.heads.kv_shape,
+            options=AttentionOptions(self.score_scale),
+            rope=self.rope,
+            scale=self.residual_scale,
         )
-        place = self.recurrent[:index].count(self.recurrent[index])  # Among the layers of its kind.
-        first: Block
-        if self.recurrent[index]:
-            first = self.mixers.load(loader, f"{name}.mamba", f"{name}.input_layernorm", place, scale)
-        else:
-            first = Attention(
-                norm=loader.rms_norm(f"{name}.input_layernorm", hidden_size, epsilon),
-                **self.heads.load(loader, f"{name}.self_attn", self.bias, self.bias),
-                layer=place,
-                score_scale=self.scales["attention"],
-                scale=scale,
-            )
-        gate, up = loader.linears(f"{name}.shared_mlp.input_linear", [self.intermediate_size] * 2, hidden_size)
-        output = loader.linear(f"{name}.shared_mlp.output_linear", hidden_size, self.intermediate_size)
-        norm = loader.rms_norm(f"{name}.post_attention_layernorm", hidden_size, epsilon)
-        return first, Mlp(norm=norm, gate=gate, up=up, output=output, activation="silu", scale=scale)
+
+    def _mlp(self, loader: Loader, index: int) -> Mlp:
+        name = f"layers.{index}"
+        gate, up = loader.linears(f"{name}.shared_mlp.input_linear", [self.intermediate_size] * 2, self.hidden_size)
+        return Mlp(
+            gate=gate,
+            up=up,
+            output=loader.linear(f"{name}.shared_mlp.output_linear", self.hidden_size, self.intermediate_size),
+            norm=loader.rms_norm(f"{name}.post_attention_layernorm", self.hidden_size, self.epsilon),
+            activation="silu",
+            scale=self.residual_scale,
+        )
 
     def build(self, loader: Loader) -> Decoder:
-        tokens, unembedding = loader.embeddings(["embed_tokens"], self.vocab_size, self.mixers.hidden_size, self.tied)
+        def layer(index: int) -> Sequence[Block]:
+            return self._mamba_or_attention(loader, index), self._mlp(loader, index)
+
+        tokens, unembedding = loader.embeddings(["embed_tokens"], self.vocab_size, self.hidden_size, self.tied)
         parts = Parts(
             vocab_size=self.vocab_size,
             max_context=self.max_context,
-            embedding=Embedding(tokens, self.scales["embedding"]),
-            layers=loader.layers(len(self.recurrent), lambda index: self._layer(loader, index)),
-            norm=loader.rms_norm("norm", self.mixers.hidden_size, self.mixers.epsilon, self.scales["logits"]),
+            embedding=Embedding(tokens, self.embedding_scale),
+            layers=loader.layers(len(self.is_recurrent), layer),
+            norm=loader.rms_norm("norm", self.hidden_size, self.epsilon, self.logit_scale),
             unembedding=unembedding,
-            kv_heads=self.heads.kv_heads,
-            head_size=self.heads.size,
-            frequencies=self.frequencies,
         )
-        return (HybridDecoder if any(self.recurrent) else Decoder)(loader, parts)
+        return Decoder(loader, parts)

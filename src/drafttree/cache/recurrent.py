@@ -1,4 +1,7 @@
-"""Decoders with Mamba-2 layers. A state cannot be cut back, so a prefix is reused only where one was saved."""
+"""The cache of models with Mamba-2 layers: pages, and a recurrent state per sequence.
+
+A recurrent state cannot be cut back to a shorter text, so a prefix is reused only where a snapshot was saved.
+"""
 
 import dataclasses
 from collections import OrderedDict
@@ -6,31 +9,29 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from drafttree.backends.ops import Cache, Mixer, Ops, Recurrent, Span
+from drafttree.backends.ops import KvStore, Mixer, Ops, Recurrent
 from drafttree.cache.paged import PagedCache, PagedState
-from drafttree.models.blocks import Mamba, Pass
-from drafttree.models.decoder import Decoder, Parts
-from drafttree.models.loader import Loader
 
-MOST_SAVED, SAVED_FRACTION = 32, 0.25  # States kept for later texts: at most this many, and this fraction of the cache.
-WORTH_SAVING = 16  # Tokens that a state at a divergence must spare.
+MOST_SAVED = 32  # Snapshots that are kept for later texts...
+SAVED_FRACTION = 0.25  # ...and the most that they take, as a fraction of the pages' memory.
+WORTH_SAVING = 16  # A snapshot where a prompt diverges from a cached one must save this many tokens of prefill.
 
 
 @dataclass(eq=False)
 class HybridState(PagedState):
-    recurrent: Recurrent = None
-    saves: Collection[int] = ()  # The lengths at which to save it.
+    recurrent: Recurrent | None = None  # None once it is freed.
+    saves: Collection[int] = ()  # The lengths of the text at which to take a snapshot.
 
 
 class HybridCache(PagedCache):
-    """Saves a state just before a prompt's end, at the end of the text, and where a prompt parts from an earlier one.
+    """Takes a snapshot before a prompt's last token, at a text's end, and where a prompt diverges from a cached one.
 
-    A model without attention has pages all the same, nearly empty ones, which find that place.
+    The tree of pages finds the point of divergence, so even a model without attention has pages, of a dummy shape.
     """
 
-    def __init__(self, ops: Ops, store: Cache, mixers: Sequence[Mixer]) -> None:
+    def __init__(self, ops: Ops, store: KvStore, mixers: Sequence[Mixer]) -> None:
         self._mixers = mixers
-        self.state_bytes: int = ops.recurrent(mixers).bytes
+        self.state_bytes = ops.recurrent(mixers).bytes
         super().__init__(ops, store)
 
     def limit(self, pages: float, idle_pages: int) -> None:
@@ -53,10 +54,13 @@ class HybridCache(PagedCache):
         paged = super().open(start)
         if start:
             self._saved.move_to_end(start)
+        saves = {len(text)}
+        if divergence >= len(start) + WORTH_SAVING:
+            saves.add(divergence)
         return HybridState(
             **{field.name: getattr(paged, field.name) for field in dataclasses.fields(paged)},
             recurrent=self._saved[start].copy() if start else self._ops.recurrent(self._mixers),
-            saves={len(text), divergence * (divergence >= len(start) + WORTH_SAVING)},
+            saves=saves,
         )
 
     def _save(self, state: PagedState, length: int, recurrent: Recurrent) -> None:
@@ -81,14 +85,3 @@ class HybridCache(PagedCache):
             self._save(state, state.length, state.recurrent)
         state.recurrent = None
         super().free(state)
-
-
-class HybridDecoder(Decoder):
-    def __init__(self, loader: Loader, parts: Parts) -> None:
-        super().__init__(loader, parts)
-        mixers = [block.mixer for block in self.blocks if isinstance(block, Mamba)]
-        self.cache = cache = HybridCache(self.ops, self.cache.store, mixers)
-        self.state_bytes = cache.state_bytes
-
-    def _begin(self, spans: Sequence[Span], states: Sequence[Any]) -> Pass:
-        return dataclasses.replace(super()._begin(spans, states), states=[state.recurrent for state in states])
