@@ -85,7 +85,7 @@ def load_runtime(
     ops = open_backend(backend, device, threads)
     check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
     checkpoint, tokenizer = open_target(model, revision, backend)
-    if not checkpoint.vocabulary and needs_adapter(checkpoint.config, backend):
+    if not checkpoint.is_gguf and needs_adapter(checkpoint.config, backend):
         ops = open_backend("torch", device, threads)
         check_choice("For a model that transformers runs, weights", weights, ("auto",))
     target = load_model(checkpoint, ops, None if weights == "auto" else weights)

@@ -13,7 +13,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
-UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 2, 3, 4, 5  # The kinds of token in a `Vocabulary` that merges never make.
+UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 2, 3, 4, 5  # GGUF's token types, for tokens that no merge makes.
 
 
 def read_text(path: Path) -> str:
@@ -69,15 +69,15 @@ class Vocabulary:
     """A tokenizer as a GGUF file describes it."""
 
     path: Path
-    model: str
-    splitter: str
+    model: str  # "llama" is SentencePiece, and "gpt2" byte-level BPE.
+    splitter: str  # The pre-tokenizer's name: tokenizer.ggml.pre.
     tokens: list[str]
-    kinds: list[int]
+    kinds: list[int]  # Each token's type.
     scores: list[float]
     merges: list[str]
-    named: dict[str, int]  # Such as "bos" and "eos".
+    named: dict[str, int]  # Token ids by role, such as "bos" and "eos".
     end_tokens: list[int]
-    also_control: list[int]  # Control tokens, whatever `kinds` says.
+    also_control: list[int]  # Ids to treat as control tokens, whatever `kinds` says.
     adds_start: bool | None  # None leaves it to the kind of tokenizer.
     adds_space: bool
     template: str | None
@@ -86,12 +86,15 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files, with transformers' config keys and tensor names whatever their format. No weights are read."""
+
     name: str
     folder: Path
     config: dict[str, Any]
     generation_config: dict[str, Any]
     tensors: dict[str, StoredTensor]
     vocabulary: Vocabulary | None = None  # None if the tokenizer's files are in the folder.
+    is_gguf: bool = False
 
 
 def read_checkpoint(name: str, folder: Path) -> Checkpoint:

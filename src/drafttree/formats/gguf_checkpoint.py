@@ -1,9 +1,9 @@
-"""A GGUF model, put in the terms of a transformers checkpoint, so that nothing above knows the difference."""
+"""Reads a GGUF model as if it were a transformers checkpoint. Each family supplies a `GgufMap` for the translation."""
 
-import dataclasses
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint, Vocabulary
@@ -11,30 +11,10 @@ from drafttree.formats.gguf import read_gguf, refuse_damaged, shard_names
 from drafttree.formats.gguf_end_tokens import END_ROLES, find_end_tokens
 from drafttree.formats.tensors import StoredTensor
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral's files say llama.
-SIZES = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-}
-MODULES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
+Tensors = dict[str, StoredTensor]
+
+TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<part>weight|bias)")
+# The keys under general.sampling, and their names in a generation config.
 SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -50,9 +30,13 @@ def _has_kind(value: Any, kind: type) -> bool:
     return isinstance(value, (int, float) if kind is float else kind)
 
 
-class _Metadata:
+class Metadata:
+    """A GGUF file's keys. A value of the wrong type, or a missing one without a default, is refused as damage."""
+
     def __init__(self, path: Path, values: dict[str, Any]) -> None:
-        self.path, self._values = path, values
+        self.path = path
+        self._values = values
+        self.architecture: str = self.get("general.architecture", str)
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         if key not in self._values:
@@ -61,6 +45,10 @@ class _Metadata:
         if not _has_kind(value, kind):
             refuse_damaged(self.path, f"its {key} is {value!r:.80}")
         return value
+
+    def hparam(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        """A key of the model's architecture, such as block_count for llama.block_count."""
+        return self.get(f"{self.architecture}.{key}", kind, default)
 
     def items(self, key: str, kind: type, length: int | None = None) -> list[Any]:
         """A list, which is empty if the file lacks it. As in llama.cpp, items past `length` are dropped."""
@@ -75,83 +63,36 @@ class _Metadata:
         )
 
 
-def _config(metadata: _Metadata, tensors: dict[str, StoredTensor]) -> dict[str, Any]:
-    family = metadata.get("general.architecture", str)
-    if family not in ARCHITECTURES:
-        metadata.refuse("general.architecture", f"with one of: {', '.join(ARCHITECTURES)}")
+class GgufMap(NamedTuple):
+    """How the files of one GGUF architecture translate to a family's config and tensor names."""
 
-    def own(key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        return metadata.get(f"{family}.{key}", kind, default)
-
-    config = {name: own(key, int) for key, name in SIZES.items()}
-    heads = config["num_attention_heads"]
-    head_size = own("attention.key_length", int, config["hidden_size"] // max(1, heads))
-    usual = {"expert_count": 0, "attention.causal": True, "rope.scaling.attn_factor": 1}
-    for key, value in {**usual, "rope.dimension_count": head_size, "attention.value_length": head_size}.items():
-        if own(key, float, value) != value:
-            metadata.refuse(f"{family}.{key}")
-    if "token_embd.weight" not in tensors:
-        refuse_damaged(metadata.path, "it has no token_embd.weight")
-
-    rope = {"rope_theta": own("rope.freq_base", float, 10000.0)}
-    kind, factor = own("rope.scaling.type", str, "linear"), own("rope.scaling.factor", float, 0)
-    if kind != "none":
-        rope.update(rope_type=kind, factor=factor or own("rope.scale_linear", float, 0) or 1)
-    divisors = tensors.pop("rope_freqs.weight", None)  # Llama 3's scaling, worked out.
-    return config | {
-        "model_type": family,
-        "vocab_size": tensors["token_embd.weight"].shape[0],
-        "num_key_value_heads": own("attention.head_count_kv", int, heads),
-        "head_dim": head_size,
-        "rms_norm_eps": own("attention.layer_norm_rms_epsilon", float),
-        "tie_word_embeddings": "output.weight" not in tensors,
-        "rope_parameters": rope,
-        "rope_divisors": divisors.floats().tolist() if divisors and divisors.count == head_size // 2 else divisors,
-    }
+    # Makes the config. It removes any tensors that are settings rather than weights.
+    read_config: Callable[[Metadata, Tensors], dict[str, Any]]
+    # Given that config, undoes what llama.cpp's converter did to tensors. They still have their GGUF names.
+    convert: Callable[[Tensors, Mapping[str, Any]], Tensors]
+    # Modules by their GGUF names, with {} for a layer's number, as in "blk.{}.attn_q": "layers.{}.self_attn.q_proj".
+    names: Mapping[str, str]
 
 
-def _split_qkv(tensors: dict[str, StoredTensor], config: dict[str, Any]) -> dict[str, StoredTensor]:
-    """Replaces each fused attn_qkv weight or bias with its three parts, which lie one below the other."""
-    query_rows = config["num_attention_heads"] * config["head_dim"]
-    key_rows = config["num_key_value_heads"] * config["head_dim"]
-    parts = {"attn_q": (0, query_rows), "attn_k": (query_rows, key_rows), "attn_v": (query_rows + key_rows, key_rows)}
-    rows = query_rows + 2 * key_rows
-    split = {}
-    for name, tensor in tensors.items():
-        if ".attn_qkv." not in name:
-            split[name] = tensor
-            continue
-        if tensor.shape[0] != rows:
-            refuse_damaged(tensor.path, f"its {name} has {tensor.shape[0]} rows, and its heads need {rows}")
-        for module, (start, count) in parts.items():
-            part = name.replace("attn_qkv", module)
-            if part in tensors:
-                refuse_damaged(tensor.path, f"it has both {name} and {part}")
-            split[part] = tensor.rows(start, count)
-    return split
+def _rename(name: str, names: Mapping[str, str]) -> str:
+    """An unknown tensor keeps its name, under which the loader refuses it."""
+    match = TENSOR_NAME.fullmatch(name)
+    if not match:
+        return name
+    module = match["module"] if match["layer"] is None else "blk.{}." + match["module"]
+    return f"{names[module].format(match['layer'])}.{match['part']}" if module in names else name
 
 
-def _rename(tensors: dict[str, StoredTensor], config: dict[str, Any]) -> dict[str, StoredTensor]:
-    renamed = {}
-    for name, tensor in tensors.items():
-        if (match := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)) and match[2] in MODULES:
-            layer, module, part = match.groups()
-            name = f"model.layers.{layer}." * bool(layer) + f"{MODULES[module]}.{part}"
-            if config["model_type"] == "llama" and module in ("attn_q", "attn_k"):
-                tensor = dataclasses.replace(tensor, paired_rows=config["head_dim"])
-        renamed[name] = tensor
-    return renamed
-
-
-def _vocabulary(metadata: _Metadata) -> Vocabulary:
-    def own(key: str, kind: type, default: Any = _REQUIRED) -> Any:
+def _vocabulary(metadata: Metadata) -> Vocabulary:
+    def setting(key: str, kind: type, default: Any = _REQUIRED) -> Any:
         return metadata.get(f"tokenizer.ggml.{key}", kind, default)
 
     def token(key: str, default: int | None) -> int | None:
-        number: int | None = own(f"{key}_token_id", int, default)
+        number: int | None = setting(f"{key}_token_id", int, default)
         return number if number is not None and 0 <= number < len(tokens) else None
 
-    model, tokens = own("model", str), metadata.items("tokenizer.ggml.tokens", str)
+    model = setting("model", str)
+    tokens = metadata.items("tokenizer.ggml.tokens", str)
     if not tokens:
         refuse_damaged(metadata.path, "it has no tokenizer.ggml.tokens")
     defaults = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
@@ -161,7 +102,7 @@ def _vocabulary(metadata: _Metadata) -> Vocabulary:
     return Vocabulary(
         path=metadata.path,
         model=model,
-        splitter=own("pre", str, "default"),
+        splitter=setting("pre", str, "default"),
         tokens=tokens,
         kinds=metadata.items("tokenizer.ggml.token_type", int, len(tokens)) or [1] * len(tokens),
         scores=metadata.items("tokenizer.ggml.scores", float, len(tokens)),
@@ -169,19 +110,24 @@ def _vocabulary(metadata: _Metadata) -> Vocabulary:
         named=named,
         end_tokens=ends.ids,
         also_control=ends.found_by_text,
-        adds_start=own("add_bos_token", bool, None),
-        adds_space=own("add_space_prefix", bool, True),
+        adds_start=setting("add_bos_token", bool, None),
+        adds_space=setting("add_space_prefix", bool, True),
         template=metadata.get("tokenizer.chat_template", str, None),
         tool_template=metadata.get("tokenizer.chat_template.tool_use", str, None),
     )
 
 
-def read_gguf_checkpoint(name: str, path: Path) -> Checkpoint:
+def read_gguf_checkpoint(name: str, path: Path, architectures: Mapping[str, GgufMap]) -> Checkpoint:
     file = read_gguf(path)
-    metadata = _Metadata(path.with_name(shard_names(path.name)[0]), file.metadata)
+    metadata = Metadata(path.with_name(shard_names(path.name)[0]), file.metadata)
+    if metadata.architecture not in architectures:
+        metadata.refuse("general.architecture", f"with one of: {', '.join(architectures)}")
+    gguf_map = architectures[metadata.architecture]
     tensors = dict(file.tensors)
-    config, vocabulary = _config(metadata, tensors), _vocabulary(metadata)
+    config = gguf_map.read_config(metadata, tensors)
+    vocabulary = _vocabulary(metadata)
     generation = {name: metadata.get(f"general.sampling.{key}", float, None) for key, name in SAMPLING.items()}
     generation["eos_token_id"] = vocabulary.end_tokens
     generation["suppress_tokens"] = metadata.items("tokenizer.ggml.suppress_tokens", int)
-    return Checkpoint(name, path.parent, config, generation, _rename(_split_qkv(tensors, config), config), vocabulary)
+    renamed = {_rename(key, gguf_map.names): tensor for key, tensor in gguf_map.convert(tensors, config).items()}
+    return Checkpoint(name, path.parent, config, generation, renamed, vocabulary, is_gguf=True)

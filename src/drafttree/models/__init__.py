@@ -14,7 +14,7 @@ from drafttree.formats.hub import locate
 from drafttree.formats.hub_repair import with_repairs
 from drafttree.models.base import Model
 from drafttree.models.config import Unsupported
-from drafttree.models.families import FAMILIES, read_family
+from drafttree.models.families import FAMILIES, GGUF_ARCHITECTURES, read_family
 from drafttree.models.loader import Loader
 from drafttree.text.loading import load_tokenizer
 from drafttree.text.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None, 
         raise DrafttreeError(f"The model is {model!r}; give a hub name such as owner/model, a folder or a GGUF file.")
     name = os.fspath(model)
     path = locate(name, revision, lambda config: is_drafter(config) or needs_adapter(config, backend))
-    return read_checkpoint(name, path) if path.is_dir() else read_gguf_checkpoint(name, path)
+    return read_checkpoint(name, path) if path.is_dir() else read_gguf_checkpoint(name, path, GGUF_ARCHITECTURES)
 
 
 def open_target(
@@ -59,7 +59,7 @@ def open_target(
 
     def read() -> tuple[Checkpoint, Tokenizer]:
         checkpoint = open_checkpoint(model, revision, backend)
-        if not checkpoint.vocabulary:
+        if not checkpoint.is_gguf:
             needs_adapter(checkpoint.config, backend)  # Refuses a drafter as such, before its lack of a tokenizer.
         return checkpoint, load_tokenizer(checkpoint)
 
@@ -68,7 +68,7 @@ def open_target(
 
 def load_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None) -> Model:
     try:
-        if not checkpoint.vocabulary and needs_adapter(checkpoint.config, ops.backend):
+        if not checkpoint.is_gguf and needs_adapter(checkpoint.config, ops.backend):
             from drafttree.models.adapter import load_adapted
 
             return load_adapted(checkpoint, ops)  # type: ignore[arg-type]

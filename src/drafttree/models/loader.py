@@ -28,7 +28,7 @@ class Loader:
         """Names lose their `prefix`, if they have it. Tensors that match the pattern `ignored` hold no weights."""
         self._name, self._format = checkpoint.name, format
         self.ops = ops
-        self._is_gguf = checkpoint.vocabulary is not None
+        self._is_gguf = checkpoint.is_gguf
         tensors = checkpoint.tensors.items()
         self.unused = {name.removeprefix(prefix): tensor for name, tensor in tensors if not re.search(ignored, name)}
         self._bytes = self._weights = 0

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from drafttree.formats.gguf_checkpoint import GgufMap
 from drafttree.models.base import Model
 from drafttree.models.config import Config, refuse
+from drafttree.models.families import llama
 from drafttree.models.families.bart import Bart
 from drafttree.models.families.gpt2 import Gpt2
 from drafttree.models.families.llama import Llama
@@ -17,7 +19,7 @@ from drafttree.models.loader import Loader
 class Family(Protocol):
     """Made from a config alone, so that a model can be refused before its weights are fetched."""
 
-    prefix: str  # Of tensors' names, which checkpoints may have or lack.
+    prefix: str  # Dropped from the start of tensors' names, since some checkpoints have it and others do not.
     ignored: str  # A pattern for the tensors that hold no weights.
 
     def build(self, loader: Loader) -> Model: ...
@@ -32,6 +34,7 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {
     "t5": T5,
     "bart": Bart,
 }
+GGUF_ARCHITECTURES: dict[str, GgufMap] = {**llama.GGUF}  # By a file's general.architecture.
 
 
 def read_family(raw: Mapping[str, Any]) -> Family:

@@ -1,9 +1,13 @@
 """Llama, Mistral, Qwen2 and Qwen3."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from drafttree.backends.ops import AttentionOptions, KvShape, Weight
+from drafttree.formats.gguf import refuse_damaged
+from drafttree.formats.gguf_checkpoint import GgufMap, Metadata, Tensors
 from drafttree.models import rope
 from drafttree.models.blocks import Attention, Block, Embedding, Mlp
 from drafttree.models.config import Config, refuse
@@ -27,6 +31,30 @@ FIXED: dict[str, tuple[Any, ...]] = {
     "final_logit_softcapping": (),
     "attention_chunk_size": (),
     "dual_chunk_attention_config": (),
+}
+
+GGUF_SIZES = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+}
+GGUF_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk.{}.attn_norm": "model.layers.{}.input_layernorm",
+    "blk.{}.attn_q": "model.layers.{}.self_attn.q_proj",
+    "blk.{}.attn_k": "model.layers.{}.self_attn.k_proj",
+    "blk.{}.attn_v": "model.layers.{}.self_attn.v_proj",
+    "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
+    "blk.{}.attn_k_norm": "model.layers.{}.self_attn.k_norm",
+    "blk.{}.attn_output": "model.layers.{}.self_attn.o_proj",
+    "blk.{}.ffn_norm": "model.layers.{}.post_attention_layernorm",
+    "blk.{}.ffn_gate": "model.layers.{}.mlp.gate_proj",
+    "blk.{}.ffn_up": "model.layers.{}.mlp.up_proj",
+    "blk.{}.ffn_down": "model.layers.{}.mlp.down_proj",
 }
 
 
@@ -133,3 +161,76 @@ def _windows(raw: dict[str, Any], family: str, layers: int) -> tuple[int, ...]:
     if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in supported for kind in kinds):
         refuse("layer_types", kinds, supported)
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+
+
+def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
+    hparam = metadata.hparam
+    config = {name: hparam(key, int) for key, name in GGUF_SIZES.items()}
+    heads = config["num_attention_heads"]
+    head_size = hparam("attention.key_length", int, config["hidden_size"] // max(1, heads))
+    supported = {
+        "expert_count": 0,
+        "attention.causal": True,
+        "rope.scaling.attn_factor": 1,
+        "rope.dimension_count": head_size,
+        "attention.value_length": head_size,
+    }
+    for key, value in supported.items():
+        if hparam(key, float, value) != value:
+            metadata.refuse(f"{metadata.architecture}.{key}")
+    if "token_embd.weight" not in tensors:
+        refuse_damaged(metadata.path, "it has no token_embd.weight")
+
+    rope_parameters = {"rope_theta": hparam("rope.freq_base", float, 10000.0)}
+    kind = hparam("rope.scaling.type", str, "linear")
+    factor = hparam("rope.scaling.factor", float, 0)
+    if kind != "none":
+        rope_parameters.update(rope_type=kind, factor=factor or hparam("rope.scale_linear", float, 0) or 1)
+    divisors = tensors.pop("rope_freqs.weight", None)  # Llama 3's scaling, as a divisor for each frequency.
+    return config | {
+        "model_type": metadata.architecture,
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "num_key_value_heads": hparam("attention.head_count_kv", int, heads),
+        "head_dim": head_size,
+        "rms_norm_eps": hparam("attention.layer_norm_rms_epsilon", float),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "rope_parameters": rope_parameters,
+        # A tensor of the wrong size is passed on unread, for `read_rope` to refuse.
+        "rope_divisors": divisors.floats().tolist() if divisors and divisors.count == head_size // 2 else divisors,
+    }
+
+
+def _split_qkv(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
+    """Replaces each fused attn_qkv weight or bias with its three parts, which lie one below the other."""
+    query_rows = config["num_attention_heads"] * config["head_dim"]
+    key_rows = config["num_key_value_heads"] * config["head_dim"]
+    parts = {"attn_q": (0, query_rows), "attn_k": (query_rows, key_rows), "attn_v": (query_rows + key_rows, key_rows)}
+    rows = query_rows + 2 * key_rows
+    split = {}
+    for name, tensor in tensors.items():
+        if ".attn_qkv." not in name:
+            split[name] = tensor
+            continue
+        if tensor.shape[0] != rows:
+            refuse_damaged(tensor.path, f"its {name} has {tensor.shape[0]} rows, and its heads need {rows}")
+        for module, (start, count) in parts.items():
+            part = name.replace("attn_qkv", module)
+            if part in tensors:
+                refuse_damaged(tensor.path, f"it has both {name} and {part}")
+            split[part] = tensor.rows(start, count)
+    return split
+
+
+def _split_and_unpermute(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
+    """Llama's files also order the rows of Q and K so that RoPE's pairs are neighbours. Ours are half a head apart."""
+    return {
+        name: replace(tensor, paired_rows=config["head_dim"]) if re.search(r"\.attn_[qk]\.", name) else tensor
+        for name, tensor in _split_qkv(tensors, config).items()
+    }
+
+
+GGUF = {
+    "llama": GgufMap(_gguf_config, _split_and_unpermute, GGUF_NAMES),  # Mistral's files say llama too.
+    "qwen2": GgufMap(_gguf_config, _split_qkv, GGUF_NAMES),
+    "qwen3": GgufMap(_gguf_config, _split_qkv, GGUF_NAMES),
+}
