@@ -21,7 +21,8 @@ class LLM:
         draft: The same for a draft model, or for a drafter from `drafttree train`; "auto" for the model's usual
             partner, if it has one; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.
-        backend: "native", "torch", or "auto": torch if it can use CUDA or the model needs transformers, else native.
+        backend: "native", "torch", or "auto": torch if the model needs transformers, or if it can use CUDA and the
+            weights are neither GGUF nor quantized; else native.
         device: "auto", "cpu", or a torch device such as "cuda" or "mps".
         threads: None uses the physical cores that the process may use.
         revision: A branch, tag or commit of a hub model.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from drafttree.backends import open_backend
+from drafttree.backends import choose_backend, open_backend
 from drafttree.backends.ops import PAGE_TOKENS, Ops
 from drafttree.drafters.base import Drafter
 from drafttree.drafters.loading import load_drafter
@@ -82,12 +82,15 @@ def load_runtime(
     """The arguments are those of `LLM`."""
     check_choice("parse_special", parse_special, (True, False))
     check_choice("prefix_cache", prefix_cache, (True, False))
-    ops = open_backend(backend, device, threads)
+    # Checks the arguments before any download. A GPU is not touched until the checkpoint is known to suit it.
+    ops = open_backend(choose_backend(backend, device, quantized=True), device, threads)
     check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
     checkpoint, tokenizer = open_target(model, revision, backend)
     if not checkpoint.is_gguf and needs_adapter(checkpoint.config, backend):
         ops = open_backend("torch", device, threads)
         check_choice("For a model that transformers runs, weights", weights, ("auto",))
+    elif choose_backend(backend, device, quantized=checkpoint.is_gguf or weights != "auto") != ops.backend:
+        ops = open_backend("torch", device, threads)
     target = load_model(checkpoint, ops, None if weights == "auto" else weights)
     defaults = read_defaults(checkpoint, tokenizer.end_token, target)
     draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)

@@ -8,11 +8,14 @@ from drafttree.errors import DrafttreeError, require_extra
 from drafttree.params import check_choice, check_integer
 
 
-def choose_backend(backend: str, device: str) -> str:
+def choose_backend(backend: str, device: str, quantized: bool = False) -> str:
+    """Resolves "auto". It leaves a `quantized` model on the CPU, since torch would expand its weights to floats."""
     check_choice("backend", backend, ("auto", "native", "torch"))
     if backend != "auto":
         return backend
-    return "native" if device == "cpu" or (device == "auto" and not _has_cuda()) else "torch"
+    if device == "auto":
+        return "torch" if not quantized and _has_cuda() else "native"
+    return "native" if device == "cpu" else "torch"
 
 
 def open_backend(backend: str, device: str, threads: int | None) -> Ops:
