@@ -1,4 +1,7 @@
-"""A forked child has none of its parent's other threads, but any lock that they held."""
+"""Calls `after_fork` on watched objects in the child of an os.fork.
+
+The child has only the thread that forked. Thread pools are gone, and a lock that another thread held stays locked.
+"""
 
 import os
 import weakref

@@ -17,8 +17,10 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(eq=False)
 class PagedState:
-    root: Page | None  # Of the tree that its pages join, if they are to be found again.
-    length: int = 0
+    """One sequence's page table. Its slots hold the committed tokens, and then the tentative nodes in the order fed."""
+
+    root: Page | None  # The prefix tree in which its pages are published. None if prefixes are not cached.
+    length: int = 0  # Committed tokens.
     tokens: list[int] = field(default_factory=list)  # The committed ones, then the tentative ones.
     parents: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
@@ -28,10 +30,11 @@ class PagedState:
 
 
 class PagedCache:
-    """Makes pages as they are needed. Texts share full pages, and copy the matching start of any other.
+    """Allocates the pages of a KV store, and caches prefixes in them. The store grows as pages are needed.
 
-    A page that nobody uses stays idle until its room is needed, oldest first. A text is let go from its end, so that a
-    page always outlasts those that continue it.
+    Texts with a common prefix share its full pages, by reference count. A page that matches only in part is copied.
+    A page without users stays idle until it is evicted, least recently used first. A text's pages are released last to
+    first, so that a page is never evicted before those that continue it.
     """
 
     def __init__(self, ops: Ops, store: KvStore) -> None:
@@ -41,7 +44,8 @@ class PagedCache:
         self.limit(math.inf, 0)
 
     def limit(self, pages: float, idle_pages: int) -> None:
-        self._most, self._most_idle = pages, idle_pages
+        self._most = pages
+        self._most_idle = idle_pages
         self.clear()
 
     def clear(self) -> None:
@@ -51,7 +55,7 @@ class PagedCache:
         self.forget()
 
     def forget(self) -> None:
-        """States that are open stay in the old tree, where nothing finds them."""
+        """Starts a new prefix tree. Open states go on publishing to the old one, which is never searched again."""
         self._root = Page() if self._most_idle else None
         while self._idle:
             self._evict()
@@ -91,7 +95,10 @@ class PagedCache:
             heapq.heappush(self._free, page.number)
 
     def _find(self, text: Sequence[int]) -> tuple[list[Page], int]:
-        pages, length, page = [], 0, self._root
+        """The pages of the longest cached prefix of `text`, and its length. The last page may match only in part."""
+        pages = []
+        length = 0
+        page = self._root
         while page and length % PAGE_TOKENS == 0:
             page, count = page.nearest(tuple(text[length : length + PAGE_TOKENS]))
             if not count:
@@ -104,6 +111,7 @@ class PagedCache:
         return self._find(text)[1]
 
     def open(self, text: Sequence[int] = ()) -> PagedState:
+        """A state that holds as much of `text` as is cached."""
         pages, length = self._find(text)
         state = PagedState(self._root, length, list(text[:length]), pages=[self._hold(page) for page in pages])
         if started := length % PAGE_TOKENS:
@@ -114,7 +122,7 @@ class PagedCache:
         return state
 
     def extend(self, state: PagedState, tokens: Sequence[int], parents: Sequence[int]) -> Span:
-        """Makes room for more tentative nodes."""
+        """Adds tentative nodes and their pages. The span has these nodes as its rows."""
         state.tokens.extend(tokens)
         state.parents.extend(parents)
         while len(state.pages) < pages_for(len(state.tokens)):
@@ -122,6 +130,7 @@ class PagedCache:
         return Span(state.pages, state.length, state.parents, len(parents))
 
     def commit(self, state: PagedState, path: Sequence[int]) -> None:
+        """Moves the nodes of `path` into the slots after the committed text, and drops all other tentative nodes."""
         assert [state.parents[node] for node in path] == [-1, *path][:-1], "only a path can be committed"
         start = state.length
         moves = [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]
@@ -134,10 +143,11 @@ class PagedCache:
             self._publish(state, index)
 
     def _publish(self, state: PagedState, index: int) -> None:
-        """Lets other texts find a page. If one of them has filled the same page already, that one serves both."""
+        """Enters a state's page in the prefix tree. If an identical full page is there, it takes that instead."""
         if not state.root:
             return
-        page, parent = self._pages[state.pages[index]], self._pages[state.pages[index - 1]] if index else state.root
+        page = self._pages[state.pages[index]]
+        parent = self._pages[state.pages[index - 1]] if index else state.root
         tokens = tuple(state.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
         page.detach()
         twin, count = parent.nearest(tokens)
@@ -151,14 +161,15 @@ class PagedCache:
         self._truncate(state, 0)
 
     def _truncate(self, state: PagedState, length: int) -> None:
-        state.length, state.parents = length, []
+        state.length = length
+        state.parents = []
         del state.tokens[length:]
         while len(state.pages) > pages_for(length):
             self._release(self._pages[state.pages.pop()])
 
 
 class Paged:
-    """A model whose states are those of its cache."""
+    """Gives a model `open`, `commit` and `free`, by passing them on to its `cache`."""
 
     cache: PagedCache
 

@@ -12,12 +12,12 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 @dataclass(eq=False)
 class Page:
-    """A node in a tree of texts. Only a full page has children."""
+    """A node of the prefix tree. The path from the root spells a text, so only a full page has children."""
 
     number: int = -1
     users: int = 0
     tokens: tuple[int, ...] = ()
-    parent: "Page | None" = None  # None while it cannot be found.
+    parent: "Page | None" = None  # None while it is outside the tree.
     children: list["Page"] = field(default_factory=list)  # In the order of their tokens.
 
     def nearest(self, tokens: tuple[int, ...]) -> tuple["Page", int]:
@@ -27,14 +27,16 @@ class Page:
         return max(matches, key=lambda match: match[1], default=(self, 0))
 
     def attach(self, parent: "Page", tokens: tuple[int, ...]) -> None:
-        self.parent, self.tokens = parent, tokens
+        self.parent = parent
+        self.tokens = tokens
         insort(parent.children, self, key=_tokens)
 
     def detach(self) -> None:
         if self.parent:
             siblings = self.parent.children
             del siblings[siblings.index(self, bisect_left(siblings, self.tokens, key=_tokens))]
-        self.parent, self.tokens = None, ()
+        self.parent = None
+        self.tokens = ()
 
 
 def _tokens(page: Page) -> tuple[int, ...]:

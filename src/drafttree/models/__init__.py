@@ -21,7 +21,7 @@ from drafttree.text.tokenizer import Tokenizer
 
 
 def needs_adapter(config: Mapping[str, Any], backend: str) -> bool:
-    """Refuses a model that neither a family nor the adapter can run on this back end.
+    """Whether a model must run through transformers. One that cannot run on this back end at all is refused.
 
     "auto" takes the adapter for other families, but not for a feature that one of ours lacks: that model would be
     much slower than its relatives, so its user should choose.

@@ -11,10 +11,10 @@ Verifies = Literal["trees", "chains", "nothing"]  # What a model can score in on
 
 
 class State(Protocol):
-    """A model's memory of one sequence."""
+    """What a model has cached of one sequence: the committed text, and a tree of tentative nodes after it."""
 
     length: int  # Committed tokens
-    parents: list[int]  # Of the tentative nodes; -1 is the end of the committed text.
+    parents: list[int]  # For each tentative node, the index of its parent; -1 is the end of the committed text.
 
 
 class Feed(NamedTuple):
@@ -36,7 +36,7 @@ class Output(NamedTuple):
     """What a pass computes. Its matrices hold the `kept_rows` of each feed, one feed after another."""
 
     logits: list[list[Row]]  # For each feed, its last `logit_rows`.
-    hidden: Matrix  # [rows, hidden_size], before the last norm.
+    hidden: Matrix  # [rows, hidden_size], as `lm_head` takes it: before the final norm. Without an `lm_head`, logits.
     taps: Sequence[Matrix] = ()  # The same rows of the residual stream, as it enters each layer that was asked for.
 
 
@@ -46,6 +46,7 @@ def chain(count: int) -> range:
 
 
 def split_rows(logits: Matrix, counts: Sequence[int]) -> list[list[Row]]:
+    """Deals out the rows of `logits` in order, `counts[i]` of them to list i."""
     numbers = iter(range(sum(counts)))
     return [[Row(logits, next(numbers)) for _ in range(count)] for count in counts]
 
@@ -64,7 +65,7 @@ def finish_pass(model: "Network", feeds: Sequence[Feed], hidden: Matrix, taps: S
 
 
 class PrefixCache(Protocol):
-    """All states of one model, and the prefixes that earlier ones left."""
+    """The pages of one model: those of open states, and idle ones that hold the prefixes of finished texts."""
 
     @property
     def pages_in_use(self) -> int: ...
@@ -73,20 +74,23 @@ class PrefixCache(Protocol):
     def idle_pages(self) -> int: ...
 
     def limit(self, pages: float, idle_pages: int) -> None:
-        """Prefixes give way before it grows past `pages`, or with `idle_pages` of them. With none, it keeps none."""
+        """Empties the cache, and sets when it evicts an idle page instead of growing.
+
+        That is once it has `pages` pages in all, or `idle_pages` idle ones. With no `idle_pages`, no prefix is kept.
+        """
 
     def cached(self, text: Sequence[int]) -> int:
-        """The length of the state that `open` would return."""
+        """How many tokens at the start of `text` are cached: the length of the state that `open` would return."""
 
     def forget(self) -> None:
-        """Drops every prefix."""
+        """Drops every cached prefix. Open states stay valid."""
 
     def clear(self) -> None:
-        """Frees every state too."""
+        """Drops every prefix, and frees the pages of every open state."""
 
 
 class NoPages:
-    """The memory of something whose states go with their requests, outside the limit."""
+    """The `PrefixCache` of a network without pages. It caches no prefix, and its states count against no limit."""
 
     pages_in_use = idle_pages = 0
 
@@ -104,13 +108,13 @@ class NoPages:
 
 
 class Network(Protocol):
-    """What it takes to give a model or a trained head its memory, to price its passes, and to trim its vocabulary."""
+    """What a language model and a trained drafter have in common: a cache to size, passes to time, and logits."""
 
     vocab_size: int
     max_context: int
     pass_bytes: int  # The size of the weights that one pass reads.
-    token_bytes: int  # The cache that one token takes...
-    state_bytes: int  # ...and that one sequence takes beside its tokens.
+    token_bytes: int  # The cache that one token takes.
+    state_bytes: int  # The cache that one sequence takes beside its tokens, such as a recurrent state.
 
     @property
     def ops(self) -> Ops: ...
@@ -126,19 +130,21 @@ class Network(Protocol):
         """Applies `lm_head`, if there is one."""
 
     def probe(self, rows: int, context: int) -> float:
-        """Estimates the seconds that a pass takes, by timing a small part of one."""
+        """Estimates the seconds of a pass of `rows` rows after `context` tokens, by timing a small part of one."""
 
 
 class Model(Network, Protocol):
+    """A language model, as target or drafter. `forward` adds tentative nodes to states, and `commit` keeps a path."""
+
     verifies: Verifies
-    max_source: int  # Of an encoder-decoder: the most tokens in a source, and in an answer. Otherwise 0.
+    max_source: int  # For an encoder-decoder, the most tokens in a source, and in an answer. Otherwise 0.
     pass_weights: int  # The number of weights that one pass reads.
 
     def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> State:
         """A state that has already read as much of `text` as is cached. An encoder needs the whole `prompt` too."""
 
     def forward(self, feeds: Sequence[Feed], taps: Sequence[int] = ()) -> Output:
-        """Runs all feeds in one pass. `taps` are the layers whose inputs are wanted too."""
+        """Runs all feeds in one pass. `taps` are the layers, from 0, whose inputs go into `Output.taps`."""
 
     def commit(self, state: Any, path: Sequence[int]) -> None:
         """Keeps the tentative nodes of one path, and forgets the others."""

@@ -14,7 +14,7 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class Unsupported(DrafttreeError):
-    """A model that is in order, but that none of our families can run."""
+    """A valid model that none of our families can run."""
 
 
 def refuse(key: str, value: Any, supported: Collection[Any] = ()) -> NoReturn:
@@ -47,7 +47,7 @@ class Config:
         return ACTIVATIONS[self.get(key, "relu")]
 
     def require(self, supported: Mapping[str, tuple[Any, ...]]) -> None:
-        """Keys that change the computation, with the values that we implement. Null is always accepted."""
+        """Refuses any of these keys whose value is not among those given. A missing key or null is accepted."""
         for key, values in supported.items():
             if self.get(key) is not None and self.raw[key] not in values:
                 refuse(key, self.raw[key], values)

@@ -32,15 +32,17 @@ NOT_APPLIED = {
 }
 
 
-# Those of them that an encoder-decoder gets. Without a generation config, it has them in its own.
+# The settings above that we do apply for an encoder-decoder. Old checkpoints keep them in config.json.
 ANSWER_KEYS = ("no_repeat_ngram_size", "min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id")
 
 
 class AnswerRules(NamedTuple):
+    """What an encoder-decoder's checkpoint demands of the decoder's text."""
+
     start_token: int
-    first_token: int | None
+    first_token: int | None  # Forced after the start token.
     last_token: int | None  # Forced where the answer reaches its limit.
-    min_length: int  # With the start token.
+    min_length: int  # Counts the start token.
     no_repeat: int  # No run of this many tokens comes twice; 0 allows any.
 
 

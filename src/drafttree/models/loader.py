@@ -13,26 +13,27 @@ from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor
 from drafttree.models.blocks import Block, Layer
 
-# Errors in these reach the logits unaveraged, and they are a small part of a model.
+# Embeddings and the output head keep 8 bits even under int4: their errors reach the logits without averaging out.
 SENSITIVE = re.compile(r"embed|lm_head|shared\.weight|wte|wpe")
 
 
 class SizedWeight(NamedTuple):
     weight: Weight
-    bytes: int
-    weights: int
+    bytes: int  # The memory that it takes.
+    weights: int  # Its number of parameters.
 
 
 class Loader:
     def __init__(self, checkpoint: Checkpoint, ops: Ops, format: str | None, prefix: str, ignored: str) -> None:
         """Names lose their `prefix`, if they have it. Tensors that match the pattern `ignored` hold no weights."""
-        self._name, self._format = checkpoint.name, format
+        self._name = checkpoint.name
+        self._format = format
         self.ops = ops
         self._is_gguf = checkpoint.is_gguf
         tensors = checkpoint.tensors.items()
         self.unused = {name.removeprefix(prefix): tensor for name, tensor in tensors if not re.search(ignored, name)}
         self._bytes = self._weights = 0
-        self.half = format is not None  # Whether the weights have less than fp32's precision.
+        self.half = format is not None  # Whether the weights are narrower than fp32, so that the cache may be too.
         for name, tensor in self.unused.items():
             if tensor.dtype not in BLOCKS:
                 raise DrafttreeError(
@@ -65,17 +66,15 @@ class Loader:
     def linears(
         self, name: str, outputs: Sequence[int], inputs: int, bias: bool = False, transposed: bool = False
     ) -> list[Weight]:
-        """A matrix that holds several, one below the other.
+        """Splits a fused matrix, such as QKV, into weights with these numbers of `outputs`.
 
         `bias` is what the config says. A GGUF file says nothing: each matrix has a bias if the file holds one.
         """
         if self._is_gguf:
             bias = f"{name}.bias" in self.unused
         shape = (inputs, sum(outputs)) if transposed else (sum(outputs), inputs)
-        matrix, biases = (
-            self._take(f"{name}.weight", *shape),
-            self._take(f"{name}.bias", sum(outputs)) if bias else None,
-        )
+        matrix = self._take(f"{name}.weight", *shape)
+        biases = self._take(f"{name}.bias", sum(outputs)) if bias else None
         matrix = matrix.transposed() if transposed else matrix
         parts = zip(accumulate(outputs, initial=0), outputs, strict=False)
         return [self._weight(name, matrix.rows(*part), biases and biases.rows(*part)) for part in parts]
@@ -92,11 +91,17 @@ class Loader:
     def embeddings(
         self, names: Sequence[str], size: int, hidden_size: int, tied: bool, bias: str = ""
     ) -> tuple[Weight, SizedWeight]:
-        """The embedding, stored under one or more of `names`, and the output head, which may be the same weight."""
-        stored = [name for name in (*names, *["lm_head"] * tied) if f"{name}.weight" in self.unused]
+        """The token embedding and the output head's weight, both [size, hidden_size]. If `tied`, they may be one.
+
+        A checkpoint may store the embedding under several of `names`; identical copies are dropped.
+        `bias` names a tensor of [1, size] to add to the logits, if the checkpoint has it.
+        """
+        candidates = [*names, "lm_head"] if tied else names
+        stored = [name for name in candidates if f"{name}.weight" in self.unused]
         name, *copies = stored or names[:1]
         tensor = self._take(f"{name}.weight", size, hidden_size)
-        self.half |= tensor.dtype != "f32"
+        if tensor.dtype != "f32":
+            self.half = True
         biases = self._take(bias, 1, size) if bias in self.unused else None
         biases = StoredTensor(biases.path, biases.offset, biases.size_bytes, biases.dtype, (size,)) if biases else None
         if self._is_gguf and "lm_head.bias" in self.unused:
@@ -112,13 +117,17 @@ class Loader:
         return embedding, SizedWeight(weight, self.ops.weight_bytes(output, self._format_of("lm_head")), output.count)
 
     def layers(self, count: int, build: Callable[[int], Sequence[Block]]) -> list[Layer]:
+        """Builds each layer's blocks, and records the size of the matrices that this loads."""
         layers = []
         for index in range(count):
-            size, weights = self._bytes, self._weights
-            layers.append(Layer(build(index), self._bytes - size, self._weights - weights))
+            bytes_before = self._bytes
+            weights_before = self._weights
+            blocks = build(index)
+            layers.append(Layer(blocks, self._bytes - bytes_before, self._weights - weights_before))
         return layers
 
     def finish(self) -> None:
+        """Refuses leftover tensors, which would mean a feature that the family ignores."""
         if self.unused:
             raise DrafttreeError(
                 f"{self._name} has the tensor {min(self.unused)}, which its architecture does not use; "

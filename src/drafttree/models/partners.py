@@ -20,7 +20,8 @@ PARTNERS = [
     (r"^t5-(base|large|3b|11b)$", "google-t5/t5-small"),
 ]
 
-# GGUF files are often renamed. By model type and tokenizer: the smallest target that has a partner, and its weights.
+# GGUF files are often renamed, so they are also matched by (model type, pre-tokenizer). Each entry names the family's
+# smallest model that has a partner, and the number of weights that a target needs to be at least as large.
 RELATIVES = {
     ("llama", "smollm"): ("smollm2-360m", 3e8),
     ("llama", "llama-bpe"): ("llama-3.2-3b", 3e9),
@@ -30,16 +31,19 @@ RELATIVES = {
 
 
 def usual_partner(model: str) -> str | None:
-    """Goes by the last part of a hub name or path."""
+    """The partner for a hub name or path, by its last part."""
     name = PurePath(model).name.lower()
     for pattern, partner in PARTNERS:
         if re.search(pattern, name):
-            return partner.format(instruct="-Instruct" * ("instruct" in name), base="-Base" * ("base" in name))
+            instruct = "-Instruct" if "instruct" in name else ""
+            base = "-Base" if "base" in name else ""
+            return partner.format(instruct=instruct, base=base)
     return None
 
 
 def find_partner(target: Checkpoint) -> str | None:
-    partner, vocabulary = usual_partner(target.name), target.vocabulary
+    partner = usual_partner(target.name)
+    vocabulary = target.vocabulary
     if partner or not vocabulary:
         return partner
     relative, weights = RELATIVES.get((target.config["model_type"], vocabulary.splitter), ("", 0))

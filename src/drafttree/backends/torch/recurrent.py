@@ -14,10 +14,12 @@ from drafttree.backends.torch.transfer import upload
 
 
 class Layer(NamedTuple):
+    """One sequence's state in one Mamba layer."""
+
     state: Tensor  # [head, head_size, state_size], as committed.
-    inputs: Tensor  # Of the convolution: the last committed rows, then one per tentative node.
-    mixed: Tensor  # Its output for each node.
-    steps: Tensor  # dt for each node and head.
+    inputs: Tensor  # [taps - 1 + nodes, channels]: the convolution's last committed inputs, then those of the nodes.
+    mixed: Tensor  # [nodes, channels]: the convolution's output.
+    steps: Tensor  # [nodes, heads]: dt.
 
 
 @dataclass
@@ -37,17 +39,21 @@ class TorchRecurrent:
 
 class TorchMixer:
     def __init__(self, weights: MixerWeights, device: torch.device) -> None:
-        self._shape, self._epsilon, self._limits = weights.shape, weights.epsilon, weights.step_limits
+        self._shape = weights.shape
+        self._epsilon = weights.epsilon
+        self._limits = weights.step_limits
         self._convolution, self._norm = (torch.tensor(x, device=device) for x in (weights.convolution, weights.norm))
         self._rates, self._step_biases, self._skips = torch.tensor(weights.by_head, device=device)
 
     def start(self) -> Layer:
-        shape, zeros, channels = self._shape, self._norm.new_zeros, self._convolution.shape[1]
+        shape = self._shape
+        zeros = self._norm.new_zeros
+        channels = self._convolution.shape[1]
         state = zeros(shape.heads, shape.head_size, shape.state_size)
         return Layer(state, zeros(shape.taps - 1, channels), zeros(0, channels), zeros(0, shape.heads))
 
     def keep(self, layer: Layer, tree: TorchTree, inputs: Tensor, steps: Tensor) -> Layer:
-        """Adds the fresh nodes. Each one's window is its nearest ancestors, continued into the committed rows."""
+        """Adds this pass's nodes. Each is convolved with its nearest ancestors, and then the last committed rows."""
         history = self._shape.taps - 1
         before = np.array([*range(-1, history - 1), *(history + parent for parent in tree.parents)])
         windows = [np.arange(len(before) - tree.query_rows, len(before))]
@@ -66,13 +72,15 @@ class TorchMixer:
         return mixed[:, : heads * size].view(-1, heads, size), vectors[:, 0], vectors[:, 1]
 
     def scan(self, layer: Layer, tree: TorchTree) -> Tensor:
-        (x, writes, reads), fresh = self._split(layer.mixed), slice(len(tree.parents) - tree.query_rows, None)
-        decay = tree.ancestors.float() @ (layer.steps * self._rates)  # Its logarithm, from the root to each node.
+        """The recurrence's output for this pass's nodes: [rows, heads * head_size]."""
+        x, writes, reads = self._split(layer.mixed)
+        rows = slice(len(tree.parents) - tree.query_rows, None)
+        decay = tree.ancestors.float() @ (layer.steps * self._rates)  # [nodes, heads]: log decay since the root.
         # Across branches the difference can be large and positive, so the mask comes before the exponential.
-        between = (decay[fresh, None] - decay).masked_fill(~tree.ancestors[fresh, :, None], -torch.inf).exp()
-        weights = between * torch.einsum("ihs,jhs->ijh", reads[fresh], writes) * layer.steps
-        old = decay[fresh, :, None].exp() * torch.einsum("hps,ihs->ihp", layer.state, reads[fresh])
-        return torch.flatten(old + torch.einsum("ijh,jhp->ihp", weights, x) + self._skips[:, None] * x[fresh], 1)
+        between = (decay[rows, None] - decay).masked_fill(~tree.ancestors[rows, :, None], -torch.inf).exp()
+        weights = between * torch.einsum("ihs,jhs->ijh", reads[rows], writes) * layer.steps
+        old = decay[rows, :, None].exp() * torch.einsum("hps,ihs->ihp", layer.state, reads[rows])
+        return torch.flatten(old + torch.einsum("ijh,jhp->ihp", weights, x) + self._skips[:, None] * x[rows], 1)
 
     def finish(self, values: Tensor, gates: Tensor) -> Tensor:
         groups = (values * functional.silu(gates.float())).view(len(values), self._shape.groups, -1)
@@ -81,7 +89,9 @@ class TorchMixer:
         )
 
     def replay(self, layer: Layer, path: Tensor) -> Layer:
-        (x, writes, _), steps, history = self._split(layer.mixed[path]), layer.steps[path], self._shape.taps - 1
+        x, writes, _ = self._split(layer.mixed[path])
+        steps = layer.steps[path]
+        history = self._shape.taps - 1
         logs = steps * self._rates
         weights = (logs.flip(0).cumsum(0).flip(0) - logs).exp() * steps
         state = logs.sum(0).exp()[:, None, None] * layer.state + torch.einsum(

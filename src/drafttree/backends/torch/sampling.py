@@ -91,18 +91,17 @@ def apply_rule(row: Row, rule: LogitParams) -> torch.Tensor:
 def rank(
     row: Row, rule: LogitParams, key: int, count: int, score_temperature: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Always `count` ids: those that are impossible are -1."""
+    """The top `count` ids and their scores. So that the shape is fixed, impossible tokens stay in it, with id -1."""
     scores = apply_rule(row, rule)
     if rule.temperature > 0:
         scores += rule.temperature * gumbel(key, len(scores), scores.device)
     ids = best(scores, count)
-    return ids.where(scores[ids] > -math.inf, -1), (soften(scores, score_temperature) if score_temperature else scores)[
-        ids
-    ]
+    values = soften(scores, score_temperature) if score_temperature else scores
+    return ids.where(scores[ids] > -math.inf, -1), values[ids]
 
 
 def download(found: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[Ranking]:
-    """Ids travel as floats, which hold any vocabulary exactly."""
+    """Copies rankings to the host in one transfer. Ids go as fp32, which is exact up to 2^24."""
     rows = torch.stack([torch.stack([ids.float(), values]) for ids, values in found]).tolist()
     return [
         ([int(id) for id in ids if id >= 0], [value for id, value in zip(ids, values, strict=True) if id >= 0])

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike, NDArray
 
 
 def send(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """CUDA stages the array at once, and need not wait for its earlier work. MPS could read it after it is freed."""
+    """Copies an array to the device. Only CUDA may do so without blocking: MPS could read it after it is freed."""
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def upload(arrays: Sequence[ArrayLike], device: torch.device) -> list[torch.Tensor]:
-    """Indices, in one copy."""
+    """Copies several arrays of indices to the device in one transfer."""
     parts = [np.asarray(array, np.int64) for array in arrays]
     whole = send(np.concatenate([part.ravel() for part in parts]), device)
     pieces = torch.split(whole, [part.size for part in parts])

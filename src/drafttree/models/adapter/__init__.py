@@ -24,7 +24,9 @@ TOLERANCES = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.1}  #
 
 
 def knows(config: Mapping[str, Any]) -> bool:
-    name, classes = config.get("model_type"), str(config.get("architectures") or "ForCausalLM")
+    """Whether transformers has a causal model for this config."""
+    name = config.get("model_type")
+    classes = str(config.get("architectures") or "ForCausalLM")
     causal = any(ending in classes for ending in ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
     plain = not config.get("is_encoder_decoder") and not config.get("quantization_config")
     return isinstance(name, str) and name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and causal and plain
@@ -62,13 +64,15 @@ def _answers(model: Model, tokens: Sequence[int]) -> Iterator[tuple[list[int], A
     """Texts with the logits that the model gives after them: at each node of a tree, and after keeping a path."""
 
     def feed(fed: Sequence[int], parents: Sequence[int], kept: Sequence[int]) -> Any:
-        other = model.open()  # It shares the pass, and must not be seen.
+        other = model.open()  # A second sequence in the same pass, which the first must not attend to.
         _, rows = model.forward([Feed(other, tokens[-2:], chain(2), 1), Feed(state, fed, parents, len(fed))]).logits
         model.free(other)
         model.commit(state, kept)
         return [model.ops.to_numpy(row.logits)[row.number] for row in rows]
 
-    state, text, tree = model.open(), list(tokens[:5]), tokens[5:]
+    state = model.open()
+    text = list(tokens[:5])
+    tree = tokens[5:]
     feed(text, chain(5), range(5))
     if model.verifies != "nothing":
         yield from zip(
@@ -91,7 +95,9 @@ def _fault(model: Model, wrapped: Wrapped) -> str | None:
 
 
 def load_adapted(checkpoint: Checkpoint, ops: TorchOps) -> Model:
-    wrapped, reason = _load(checkpoint, ops), ""
+    """Tries each adapter, most capable first, and returns the first whose logits are right."""
+    wrapped = _load(checkpoint, ops)
+    reason = ""
     ways: dict[str, Callable[[], Model]] = {
         "under a tree mask": lambda: PagedAdapter(wrapped, "trees"),
         "when rejected tokens are taken out of its cache": lambda: PagedAdapter(wrapped, "chains"),
