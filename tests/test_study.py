@@ -69,3 +69,18 @@ def test_a_field_added_since_counts_only_away_from_its_default(tmp_path):
     identity["params"]["added"] = False
     with pytest.raises(DrafttreeError, match="other params"):
         Journal(path, identity, {"params": {"added": True}})
+
+
+def test_a_refused_study_does_not_block_its_retry(run, tmp_path):
+    flags = ["--study", "length", "--output", tmp_path, "--every", "6", "--max-tokens", "2"]
+    assert "needs a draft model" in run("bench", *flags, "--draft", "none", status=2)[1]
+    assert not list(tmp_path.iterdir())
+    assert "rsd-s" in run("bench", *flags)[0]
+
+
+def test_a_journal_without_measurements_goes_to_the_next_study(tmp_path):
+    """Version 0.1 left such a header behind when it refused a study."""
+    path = tmp_path / "journal.jsonl"
+    path.write_text(SAMPLE.read_text().splitlines(keepends=True)[0])
+    Journal(path, {"engine": "another"}).add("key", {"tokens": 1})
+    assert Journal(path, {"engine": "another"}).records == {"key": {"tokens": 1}}

@@ -36,8 +36,8 @@ class Journal:
         if data:
             self._read(whole, json.loads(json.dumps(identity)))
             with path.open("r+b") as file:
-                file.truncate(len(whole))
-        else:
+                file.truncate(len(whole) if self.records else 0)  # A header alone is replaced.
+        if not self.records:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._append({"format_version": VERSION, "identity": identity})
 
@@ -53,7 +53,7 @@ class Journal:
             self.records = {line["key"]: line["record"] for line in lines}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DrafttreeError(f"{self._path} is damaged ({first_line(error)}); {remedy}") from error
-        if changed:
+        if changed and self.records:
             raise DrafttreeError(f"{self._path} holds a study with other {' and '.join(changed)}; {remedy}")
 
     def _append(self, line: dict[str, Any]) -> None:

@@ -76,8 +76,8 @@ def run(
         "settings": [dataclasses.asdict(setting.speculation) for setting in settings],
         "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
     }
+    warm_up(llm, [setting.speculation for setting in settings[:5]])  # A refusal must come before any file.
     journal = Journal(folder / f"{name}.jsonl", identity, {"params": dataclasses.asdict(SamplingParams())})
-    warm_up(llm, [setting.speculation for setting in settings[:5]])
     for index, entry in enumerate(entries):
         own = dataclasses.replace(params, seed=(params.seed or 0) + index)
         for setting in settings:
