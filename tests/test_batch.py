@@ -264,3 +264,67 @@ def test_jsonl_under_another_name_is_said_and_resumes(batch, source, tmp_path):
         with pytest.warns(UserWarning, match="gets JSONL"):
             batch(source, tmp_path / name)
         assert answers(tmp_path / name) == answers(tmp_path / "whole.jsonl")
+
+
+@pytest.fixture
+def resume_with(checkpoint, source, tmp_path):
+    """Runs or resumes one batch, with this speculation and drafter."""
+
+    def run(speculation, disturb=0.015, **sampling):
+        params = SamplingParams(**{"seed": 1, "temperature": 1.0, "max_tokens": 4} | sampling)
+        load = model_flags(str(checkpoint()), str(checkpoint(disturb=disturb)))
+        run_batch(Batch(params, speculation, None, False), load, None, source, tmp_path / "out")
+        return (tmp_path / "out").read_bytes()
+
+    return run
+
+
+RELAXED = Speculation("chain", verifier="relaxed")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "disturb", "temperature"),
+    [
+        (Speculation("sd"), Speculation("rsd-s"), 0.015, 1.0),
+        (Speculation("sd"), Speculation("plain"), 0.015, 1.0),
+        (Speculation("plain"), Speculation("dyspec"), 0.015, 1.0),
+        (Speculation("sd", 2), Speculation("sd", 3), 0.015, 1.0),
+        (Speculation("sd"), Speculation("sd"), 0.0, 1.0),
+        (RELAXED, RELAXED, 0.0, 0.0),
+    ],
+)
+def test_drafting_that_decides_the_text_cannot_change_on_resuming(resume_with, first, second, disturb, temperature):
+    done = resume_with(first, temperature=temperature)
+    with pytest.raises(DrafttreeError, match="another prompt, model or settings"):
+        resume_with(second, disturb, temperature=temperature)
+    assert resume_with(first, temperature=temperature) == done
+
+
+@pytest.mark.parametrize(
+    ("first", "sampling"),
+    [
+        (Speculation("tree"), {}),
+        (Speculation("sd", verifier="match"), {}),
+        (Speculation("sd"), {"temperature": 0}),
+        (Speculation("sd"), {"seed": None}),
+    ],
+)
+def test_other_drafting_may_change_on_resuming(resume_with, first, sampling):
+    assert resume_with(first, **sampling) == resume_with(Speculation("plain"), 0.0, **sampling)
+
+
+def test_a_record_that_samples_in_a_greedy_batch_depends_on_the_drafting(resume_with, source):
+    source.write_text("prompt,temperature\nOne,\nTwo,1\n")
+    resume_with(Speculation("sd"), temperature=0)
+    with pytest.raises(DrafttreeError, match="line 2 already holds a result"):
+        resume_with(Speculation("plain"), temperature=0)
+
+
+@pytest.mark.parametrize(("sample", "sampling"), [("results-v2.jsonl", {}), ("results-v3.jsonl", {"seed": 1})])
+def test_stored_results_of_a_sampled_method_resume(source, tmp_path, sample, sampling):
+    params = SamplingParams(temperature=1 if sampling else 0, max_tokens=3, **sampling)
+    job, model = Batch(params, Speculation("sd"), None, False), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    load, target = model_flags(model, model), Path(shutil.copy(SAMPLES / sample, tmp_path))
+    with open_results(target, read_prompts(source), job.settings(load), lambda e: job.drafting(load, e)) as results:
+        results.put(2, {"text": "New"})
+    assert target.read_bytes().startswith((SAMPLES / sample).read_bytes()) and len(records(target)) == 3

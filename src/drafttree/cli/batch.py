@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 PROMPTS_AT_ONCE = 256
 PROMPTS_PER_JOB = 32  # On Ray. A worker that dies loses its job's work.
 
-# Stored fingerprints hold the first flags always, and any other only away from its default. The second never count.
+# `Batch.settings` always holds MODEL_FLAGS, never SPEED_FLAGS, and any other flag only away from its default.
 MODEL_FLAGS = ("model", "weights", "revision", "max_context")
 SPEED_FLAGS = ("draft", "backend", "device", "threads", "cache_bytes", "calibration", "corpus", "prefix_cache")
 
@@ -50,6 +51,25 @@ class Batch:
                 model[name] = load.flags[name]
         lossy = [self.speculation.beta, self.speculation.tau] if self.speculation.verifier == "relaxed" else None
         return json.dumps([model, params, lossy, self.template, self.raw])
+
+    def drafting(self, load: Load, entry: Entry) -> dict[str, Any] | None:
+        """The method and the drafter, if they decide this entry's text. With most methods it is plain decoding's."""
+        is_lossy = self.speculation.verifier == "relaxed"
+        if not is_lossy and not (_uses_rejection_sampling(self.speculation) and self._is_seeded_sampling(entry)):
+            return None
+        flags = ["draft"]
+        if is_lossy:
+            flags += ["calibration", "corpus"]
+        elif self.speculation.trim:
+            flags += ["calibration"]  # It chooses the trimmed vocabulary.
+        values = dataclasses.asdict(self.speculation) | {name: load.flags[name] for name in flags}
+        return {name: value for name, value in sorted(values.items()) if value is not None}
+
+    def _is_seeded_sampling(self, entry: Entry) -> bool:
+        """An unset temperature counts as sampling, since the model's default is not known before it loads."""
+        temperature = entry.settings.get("temperature", self.params.temperature)
+        seed = entry.settings.get("seed", self.params.seed)
+        return temperature != 0 and seed not in (None, -1)
 
     def _request(self, llm: "LLM", entry: Entry) -> "Request | str":
         """An entry's request, or what is wrong with its line. What is wrong with the flags is raised, once."""
@@ -99,6 +119,14 @@ class Batch:
         return records
 
 
+def _uses_rejection_sampling(speculation: Speculation) -> bool:
+    from drafttree.speculation.methods import METHODS
+
+    recipe = METHODS.get(speculation.method)
+    default = recipe.verifiers[0] if recipe else "match"
+    return (speculation.verifier or default) != "match" and 0 not in (speculation.budget, speculation.depth)
+
+
 def _jobs(left: Job, size: int) -> list[Job]:
     return [left[start : start + size] for start in range(0, len(left), size)]
 
@@ -141,7 +169,7 @@ def run_batch(batch: Batch, load: Load, ray: Replicas | None, source: Path, targ
     _describe_input(batch, entries)
     if target:
         _describe_output(source, target)
-    with open_results(target, entries, batch.settings(load)) as results:
+    with open_results(target, entries, batch.settings(load), partial(batch.drafting, load)) as results:
         if results.written:
             note(f"{target} has {results.written} of {len(entries)} results already; {len(results.left)} are left.")
         left = [(index, entries[index]) for index in results.left]

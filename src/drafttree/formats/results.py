@@ -1,11 +1,11 @@
 """The results of a batch, which a later run can take up where an earlier one stopped.
 
-Version 2 is JSONL, with one record for each entry of the input, in its order. A record has `format_version`, the
+Version 3 is JSONL, with one record for each entry of the input, in its order. A record has `format_version`, the
 entry's `line`, any `id` and its other columns, a `fingerprint`, and then the result's fields or an `error`. The
-fingerprint covers the prompt, the command's settings and the entry's own.
+fingerprint covers the prompt, the command's settings and the entry's, and the drafting where that decides the text.
 
-Version 1 had no other columns, and applied no settings of an entry. Version 0 had neither version nor fingerprint. One
-file may mix versions.
+Version 2 left the drafting out. Version 1 also had no other columns, and applied no settings of an entry. Version 0 had
+neither version nor fingerprint. One file may mix versions.
 
 A run appends, and puts the file in order at its end. A killed one may leave a redone line last, and its old error.
 """
@@ -30,20 +30,24 @@ from drafttree.formats.prompts import Entry
 from drafttree.formats.writing import lock, write_whole, writing
 from drafttree.params import Result
 
-VERSION = 2
+VERSION = 3
 OPENING = b'{"line": '  # Of every record.
 REMEDY = "name another --output, or remove it."
 RESERVED = {"line", "id", "format_version", "fingerprint", "error", *(f.name for f in dataclasses.fields(Result))}
 
 Record = dict[str, Any]
+Drafting = Callable[[Entry], object]  # The method and drafter as JSON values, or None if the entry's text ignores them.
 
 
 class Results:
     """Knows which entries are left, and writes each one's record as soon as all before it are written."""
 
-    def __init__(self, entries: Sequence[Entry], settings: str, write: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], settings: str, drafting: Drafting | None, write: Callable[[bytes], None]
+    ) -> None:
         self._entries = entries
         self._settings = settings
+        self._drafting = drafting
         self._write = write
         self._ready: dict[int, Record] = {}
         self.left = deque(range(len(entries)))  # The indices of the entries that have no record yet.
@@ -66,7 +70,7 @@ class Results:
         """Keeps the stored results. Entries that failed, or that have no record, are left to do."""
         done = self._matched(stored, path)
         self.left = deque(index for index in self.left if index not in done)
-        older = [self._entries[index] for index, record in sorted(done.items()) if _version(record) < VERSION]
+        older = [self._entries[index] for index, record in sorted(done.items()) if _version(record) < 2]
         if lacking := [entry for entry in older if entry.overrides or entry.columns]:
             names = dict.fromkeys(name for entry in lacking for name in (*entry.overrides, *entry.columns))
             warnings.warn(
@@ -84,17 +88,21 @@ class Results:
         for index, entry in enumerate(self._entries):
             if index not in done:
                 records.append(next(errors))
-            elif _version(done[index]) == VERSION:
-                records.append(done[index] | self._header(index))
+            elif (version := _version(done[index])) >= 2:
+                records.append(done[index] | self._header(index, version))
             else:
                 records.append(done[index] | {"line": entry.line})
         return records
 
     def _fingerprint(self, entry: Entry, version: int) -> str:
-        parts = [self._settings, entry.prompt, *([entry.overrides] if version > 1 and entry.overrides else [])]
+        parts: list[object] = [self._settings, entry.prompt]
+        if version >= 2 and entry.overrides:
+            parts.append(entry.overrides)
+        if version >= 3 and self._drafting and (drafting := self._drafting(entry)):
+            parts.append({"drafting": drafting})
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
-    def _header(self, index: int) -> Record:
+    def _header(self, index: int, version: int = VERSION) -> Record:
         entry = self._entries[index]
         header: Record = {"line": entry.line} if entry.id is None else {"line": entry.line, "id": entry.id}
         for name, value in entry.columns.items():
@@ -102,7 +110,7 @@ class Results:
             while column in RESERVED or (column != name and column in entry.columns):
                 column = f"input_{column}"
             header[column] = value
-        return header | {"format_version": VERSION, "fingerprint": self._fingerprint(entry, VERSION)}
+        return header | {"format_version": version, "fingerprint": self._fingerprint(entry, version)}
 
     def _matched(self, stored: Sequence[Record], path: Path) -> dict[int, Record]:
         """The stored results, by the index of their entry. Refuses a result that belongs to none.
@@ -193,10 +201,12 @@ def journal_of(path: Path) -> Path:
 
 
 @contextmanager
-def open_results(path: Path | None, entries: Sequence[Entry], settings: str) -> Iterator[Results]:
+def open_results(
+    path: Path | None, entries: Sequence[Entry], settings: str, drafting: Drafting | None = None
+) -> Iterator[Results]:
     """`settings` spells whatever decides the answers, beside the entries. Without a path, they are printed."""
     if path is None:
-        yield Results(entries, settings, _to_standard_output)
+        yield Results(entries, settings, drafting, _to_standard_output)
         return
     journal = journal_of(path)
     table = path if journal != path else None
@@ -211,7 +221,7 @@ def open_results(path: Path | None, entries: Sequence[Entry], settings: str) -> 
     with writing(journal):
         descriptor = os.open(journal, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     try:
-        results = Results(entries, settings, write)
+        results = Results(entries, settings, drafting, write)
         if not journal.is_file():  # A pipe or a terminal has no past.
             yield results
             return
