@@ -3,9 +3,12 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
+from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,11 +18,13 @@ from tiny import random_tokens, reference_model
 from training import load_student, train, write_data
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
+from drafttree.formats.drafter import HeadConfig
 from drafttree.formats.prompts import read_prompts
 from drafttree.train import job
 from drafttree.train.data import PromptSet
 from drafttree.train.features import FeatureStore
 from drafttree.train.gather import gather
+from drafttree.train.run import Run
 from drafttree.train.trainer import Trainer
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -96,6 +101,28 @@ def test_features_written_after_the_last_checkpoint_are_dropped(checkpoint, tmp_
         train(checkpoint(), "redrafter", folder, kill_at("Training on"), steps=1, data=data)
     progress = json.loads((folder / "training/run.json").read_text())["progress"]
     assert progress["texts"] == 40 and (folder / "training/states.f16").stat().st_size == progress["rows"] * 48 * 2
+
+
+def stored_texts(folder):
+    """The tokens of each text in an unfinished run's features."""
+    progress = json.loads((folder / "training/run.json").read_text())["progress"]
+    features = FeatureStore(folder / "training", 48, progress["rows"], progress["texts"], []).read()
+    return [features.tokens[text.start : text.end].tolist() for text in features.texts]
+
+
+def test_a_resumed_run_stores_each_prompt_once(checkpoint, tmp_path, always_checkpoint):
+    model, data = checkpoint(eos_token_id=list(range(20))), write_data(tmp_path / "data.jsonl", 40)
+
+    def gather_until(name, say):
+        with pytest.raises(Killed):
+            train(model, "specdec", tmp_path / name, say, steps=1, data=data)
+        return stored_texts(tmp_path / name)
+
+    whole = gather_until("whole", kill_at("Training on"))
+    before = gather_until("broken", kill_at("texts", 15))
+    assert len(whole) == 40 and 0 < len(before) < 40
+    assert len(set(map(len, before))) > 1  # Many end tokens make the texts finish out of order.
+    assert sorted(gather_until("broken", kill_at("Training on"))) == sorted(whole)
 
 
 @pytest.mark.parametrize("failing", range(4))
@@ -232,3 +259,12 @@ def test_fields_that_training_cannot_use_are_named(checkpoint, tmp_path):
     named = pytest.warns(UserWarning, match=r"in.csv: 'max_tokens', 'topic'\.")
     with named, pytest.raises(DrafttreeError, match="fewer than two"):
         train(checkpoint(), "redrafter", tmp_path / "out", data=tmp_path / "in.csv")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_knows_its_examples(tmp_path, version):
+    folder = shutil.copytree(Path(__file__).parent / f"samples/run-v{version}", tmp_path / "run")
+    state = json.loads((folder / "training/run.json").read_text())
+    with closing(Run(folder, HeadConfig.from_json(state["blueprint"]), state["settings"], 0.0)) as run:
+        stored = run.progress.stored_examples()
+    assert len(stored) == state["progress"]["texts"] and (stored == set(range(len(stored)))) == (version == 1)

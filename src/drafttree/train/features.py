@@ -38,6 +38,7 @@ class FeatureStore:
         """Keeps this many rows and texts. Any others were written after the last checkpoint, and may be torn."""
         self._width, self.rows, self.texts = width, rows, texts
         self.prompts = prompts  # Those of the held-out texts.
+        self.examples: set[int] = set()  # The numbers of the examples that have a text here.
         self._paths = [folder / name for name in ("states.f16", "tokens.i32", "texts.i64")]
         self.row_bytes = 2 * width + 4
         for path, size in zip(self._paths, (2 * width * rows, 4 * rows, 8 * len(Text._fields) * texts), strict=True):

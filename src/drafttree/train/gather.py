@@ -24,7 +24,8 @@ class Example(NamedTuple):
     prompt: list[int]
     params: SamplingParams
     held_out: bool = False
-    followup: Callable[[str], "Example"] | None = None  # If set, the target is writing the prompt of this lesson.
+    followup: Callable[[str], "Example"] | None = None  # If set, the target is writing the prompt of that example.
+    number: int = 0  # Its place among the run's examples. A followup takes it over.
 
 
 class Recording:
@@ -62,6 +63,7 @@ class Recording:
             prompt_rows = min(max(0, self.request.sampler.prompt_length - 1 - start), len(rows))
             source = rows[:0] if self._source is None else self._source
             store.add(source, rows, tokens[start + 1 : end + 1], prompt_rows, self.example.held_out)
+            store.examples.add(self.example.number)
             store.prompts += [self.example.prompt] * self.example.held_out
 
 
@@ -104,7 +106,7 @@ def gather(
                 if not followup:
                     recording.save(store)
                 elif last.result:
-                    followups.append((followup(last.result.text), recording))
+                    followups.append((followup(last.result.text)._replace(number=recording.example.number), recording))
             yield
     except GeneratorExit:
         for recording in running:

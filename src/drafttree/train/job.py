@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -121,12 +120,16 @@ class Job:
         def checkpoint() -> None:
             store.sync()
             progress.rows, progress.texts = store.rows, store.texts
+            progress.set_stored_examples(store.examples)
             run.save()
             self._note(
                 run, f"{store.rows:,} tokens in {store.texts:,} texts, {store.rows * store.row_bytes / 1e6:.0f} MB."
             )
 
-        examples = islice(examples, store.texts, None)
+        store.examples = progress.stored_examples()
+        examples = (
+            example._replace(number=number) for number, example in enumerate(examples) if number not in store.examples
+        )
         with closing(gather(llm, target, examples, store, room // store.row_bytes, not kind.whole)) as passes:
             for _ in passes:
                 if run.seconds >= (end if store.prompts else self._deadline):

@@ -13,16 +13,30 @@ from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.drafter import HeadConfig
 from drafttree.formats.writing import lock, write_whole, writing
 
-WORK, STATE, VERSION = "training", "run.json", 1
+WORK = "training"
+STATE = "run.json"
+VERSION = 2  # Version 1 did not say which examples were stored.
 
 
 @dataclass
 class Progress:
+    """The state of a run at its last checkpoint."""
+
     seconds: float = 0.0
-    rows: int = 0  # Of the feature store...
-    texts: int = 0
-    prompts: list[list[int]] = field(default_factory=list)  # ...and some of its held-out prompts.
+    rows: int = 0  # In the feature store.
+    texts: int = 0  # In the feature store.
+    prompts: list[list[int]] = field(default_factory=list)  # The prompts of the held-out texts.
     gathered_at: float | None = None  # The seconds at which training began.
+    # Texts finish out of order. Every example before `next_example` is stored, except the missing ones.
+    next_example: int = 0
+    missing_examples: list[int] = field(default_factory=list)
+
+    def stored_examples(self) -> set[int]:
+        return set(range(self.next_example)).difference(self.missing_examples)
+
+    def set_stored_examples(self, numbers: set[int]) -> None:
+        self.next_example = max(numbers, default=-1) + 1
+        self.missing_examples = [number for number in range(self.next_example) if number not in numbers]
 
 
 def check_folder(folder: Path) -> None:
@@ -77,18 +91,22 @@ class Run:
     def _read(self) -> Progress:
         try:
             state = json.loads((self.work / STATE).read_text("utf-8"))
-            if state["version"] != VERSION:
+            if state["version"] not in (1, VERSION):
                 raise DrafttreeError(
                     f"{self.folder} holds a run of version {state['version']!r:.20}; upgrade drafttree."
                 )
             theirs, progress = HeadConfig.from_json(state["blueprint"]), Progress(**state["progress"])
+            if state["version"] == 1:
+                progress.next_example = progress.texts  # The best guess is that they finished in order.
             spellings = {name: (value, self._former_settings[name]) for name, value in self._settings.items()}
             differing = [f"--{name}" for name, values in spellings.items() if state["settings"][name] not in values]
         except (OSError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise DrafttreeError(
                 f"{self.work / STATE} is damaged ({first_line(error)}); name a new --output."
             ) from error
-        if differing := ["--model"] * bool(theirs.target.difference(self.head_config.target)) + differing:
+        if theirs.target.difference(self.head_config.target):
+            differing.insert(0, "--model")
+        if differing:
             raise DrafttreeError(
                 f"{self.folder} holds an unfinished run with another {differing[0]}; "
                 "repeat that run's command to resume it, or name a new --output."
