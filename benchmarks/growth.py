@@ -1,6 +1,6 @@
-"""How time and memory grow at ten times the size: of the output, and of a corpus.
+"""How time and memory grow at ten times the size: of the output, of a batch, and of a corpus.
 
-    python benchmarks/growth.py [--tokens 400] [--megabytes 2]
+    python benchmarks/growth.py [--tokens 400] [--prompts 2000] [--megabytes 2]
 
 The model is tiny and random, so that the engine's own work shows. Nothing is downloaded.
 Only the public API is used, so any release's Python can run this file.
@@ -153,6 +153,23 @@ def report_output(model: Path, lone_byte: int, tokens: int) -> None:
             print_times(f"{label}, {method}", short, long)
 
 
+def batch_seconds(llm: LLM, count: int) -> float:
+    rng = random.Random(0)
+    prompts = [rng.choices(range(1, VOCABULARY), k=4) for _ in range(count)]
+    llm.reset()
+    start = time.process_time()
+    llm.generate_batch(prompts, SamplingParams(temperature=0, max_tokens=2, ignore_eos=True))
+    return time.process_time() - start
+
+
+def report_batch(model: Path, prompts: int) -> None:
+    llm = LLM(model, None, threads=1)
+    sizes = (prompts, FACTOR * prompts)
+    print_row("Batch", *(f"{size:,} prompts" for size in sizes), "Growth")
+    batch_seconds(llm, 32)  # Warms up.
+    print_times("generate_batch", *(batch_seconds(llm, size) for size in sizes))
+
+
 def report_corpus(model: Path, size_bytes: int) -> None:
     sizes = (size_bytes, FACTOR * size_bytes)
     print_row("Corpus", *(f"{size / MEGABYTE:g} MB" for size in sizes), "Growth", "Peak / file")
@@ -173,6 +190,7 @@ def report_corpus(model: Path, size_bytes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print how time and memory grow at ten times the size.")
     parser.add_argument("--tokens", type=int, default=400, help="the shorter output (default: 400)")
+    parser.add_argument("--prompts", type=int, default=2000, help="the smaller batch (default: 2000)")
     parser.add_argument("--megabytes", type=float, default=2, help="the smaller corpus (default: 2)")
     flags = parser.parse_args()
     for name, value in vars(flags).items():
@@ -185,6 +203,8 @@ def main() -> None:
         write_model(model, context=FACTOR * flags.tokens + 64)
         print("Times are CPU seconds. The model runs on one thread.\n", flush=True)
         in_new_process(report_output, model, lone_byte, flags.tokens)
+        print()
+        in_new_process(report_batch, model, flags.prompts)
         print()
         report_corpus(model, round(flags.megabytes * MEGABYTE))
 

@@ -3,14 +3,12 @@
 import functools
 import json
 import shutil
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file, save_file
-from tiny import VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
+from tiny import VOCABULARY, edited_copy, fixed_target, outcome, pages_in_use, random_tokens
 from training import load_student, train
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
@@ -216,18 +214,6 @@ def test_a_drafter_loads_from_the_hub_and_then_from_its_cache(checkpoint, traine
         hub.clear_log()
         assert LLM(checkpoint(), "owner/drafter").generate(PROMPT, GREEDY, Speculation("redrafter")).stats.draft_passes
         assert bool(hub.requests) == asks
-
-
-def fixed_target(checkpoint, folder, family):
-    """A narrow model whose weights follow a formula, so that stored samples suit it for ever."""
-    source = checkpoint(family, dtype="float32", **{"d_model" if family == "t5" else "hidden_size": 8})
-    path = edited_copy(source, folder) / "model.safetensors"
-    weights = load_file(path)
-    for name, values in weights.items():
-        steps = np.arange(values.size).reshape(values.shape) + zlib.crc32(name.encode()) % 1000
-        weights[name] = np.float32(0.4 * np.sin(steps**2 % 997) + (values.ndim == 1))
-    save_file(weights, path)
-    return folder
 
 
 @pytest.mark.parametrize(("kind", "family"), [("redrafter", "llama"), ("specdec", "t5")])

@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import zlib
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 from scipy.stats import chisquare
 
 from drafttree.models.base import Feed, chain
@@ -149,6 +151,18 @@ def edited_copy(folder, target, /, file="config.json", **changes):
     shutil.copytree(folder, target, dirs_exist_ok=True)
     (target / file).write_text(json.dumps(json.loads((target / file).read_text()) | changes))
     return target
+
+
+def fixed_target(checkpoint, folder, family):
+    """A narrow model whose weights follow a formula, so that stored samples suit it for ever."""
+    source = checkpoint(family, dtype="float32", **{"d_model" if family == "t5" else "hidden_size": 8})
+    path = edited_copy(source, folder) / "model.safetensors"
+    weights = load_file(path)
+    for name, values in weights.items():
+        steps = np.arange(values.size).reshape(values.shape) + zlib.crc32(name.encode()) % 1000
+        weights[name] = np.float32(0.4 * np.sin(steps**2 % 997) + (values.ndim == 1))
+    save_file(weights, path)
+    return folder
 
 
 def reference_model(folder):
