@@ -33,7 +33,7 @@ def train(model, kind, output, say=lambda line: None, steps=120, **changes):
         mock.patch.multiple(data, ROUNDS=1, ANSWER_TOKENS=32, PROMPT_TOKENS=8),
         mock.patch.dict(trainer.BATCH, cpu=192),
     ):
-        return job.Job(settings, partial(LLM, model), say, time.monotonic()).run(TorchOps("cpu"), "auto")
+        return job.TrainingJob(settings, partial(LLM, model), say, time.monotonic()).run(TorchOps("cpu"), "auto")
 
 
 def load_student(model, kind, folder, prompts=None, params=None, depth=None):

@@ -71,8 +71,8 @@ def plot_load(report: dict[str, Any], path: Path) -> None:
     ticks = sorted({row[x] for row in rows})
     for axes, (key, title) in zip(figure.subplots(1, len(LOAD_PANELS)), LOAD_PANELS.items(), strict=True):
         for index, label in enumerate(dict.fromkeys(row["contender"] for row in rows)):
-            own = [row for row in rows if row["contender"] == label]
-            axes.plot([row[x] for row in own], [row[key] for row in own], marker="osD^v"[index % 5], label=label)
+            series = [row for row in rows if row["contender"] == label]
+            axes.plot([row[x] for row in series], [row[key] for row in series], marker="osD^v"[index % 5], label=label)
         axes.set(title=title, xlabel="Requests per second" if x == "rate" else "Clients", xscale="log", ylim=(0, None))
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.minorticks_off()

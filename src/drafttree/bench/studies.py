@@ -46,13 +46,13 @@ def design(study: str, base: Speculation) -> list[Setting]:
     settings = [Setting(0, "", 0, Speculation("plain"))]
     for x, (width, branching) in SHAPES[study].items():
         depth = x if study == "length" else x // width
-        own: list[tuple[str, str, int, dict[str, Any]]] = [
+        methods: list[tuple[str, str, int, dict[str, Any]]] = [
             ("sd", f"1x{x}", x, {"depth": x}),
             ("spectr", f"{width}x{depth}", depth, {"width": width, "depth": depth}),
             ("rsd-c", "-".join(map(str, branching)), len(branching), {"branching": branching}),
             ("rsd-s", f"{width}x{depth}", depth, {"width": width, "depth": depth}),
         ]
-        for method, shape, length, fields in own:
+        for method, shape, length, fields in methods:
             settings.append(Setting(x, shape, length, dataclasses.replace(base, method=method, **fields)))
     return settings
 
@@ -79,11 +79,11 @@ def run(
     warm_up(llm, [setting.speculation for setting in settings[:5]])  # A refusal must come before any file.
     journal = Journal(folder / f"{name}.jsonl", identity, {"params": dataclasses.asdict(SamplingParams())})
     for index, entry in enumerate(entries):
-        own = dataclasses.replace(params, seed=(params.seed or 0) + index)
+        seeded = dataclasses.replace(params, seed=(params.seed or 0) + index)
         for setting in settings:
             if (key := f"{index} {setting.label}") not in journal.records:
                 llm.reset()
-                journal.add(key, dataclasses.asdict(generate(llm, entry, own, setting.speculation).stats))
+                journal.add(key, dataclasses.asdict(generate(llm, entry, seeded, setting.speculation).stats))
             advance()
 
     target, drafter = (model.pass_bytes for model in runtime_of(llm).engine.models)

@@ -15,7 +15,7 @@ from drafttree.cli.options import Load, Replicas, model_flags
 from drafttree.cli.output import as_record, note, progress
 from drafttree.errors import DrafttreeError
 from drafttree.formats.prompts import Entry, read_prompts
-from drafttree.formats.results import Record, journal_of, open_results
+from drafttree.formats.results import ResultRecord, journal_of, open_results
 from drafttree.params import SamplingParams, Speculation
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ PROMPTS_PER_JOB = 32  # On Ray. A worker that dies loses its job's work.
 MODEL_FLAGS = ("model", "weights", "revision", "max_context")
 SPEED_FLAGS = ("draft", "backend", "device", "threads", "cache_bytes", "calibration", "corpus", "prefix_cache")
 
-Job = list[tuple[int, Entry]]
-Put = Callable[[int, Record], None]
+IndexedEntries = list[tuple[int, Entry]]
+Put = Callable[[int, ResultRecord], None]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Batch:
         )  # Raises if the flags alone are wrong.
         return cause
 
-    def answer(self, llm: "LLM", job: Job, put: Put) -> None:
+    def answer(self, llm: "LLM", job: IndexedEntries, put: Put) -> None:
         from drafttree.llm import runtime_of
 
         indices, requests = [], []
@@ -113,8 +113,8 @@ class Batch:
                 elif item.result:
                     put(indices[place], as_record(item.result))
 
-    def collect(self, llm: "LLM", job: Job) -> dict[int, Record]:
-        records: dict[int, Record] = {}
+    def collect(self, llm: "LLM", job: IndexedEntries) -> dict[int, ResultRecord]:
+        records: dict[int, ResultRecord] = {}
         self.answer(llm, job, records.__setitem__)
         return records
 
@@ -127,11 +127,11 @@ def _uses_rejection_sampling(speculation: Speculation) -> bool:
     return (speculation.verifier or default) != "match" and 0 not in (speculation.budget, speculation.depth)
 
 
-def _jobs(left: Job, size: int) -> list[Job]:
+def _jobs(left: IndexedEntries, size: int) -> list[IndexedEntries]:
     return [left[start : start + size] for start in range(0, len(left), size)]
 
 
-def _run_on_ray(batch: Batch, load: Load, ray: Replicas, left: Job, put: Put) -> None:
+def _run_on_ray(batch: Batch, load: Load, ray: Replicas, left: IndexedEntries, put: Put) -> None:
     from drafttree.cluster import connect, distribute
 
     jobs = _jobs(left, min(PROMPTS_PER_JOB, -(-len(left) // ray.number)))
@@ -182,11 +182,11 @@ def run_batch(batch: Batch, load: Load, ray: Replicas | None, source: Path, targ
         raise DrafttreeError(f"{len(errors)} of {len(entries)} lines of {source} failed; the first is {errors[0]}")
 
 
-def _run(batch: Batch, load: Load, ray: Replicas | None, left: Job, keep: Put) -> None:
+def _run(batch: Batch, load: Load, ray: Replicas | None, left: IndexedEntries, keep: Put) -> None:
     llm = None if ray else load()
     with progress("Generating", len(left)) as advance:
 
-        def put(index: int, record: Record) -> None:
+        def put(index: int, record: ResultRecord) -> None:
             keep(index, record)
             advance()
 

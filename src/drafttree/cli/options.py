@@ -65,8 +65,8 @@ def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
                 built["load"] = dataclasses.replace(built["load"], needs_template=True)
             command(**values, **built)
 
-        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name not in groups]
-        parameters = [*own, *(parameter for group in flags.values() for parameter in group.values())]
+        direct = [parameter for name, parameter in inspect.signature(command).parameters.items() if name not in groups]
+        parameters = [*direct, *(parameter for group in flags.values() for parameter in group.values())]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

@@ -36,7 +36,7 @@ def train(
     require_extra("Training", "torch")
     from drafttree.backends import choose_backend
     from drafttree.backends.torch.ops import TorchOps
-    from drafttree.train.job import Job, Settings, as_percentages
+    from drafttree.train.job import Settings, TrainingJob, as_percentages
 
     warn_of_ignored(context, ["draft"], "on training, which makes a new drafter")
     data = prompt_file(data, "--data")
@@ -44,7 +44,7 @@ def train(
     # On the CPU, int8 generates about twice as fast, and its hidden states are nearly the same.
     quantize = flags["weights"] == "auto" and choose_backend(flags["backend"], flags["device"]) == "native"
     ops = TorchOps(flags["device"], flags["threads"])
-    report = Job(settings, load, note, started).run(ops, "int8" if quantize else flags["weights"])
+    report = TrainingJob(settings, load, note, started).run(ops, "int8" if quantize else flags["weights"])
     if as_json:
         return print(json.dumps(report))
     trained = f"Trained on {report['tokens']:,} tokens in {report['minutes']:.1f} minutes."

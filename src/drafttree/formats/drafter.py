@@ -58,8 +58,8 @@ class HeadConfig:
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> "HeadConfig":
-        own = config["target"]
-        target = TargetFingerprint(*(own[field.name] for field in dataclasses.fields(TargetFingerprint)))
+        stored = config["target"]
+        target = TargetFingerprint(*(stored[field.name] for field in dataclasses.fields(TargetFingerprint)))
         depth, layers = config["depth"], config["layers"]
         sound = all(type(size) is int and 0 < size <= MOST_DEPTH for size in (depth, layers))
         if not sound or not all(type(value) is float for value in target.signature):

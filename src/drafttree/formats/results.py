@@ -35,7 +35,7 @@ OPENING = b'{"line": '  # Of every record.
 REMEDY = "name another --output, or remove it."
 RESERVED = {"line", "id", "format_version", "fingerprint", "error", *(f.name for f in dataclasses.fields(Result))}
 
-Record = dict[str, Any]
+ResultRecord = dict[str, Any]
 Drafting = Callable[[Entry], object]  # The method and drafter as JSON values, or None if the entry's text ignores them.
 
 
@@ -49,7 +49,7 @@ class Results:
         self._settings = settings
         self._drafting = drafting
         self._write = write
-        self._ready: dict[int, Record] = {}
+        self._ready: dict[int, ResultRecord] = {}
         self.left = deque(range(len(entries)))  # The indices of the entries that have no record yet.
         self.errors: list[str] = []
 
@@ -57,7 +57,7 @@ class Results:
     def written(self) -> int:
         return len(self._entries) - len(self.left)
 
-    def put(self, index: int, record: Record) -> None:
+    def put(self, index: int, record: ResultRecord) -> None:
         self._ready[index] = self._header(index) | record
         while self.left and self.left[0] in self._ready:
             record = self._ready.pop(self.left[0])
@@ -66,7 +66,7 @@ class Results:
             if "error" in record:
                 self.errors.append(f"line {record['line']}: {record['error']}")
 
-    def resume(self, stored: Sequence[Record], path: Path) -> None:
+    def resume(self, stored: Sequence[ResultRecord], path: Path) -> None:
         """Keeps the stored results. Entries that failed, or that have no record, are left to do."""
         done = self._matched(stored, path)
         self.left = deque(index for index in self.left if index not in done)
@@ -79,7 +79,7 @@ class Results:
                 stacklevel=2,
             )
 
-    def in_order(self, stored: Sequence[Record], path: Path) -> list[Record]:
+    def in_order(self, stored: Sequence[ResultRecord], path: Path) -> list[ResultRecord]:
         """One record for each entry, with today's line number and columns. The errors of earlier runs are gone."""
         done = self._matched(stored, path)
         failed = [record for record in stored if "error" in record]
@@ -102,9 +102,9 @@ class Results:
             parts.append({"drafting": drafting})
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
-    def _header(self, index: int, version: int = VERSION) -> Record:
+    def _header(self, index: int, version: int = VERSION) -> ResultRecord:
         entry = self._entries[index]
-        header: Record = {"line": entry.line} if entry.id is None else {"line": entry.line, "id": entry.id}
+        header: ResultRecord = {"line": entry.line} if entry.id is None else {"line": entry.line, "id": entry.id}
         for name, value in entry.columns.items():
             column = name
             while column in RESERVED or (column != name and column in entry.columns):
@@ -112,7 +112,7 @@ class Results:
             header[column] = value
         return header | {"format_version": version, "fingerprint": self._fingerprint(entry, version)}
 
-    def _matched(self, stored: Sequence[Record], path: Path) -> dict[int, Record]:
+    def _matched(self, stored: Sequence[ResultRecord], path: Path) -> dict[int, ResultRecord]:
         """The stored results, by the index of their entry. Refuses a result that belongs to none.
 
         Mending a file can move its lines, so a result goes to an entry with its id and fingerprint: on the same line if
@@ -121,7 +121,7 @@ class Results:
         waiting = {number: record for number, record in enumerate(stored, 1) if "error" not in record}
         if len(waiting) > len(self._entries):
             raise DrafttreeError(f"{path} already holds more results than the input has prompts; {REMEDY}")
-        done: dict[int, Record] = {}
+        done: dict[int, ResultRecord] = {}
         for same_line in (True, False):
             for version in sorted({_version(record) for record in waiting.values()}, reverse=True):
                 if version or same_line:
@@ -133,7 +133,9 @@ class Results:
             )
         return done
 
-    def _match(self, waiting: dict[int, Record], done: dict[int, Record], version: int, same_line: bool) -> None:
+    def _match(
+        self, waiting: dict[int, ResultRecord], done: dict[int, ResultRecord], version: int, same_line: bool
+    ) -> None:
         """Moves the results of one version that fit a free entry from `waiting` to `done`."""
 
         def key(line: Any, identity: Any, fingerprint: Any) -> str:
@@ -149,15 +151,15 @@ class Results:
                 done[indices.popleft()] = waiting.pop(number)
 
 
-def _version(record: Record) -> int:
+def _version(record: ResultRecord) -> int:
     return int(record.get("format_version", 0))
 
 
-def _encoded(record: Record) -> bytes:
+def _encoded(record: ResultRecord) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 
-def _read(path: Path) -> tuple[list[Record], int]:
+def _read(path: Path) -> tuple[list[ResultRecord], int]:
     """The records of a file and the bytes that they take, without a last one that was cut short."""
     data = read_bytes(path)
     *lines, rest = data.split(b"\n")
@@ -171,7 +173,7 @@ def _foreign(place: str) -> DrafttreeError:
     return DrafttreeError(f"{place} already holds data that is no result of ours; {REMEDY}")
 
 
-def _decoded(line: bytes, place: str) -> Record:
+def _decoded(line: bytes, place: str) -> ResultRecord:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -248,7 +250,7 @@ def open_results(
         os.close(descriptor)
 
 
-def _check_table(table: Path, stored: Sequence[Record]) -> None:
+def _check_table(table: Path, stored: Sequence[ResultRecord]) -> None:
     """Refuses a table that holds anything but the stored results, such as a user's notes on them."""
     if table.exists() and (not table.is_file() or read_bytes(table) not in (b"", as_table(table, stored))):
         raise DrafttreeError(f"{table} already holds data that this batch did not write; {REMEDY}")

@@ -57,7 +57,7 @@ class Body(BaseModel):
     def template_options(self) -> dict[str, Any]:
         return {}
 
-    def _own_fields(self, defaults: SamplingParams) -> dict[str, Any]:
+    def _route_fields(self, defaults: SamplingParams) -> dict[str, Any]:
         raise NotImplementedError
 
     @property
@@ -94,7 +94,7 @@ class Body(BaseModel):
         if self.logit_bias:
             biases = self.logit_bias.items()
             given["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 10 else key: b for key, b in biases}
-        given |= self._own_fields(defaults)
+        given |= self._route_fields(defaults)
         params = dataclasses.replace(defaults, **{name: value for name, value in given.items() if value is not None})
         stops = params.stop or ()
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
@@ -128,7 +128,7 @@ class ChatBody(Body):
         options |= {name: value for name, value in named.items() if value is not None}
         return options | (self.chat_template_kwargs or {})
 
-    def _own_fields(self, defaults: SamplingParams) -> dict[str, Any]:
+    def _route_fields(self, defaults: SamplingParams) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise Failure(400, f"top_logprobs is {self.top_logprobs}; set logprobs to true as well.", "top_logprobs")
         alternatives = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
@@ -157,7 +157,7 @@ class CompletionBody(Body):
             if not isinstance(prompt, str | list) or (isinstance(prompt, list) and dict in map(type, prompt)):
                 raise Failure(400, f"prompt is {prompt!r:.80}; give text or token ids, or a list of either.", "prompt")
 
-    def _own_fields(self, defaults: SamplingParams) -> dict[str, Any]:
+    def _route_fields(self, defaults: SamplingParams) -> dict[str, Any]:
         """With max_tokens of 0, the one token that the prompt's pass yields is left out of the answer."""
         limit = self.token_limit
         if limit is None:

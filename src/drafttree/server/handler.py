@@ -79,7 +79,7 @@ def refusal(failure: Failure) -> Response:
 class CompletionHandler(Response):
     def __init__(self, admission: Admission, kind: type[Body]) -> None:
         super().__init__()
-        self._front, self._kind = admission, kind
+        self._admission, self._kind = admission, kind
         self._arrived = time.perf_counter()
         self._streaming = False
         self._body_bytes = 0
@@ -88,7 +88,7 @@ class CompletionHandler(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
             try:
-                with anyio.fail_after(self._front.settings.stall_seconds):
+                with anyio.fail_after(self._admission.settings.stall_seconds):
                     await send(message)
             except OSError:  # TimeoutError is one.
                 raise ClientGone from None
@@ -98,8 +98,8 @@ class CompletionHandler(Response):
         except ClientGone:
             status = GONE
         finally:
-            self._front.body_bytes -= self._body_bytes
-        self._front.metrics.requests.labels(status).inc()
+            self._admission.body_bytes -= self._body_bytes
+        self._admission.metrics.requests.labels(status).inc()
         read = sum(stats.prompt_tokens for stats in self._finished)
         written = sum(stats.decode_tokens + 1 for stats in self._finished)
         seconds = time.perf_counter() - self._arrived
@@ -107,12 +107,12 @@ class CompletionHandler(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> int:
         try:
-            with self._front.until_stopped():
+            with self._admission.until_stopped():
                 body = await self._parse(await self._read(scope, receive))
-                self._front.check_model(body.model)
-                self._front.check_room(body.slots)
+                self._admission.check_model(body.model)
+                self._admission.check_room(body.slots)
                 whole = await self._answer_while_connected(body, receive, send)
-            self._front.metrics.latency.observe(time.perf_counter() - self._arrived)
+            self._admission.metrics.latency.observe(time.perf_counter() - self._arrived)
             await self._finish(whole, send)
             return 200
         except ClientGone:
@@ -126,7 +126,7 @@ class CompletionHandler(Response):
         return failure.status
 
     async def _read(self, scope: Scope, receive: Receive) -> bytes:
-        admission, settings, data = self._front, self._front.settings, bytearray()
+        admission, settings, data = self._admission, self._admission.settings, bytearray()
         announced, more = int(Headers(scope=scope).get("content-length", 0)), True
         with anyio.move_on_after(settings.stall_seconds):
             while max(announced, len(data)) <= settings.max_body_bytes:
@@ -147,7 +147,7 @@ class CompletionHandler(Response):
     async def _parse(self, data: bytes) -> Body:
         if len(data) <= LARGE_BODY_BYTES:
             return parse_body(self._kind, data)
-        return await anyio.to_thread.run_sync(parse_body, self._kind, data, limiter=self._front.parser)
+        return await anyio.to_thread.run_sync(parse_body, self._kind, data, limiter=self._admission.parser)
 
     async def _answer_while_connected(self, body: Body, receive: Receive, send: Send) -> bytes:
         """A cancel scope stays cancelled. A task's cancellation comes once, and `asyncio.wait_for` can swallow it."""
@@ -159,11 +159,11 @@ class CompletionHandler(Response):
 
         with anyio.CancelScope() as connected:
             watcher = asyncio.ensure_future(cancel_on_leaving(connected))
-            self._front.choices += body.slots
+            self._admission.choices += body.slots
             try:
                 return await self._answer(body, send)
             finally:
-                self._front.choices -= body.slots
+                self._admission.choices -= body.slots
                 watcher.cancel()
         raise ClientGone
 
@@ -178,8 +178,8 @@ class CompletionHandler(Response):
 
     async def _answer(self, body: Body, send: Send) -> bytes:
         """Streams, or returns the whole answer."""
-        metrics, count, whole = self._front.metrics, 0, b""
-        async with aclosing(self._front.service.answer(body, self._front.settings.names[0])) as updates:
+        metrics, count, whole = self._admission.metrics, 0, b""
+        async with aclosing(self._admission.service.answer(body, self._admission.settings.names[0])) as updates:
             async for update in updates:
                 if update.failure:
                     raise update.failure

@@ -47,9 +47,9 @@ def url_of(listener: socket.socket) -> str:
 
 class Server(uvicorn.Server):
     def __init__(self, service: Service, settings: Settings) -> None:
-        self._front = Admission(service, settings)
+        self._admission = Admission(service, settings)
         config = uvicorn.Config(
-            create_app(self._front),
+            create_app(self._admission),
             http=watched_protocol(Connections(connection_limit(), settings.stall_seconds)),
             loop="asyncio",
             backlog=ACCEPTED_AT_ONCE,
@@ -72,10 +72,10 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Ends the answers that outlast the drain. uvicorn would cancel their tasks, which sends a bare 500."""
-        asyncio.get_running_loop().call_later(self._front.settings.drain_seconds, self._front.stop)
+        asyncio.get_running_loop().call_later(self._admission.settings.drain_seconds, self._admission.stop)
         await super().shutdown(sockets)
         if self.force_exit:  # A second Ctrl-C has cut the drain short.
-            self._front.stop()
+            self._admission.stop()
             await asyncio.sleep(0.1)
 
 

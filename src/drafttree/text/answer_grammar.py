@@ -19,7 +19,7 @@ OBJECT = {"type": "object"}
 
 
 def write_grammar(
-    structure: tuple[Any, ...], form: tuple[Any, ...], thinking: Thinking, special: Mapping[str, int]
+    structure: tuple[Any, ...], call_format: tuple[Any, ...], thinking: Thinking, special: Mapping[str, int]
 ) -> tuple[str, list[str]]:
     """A grammar that llguidance accepts, and warnings that name what it leaves out. This runs in a worker.
 
@@ -28,7 +28,7 @@ def write_grammar(
     """
 
     def write(check_each: bool) -> tuple[str, list[str]]:
-        writer = _Writer(Structure(*structure), ToolCallFormat(*form), special, check_each)
+        writer = _Writer(Structure(*structure), ToolCallFormat(*call_format), special, check_each)
         return writer.source(thinking), writer.warnings
 
     def write_checked() -> tuple[str, list[str]]:
@@ -44,9 +44,14 @@ def write_grammar(
 
 class _Writer:
     def __init__(
-        self, structure: Structure, form: ToolCallFormat, special: Mapping[str, int], check_each: bool
+        self, structure: Structure, call_format: ToolCallFormat, special: Mapping[str, int], check_each: bool
     ) -> None:
-        self._structure, self._form, self._special, self._check_each = structure, form, special, check_each
+        self._structure, self._call_format, self._special, self._check_each = (
+            structure,
+            call_format,
+            special,
+            check_each,
+        )
         self._lark = Lark(PUNCTUATION)
         self.warnings: list[str] = []
 
@@ -105,15 +110,15 @@ class _Writer:
             return self._schema(Document(OBJECT, title, strict))
 
     def _answer(self) -> str:
-        structure, form = self._structure, self._form
-        options = [self._calls() if form.opener else self._bare_call()] if structure.callable else []
+        structure, call_format = self._structure, self._call_format
+        options = [self._calls() if call_format.opener else self._bare_call()] if structure.callable else []
         if structure.must_call:
-            return self._literal(form.opener) + f" {options[0]}"
+            return self._literal(call_format.opener) + f" {options[0]}"
         if structure.schema is not None:
             document = self._schema(Document(structure.schema, "response_format", structure.strict))
-            return either([*(f"{self._literal(form.opener)} {calls}" for calls in options), document])
-        if form.opener:
-            return f"{self._until('preface', form.opener)} {options[0]} | PREFACE?"
+            return either([*(f"{self._literal(call_format.opener)} {calls}" for calls in options), document])
+        if call_format.opener:
+            return f"{self._until('preface', call_format.opener)} {options[0]} | PREFACE?"
         # Until the head of a call is whole, the model may still be writing JSON of its own.
         head = bare_head("|".join(map(re.escape, structure.callable)))
         prose = self._lark.terminal(rf"/(?s:.+)/ & ~/\s*{head}(?s:.*)/")
@@ -121,15 +126,17 @@ class _Writer:
 
     def _calls(self) -> str:
         """What follows the opener."""
-        form, literal = self._form, self._literal
+        call_format, literal = self._call_format, self._literal
         call = self._lark.rule(
             either(
-                f"{literal(form.before + name + form.between)} {self._arguments(name)} {literal(form.after)}"
+                f"{literal(call_format.before + name + call_format.between)} {self._arguments(name)} {literal(call_format.after)}"
                 for name in self._structure.callable
             )
         )
-        more = f"({literal(form.separator)} {call})*" if self._structure.parallel and form.separator else ""
-        return f"{literal(form.lead)} {call} {more} {literal(form.closer)}"
+        more = (
+            f"({literal(call_format.separator)} {call})*" if self._structure.parallel and call_format.separator else ""
+        )
+        return f"{literal(call_format.lead)} {call} {more} {literal(call_format.closer)}"
 
     def _bare_call(self) -> str:
         """A call without an opener, which may still begin with its marker.
@@ -137,12 +144,12 @@ class _Writer:
         The lexer takes the longest match and never goes back, so the head is cut into terminals as its rival is.
         Prose is one terminal, and a document is many.
         """
-        structure, marker = self._structure, self._form.markers[0]
+        structure, marker = self._structure, self._call_format.markers[0]
 
         def head(name: str) -> str:
             if structure.schema is None and not structure.must_call:
                 return rf"/\s{{0,80}}{bare_head(re.escape(name))}/ /[ \t\r\n]{{1,80}}/?"
-            kind, function, key, own, parameters = (
+            kind, function, key, tool, parameters = (
                 self._lark.terminal(literals_terminal([text]))
                 for text in ("type", "function", "name", name, "parameters")
             )

@@ -72,7 +72,7 @@ MISTRAL_LIST = ToolCallFormat(_CALLS, "[", _NAMED, '", "arguments": ', "}", ", "
 MISTRAL = ToolCallFormat(_CALLS, "", "", "[ARGS]", "", _CALLS, markers=(_CALLS, "[ARGS]"))
 
 
-def find_form(template: str) -> ToolCallFormat | None:
+def find_call_format(template: str) -> ToolCallFormat | None:
     """The form that a chat template teaches, if it is one of ours."""
     if "tools" not in template:
         return None

@@ -40,11 +40,15 @@ class Grammars:
             ) from error
 
     def compile(
-        self, structure: Structure, form: ToolCallFormat, thinking: Thinking, cancel: threading.Event | None = None
+        self,
+        structure: Structure,
+        call_format: ToolCallFormat,
+        thinking: Thinking,
+        cancel: threading.Event | None = None,
     ) -> Compiled:
-        ids = {marker: self._tokenizer.token_id(marker) for marker in (THINK, END_THINK, *form.markers)}
+        ids = {marker: self._tokenizer.token_id(marker) for marker in (THINK, END_THINK, *call_format.markers)}
         special = {marker: id for marker, id in ids.items() if id is not None and self._tokens.is_special_token(id)}
-        job = tuple(structure._replace(tools=[])), tuple(form), thinking, special
+        job = tuple(structure._replace(tools=[])), tuple(call_format), thinking, special
         key = json.dumps(job)
         compiled = self._kept.pop(key, None)
         if not compiled:

@@ -27,12 +27,16 @@ class OutputParser:
     """Text that may be a call is held until the end. What turns out not to be a whole call is content after all."""
 
     def __init__(
-        self, thinking: Thinking = "no", form: ToolCallFormat | None = None, names: Container[str] = (), salt: str = ""
+        self,
+        thinking: Thinking = "no",
+        call_format: ToolCallFormat | None = None,
+        names: Container[str] = (),
+        salt: str = "",
     ) -> None:
         """`salt` makes the ids of its calls differ from those of other turns."""
         self.reasoning = self.content = ""
         self.calls: list[ToolCall] = []
-        self._thinking, self._form, self._names, self._salt = thinking, form, names, salt
+        self._thinking, self._call_format, self._names, self._salt = thinking, call_format, names, salt
         self._thought = False
         self._held = ""
 
@@ -60,14 +64,14 @@ class OutputParser:
         return reasoning
 
     def _take_content(self, final: bool) -> str:
-        text, form = self._held.lstrip() if self._thought and not self.content else self._held, self._form
+        text, call_format = self._held.lstrip() if self._thought and not self.content else self._held, self._call_format
         content, self._held = text, ""
-        if form and form.opener:
-            content, self._held = _before(text, form.opener, final)
-        elif form and not self.content and may_be_bare_call(text):
+        if call_format and call_format.opener:
+            content, self._held = _before(text, call_format.opener, final)
+        elif call_format and not self.content and may_be_bare_call(text):
             content, self._held = "", text
-        if form and final:
-            calls, rest = form.read(self._held.lstrip(), self._names)
+        if call_format and final:
+            calls, rest = call_format.read(self._held.lstrip(), self._names)
             self.calls = [
                 ToolCall(id=call_id(f"{self._salt} call {index}"), name=name, arguments=arguments)
                 for index, (name, arguments) in enumerate(calls)

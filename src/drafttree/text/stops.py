@@ -22,9 +22,9 @@ class Stops:
         strings: Sequence[str] = (),
         markers: Collection[str] = (),
         thinking: Thinking = "no",
-        form: ToolCallFormat | None = None,
+        call_format: ToolCallFormat | None = None,
     ) -> None:
-        self._strings, self._thinking, self._form = strings, thinking, form
+        self._strings, self._thinking, self._call_format = strings, thinking, call_format
         self._everywhere = {string for string in strings if any(marker in string for marker in markers)}
         self._content_start = 0 if thinking == "no" else None  # None until the content has begun.
         self._content_end: int | None = None
@@ -44,10 +44,14 @@ class Stops:
         if self._content_start is None and self._thought_end is not None:
             space = _SPACE.match(text, self._thought_end)
             self._content_start = space.end() if space and space.end() < len(text) else None
-        if self._form and self._content_start is not None and self._content_end is None:
-            if not self._form.opener:
+        if self._call_format and self._content_start is not None and self._content_end is None:
+            if not self._call_format.opener:
                 self._content_end = self._content_start if _BARE_CALL.match(text, self._content_start) else None
-            elif (at := text.find(self._form.opener, max(self._content_start, self._reach(self._form.opener)))) >= 0:
+            elif (
+                at := text.find(
+                    self._call_format.opener, max(self._content_start, self._reach(self._call_format.opener))
+                )
+            ) >= 0:
                 self._content_end = at
 
     def _reach(self, string: str) -> int:

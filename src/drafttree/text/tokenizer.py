@@ -84,12 +84,15 @@ class Tokenizer:
             raise DrafttreeError("This model has no chat template; give the prompt as a string, or use a chat model.")
         if not parse_special:
             # The assistant's earlier turns hold the markers that it wrote itself.
-            own, hide = (
-                (THINK, END_THINK, *(self.template.form.markers if self.template.form else ())),
+            assistant_markers, hide = (
+                (THINK, END_THINK, *(self.template.call_format.markers if self.template.call_format else ())),
                 self._controls.hide,
             )
             try:
-                messages = [hide(turn, own if turn["role"] == "assistant" else ()) for turn in normalized(messages)]
+                messages = [
+                    hide(turn, assistant_markers if turn["role"] == "assistant" else ())
+                    for turn in normalized(messages)
+                ]
                 options = {
                     name: value if str(name).endswith("_token") else hide(value) for name, value in options.items()
                 }

@@ -41,8 +41,8 @@ def generate_texts(
         advance(len(result.token_ids))
 
     def params_of(index: int) -> SamplingParams:
-        own = settings[index % len(settings)] if settings else {}
-        return dataclasses.replace(params, **{"seed": (params.seed or 0) + index, **own})
+        overrides = settings[index % len(settings)] if settings else {}
+        return dataclasses.replace(params, **{"seed": (params.seed or 0) + index, **overrides})
 
     try:
         while (missing := tokens - sum(map(len, answers.values()))) > 0 or len(answers) < 2:
@@ -73,14 +73,14 @@ def fit(llm: LLM, texts: Sequence[Text], size: int | None) -> tuple[Calibration,
     hits: Counter[str] = Counter()
     members, default = set(kept.tolist()), set(kept_tokens(size, vocabulary, special).tolist())
     for prompt, answer in held_out:
-        text, own = list(prompt), set(prompt)
+        text, seen = list(prompt), set(prompt)
         for token in answer:
             hits["vocabulary_coverage"] += token in members
-            hits["coverage_with_own_text"] += token in members or token in own
+            hits["coverage_with_own_text"] += token in members or token in seen
             hits["default_coverage"] += token in default
             hits["ngram_accuracy"] += katz.top(tuple(text[1 - ORDER :]))[0][1] == token
             text.append(token)
-            own.add(token)
+            seen.add(token)
     judged = sum(len(answer) for _, answer in held_out)
     report = {"fitted_tokens": counts.total(), "held_out_tokens": judged, "vocabulary_size": len(kept)}
     calibration = Calibration(

@@ -28,7 +28,7 @@ from drafttree.train.run import Run, check_folder
 from drafttree.train.students import STUDENTS
 from drafttree.train.trainer import Trainer
 
-MEASURING_SHARE, MOST_MEASURING = 0.04, 60.0  # Of the time, and in seconds, beside loading the model once more.
+MEASURING_FRACTION, MOST_MEASURING = 0.04, 60.0  # Of the time, and in seconds, beside loading the model once more.
 MEASURED_PROMPTS, MEASURED_TOKENS = 64, 48
 # Training a weight on a token for about two epochs takes this many times as long as the target's using one.
 TRAINING_COST = 22
@@ -57,7 +57,7 @@ class Settings:
             check_integer("--depth", self.depth, 1, MOST_DEPTH)
 
 
-class Job:
+class TrainingJob:
     def __init__(
         self, settings: Settings, load: Callable[..., LLM], say: Callable[[str], None], started: float
     ) -> None:
@@ -75,7 +75,9 @@ class Job:
             warn_of_unused(settings.data, entries, "train", ["tools"])
         start = time.monotonic()
         llm = self._load(draft=None, weights=weights)
-        self._deadline = self._limit - min(MOST_MEASURING, MEASURING_SHARE * self._limit) - (time.monotonic() - start)
+        self._deadline = (
+            self._limit - min(MOST_MEASURING, MEASURING_FRACTION * self._limit) - (time.monotonic() - start)
+        )
         target, prompt_set = (
             require_hidden_states(runtime_of(llm).target, runtime_of(llm).name),
             PromptSet(llm, settings.template, settings.seed),
@@ -109,9 +111,9 @@ class Job:
         weights = sum(
             shape.outputs * shape.inputs for shape in kind.shapes(run.head_config).values() if not shape.fixed
         )
-        share = min(0.75, max(0.3, target.pass_weights / (target.pass_weights + TRAINING_COST * weights)))
-        end, due = run.seconds + share * (self._deadline - run.seconds), run.seconds + self._interval
-        end = min(end, share * self._deadline) if progress.texts else end
+        gathering_fraction = min(0.75, max(0.3, target.pass_weights / (target.pass_weights + TRAINING_COST * weights)))
+        end, due = run.seconds + gathering_fraction * (self._deadline - run.seconds), run.seconds + self._interval
+        end = min(end, gathering_fraction * self._deadline) if progress.texts else end
         room = min(self._settings.disk_bytes, store.rows * store.row_bytes + shutil.disk_usage(run.work).free // 2)
         self._note(
             run, f"Generating with {runtime_of(llm).name}. Its features take at most {room / 1e9:.2g} GB in {run.work}."
@@ -160,9 +162,9 @@ class Job:
             trainer.save(path)
             write_drafter(run.folder, run.head_config, student.export())
             run.save()
-            shares = trainer.acceptance(roots)
+            rates = trainer.acceptance(roots)
             self._note(run, f"Step {trainer.steps:,}. Held-out acceptance by depth: {as_percentages(shares)}")
-            return shares
+            return rates
 
         def done() -> float:
             return max((run.seconds - start) / max(self._deadline - start, 1e-3), trainer.steps / most_steps)
@@ -197,11 +199,11 @@ class Job:
             longest = max(longest, run.seconds - start)
             if run.seconds + 1.25 * longest > self._limit:
                 break
-        return {"methods": {label: summarize(own, results["plain"]) for label, own in results.items()}}
+        return {"methods": {label: summarize(runs, results["plain"]) for label, runs in results.items()}}
 
 
-def as_percentages(shares: list[float]) -> str:
-    return " ".join(f"{share:.0%}" for share in shares)
+def as_percentages(rates: list[float]) -> str:
+    return " ".join(f"{rate:.0%}" for rate in rates)
 
 
 def _digest(entries: list[Entry] | None) -> str | None:

@@ -27,7 +27,7 @@ SCALES = {"output": 0.1, "down": 0.1, "block": 0.1, "first": 1.5, "next": 1.5}
 REGRESSED, RIDGE = 60_000, 0.5  # The roots of the warm start, and its penalty for each input.
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     """Each guess predicts the state in one row, from what was known `depth + 1` rows before it."""
 
     predicted: Tensor
@@ -43,9 +43,9 @@ class Student:
 
     def __init__(self, head_config: HeadConfig, dataset: FeatureDataset, ops: TorchOps, seed: int) -> None:
         self.head_config, self.dataset, self.ops = head_config, dataset, ops
-        self.weights: dict[str, Any] = {name: own.layer() for name, own in dataset.whitenings.items()}
+        self.weights: dict[str, Any] = {name: whitening.layer() for name, whitening in dataset.whitenings.items()}
         self.parameters: dict[str, Tensor] = {}
-        self._dice = torch.Generator().manual_seed(seed)
+        self._generator = torch.Generator().manual_seed(seed)
         for name, shape in HEADS[head_config.kind].shapes(head_config).items():
             if not shape.fixed:
                 self.weights[name] = self._new_layer(name, shape.outputs, shape.inputs)
@@ -54,7 +54,7 @@ class Student:
 
     def _new_layer(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         scale = next((scale for part, scale in SCALES.items() if part in name), 0.5) * inputs**-0.5
-        drawn = scale * torch.randn(outputs, inputs, generator=self._dice)
+        drawn = scale * torch.randn(outputs, inputs, generator=self._generator)
         matrix, bias = (values.to(self.ops.device).requires_grad_() for values in (drawn, torch.zeros(outputs)))
         self.parameters |= {f"{name}.weight": matrix, f"{name}.bias": bias}
         return matrix, bias
@@ -81,7 +81,7 @@ class Student:
             self.weights[name][0].copy_(layer[:, :-1])
             self.weights[name][1].copy_(layer[:, -1])
 
-    def draw(self, rng: np.random.Generator, size: int, progress: float) -> Batch:
+    def sample_batch(self, rng: np.random.Generator, size: int, progress: float) -> TrainingBatch:
         """About `size` guesses at the training texts."""
         raise NotImplementedError
 
@@ -134,10 +134,10 @@ class RecurrentStudent(Student):
         predicted: Tensor = network.predict(torch.cat([hidden[:count] for count in counts]), torch.cat(states))
         return predicted
 
-    def draw(self, rng: np.random.Generator, size: int, progress: float) -> Batch:
+    def sample_batch(self, rng: np.random.Generator, size: int, progress: float) -> TrainingBatch:
         """Instead of counting less, each depth has fewer rows."""
-        shares = DECAY ** np.arange(self.head_config.depth)
-        counts = np.ceil(size * shares / shares.sum()).astype(int).tolist()
+        fractions = DECAY ** np.arange(self.head_config.depth)
+        counts = np.ceil(size * fractions / fractions.sum()).astype(int).tolist()
         picked = rng.integers(len(self._roots), size=counts[0])
         roots = self._roots[picked]
         depths = np.repeat(np.arange(len(counts)), counts)
@@ -147,14 +147,14 @@ class RecurrentStudent(Student):
         kept = rng.random((len(roots), self.head_config.target.width), np.float32) >= DROPOUT
         scales = self.ops.from_numpy(kept.astype(np.float32)) / (1 - DROPOUT)
         predicted = self._unroll(roots, counts, self._ends[-1] - 1, scales)[torch.tensor(inside)]
-        return Batch(predicted, rows[inside], depths[inside], self._weights(0 * depths[inside]))
+        return TrainingBatch(predicted, rows[inside], depths[inside], self._weights(0 * depths[inside]))
 
     def guess(self, text: Text, roots: Rows) -> Tensor:
         depth = self.head_config.depth
         return self._unroll(roots, [len(roots)] * depth, text.end - 1).view(depth, len(roots), -1).transpose(0, 1)
 
 
-class Scene:
+class BlockAttention:
     """Attention for many blocks in each of several texts. A block sees its text up to its root, and itself."""
 
     def __init__(
@@ -194,10 +194,10 @@ class Scene:
         return rotate(x.reshape(len(angles), -1, HEAD_SIZE), angles).reshape(x.shape)
 
     def __call__(self, layer: int, *parts: Tensor) -> Tensor:
-        queries, *own = (part.view(self._texts, -1, part.shape[1]) for part in parts)
-        if own:
-            queries, own[0] = (self._rotate(part, self._positions) for part in (queries, own[0]))
-            keys, values = (torch.cat(pair, 1) for pair in zip(self._memory_of_text[layer], own, strict=True))
+        queries, *keys_values = (part.view(self._texts, -1, part.shape[1]) for part in parts)
+        if keys_values:
+            queries, keys_values[0] = (self._rotate(part, self._positions) for part in (queries, keys_values[0]))
+            keys, values = (torch.cat(pair, 1) for pair in zip(self._memory_of_text[layer], keys_values, strict=True))
             visible = self._visible
         else:
             (keys, values), visible = self._memory_of_source[layer], self._in_source[:, None]
@@ -217,7 +217,7 @@ class MaskStudent(Student):
         self._glance = self._new_layer("glance", head_config.target.width, head_config.target.embedding_width)
         self._texts = [text for text in dataset.texts if text.end - text.answer > 1]
         lengths = np.array([text.end - text.answer - 1 for text in self._texts])
-        self._shares, self._blocks = lengths / lengths.sum(), int(min(BLOCKS_PER_TEXT, np.ceil(lengths.mean() / 2)))
+        self._text_probs, self._blocks = lengths / lengths.sum(), int(min(BLOCKS_PER_TEXT, np.ceil(lengths.mean() / 2)))
 
     def warm_start(self) -> None:
         """Each mask starts as a linear guess at its state, which the output layer passes on."""
@@ -228,31 +228,33 @@ class MaskStudent(Student):
             lambda rows: [dataset.whitened(rows), self.ops.linear(dataset.embedded(rows), self.weights["token"])],
         )
 
-    def prepare(self, texts: Sequence[Text], roots: Rows) -> tuple[Tensor, Scene]:
+    def prepare(self, texts: Sequence[Text], roots: Rows) -> tuple[Tensor, BlockAttention]:
         dataset, rows = self.dataset, roots.ravel()
         masks = self._network.masks(dataset.states(rows), dataset.embedded(rows), len(rows))
-        return masks, Scene(self._network, dataset, texts, roots, self.head_config.depth)
+        return masks, BlockAttention(self._network, dataset, texts, roots, self.head_config.depth)
 
-    def draw(self, rng: np.random.Generator, size: int, progress: float) -> Batch:
+    def sample_batch(self, rng: np.random.Generator, size: int, progress: float) -> TrainingBatch:
         """Glancing: the more masks of a block are wrong at first sight, the more are replaced by their labels."""
         dataset, depth = self.dataset, self.head_config.depth
-        picked = rng.choice(len(self._texts), -(-size // (depth * self._blocks)), p=self._shares)
+        picked = rng.choice(len(self._texts), -(-size // (depth * self._blocks)), p=self._text_probs)
         texts = [self._texts[index] for index in picked]
         roots = np.array([np.resize(rng.permutation(np.arange(t.answer, t.end - 1)), self._blocks) for t in texts])
         last = np.repeat([text.end - 1 for text in texts], self._blocks)[:, None]
         rows = roots.reshape(-1, 1) + 1 + np.arange(depth)
         inside, rows = rows <= last, rows.clip(max=last).ravel()
-        masks, scene = self.prepare(texts, roots)
+        masks, attention = self.prepare(texts, roots)
         with torch.no_grad():
-            right = dataset.is_right(self._network.fill(masks, scene), rows, COMMON).cpu().numpy().reshape(inside.shape)
+            right = (
+                dataset.is_right(self._network.fill(masks, attention), rows, COMMON).cpu().numpy().reshape(inside.shape)
+            )
         counts = np.interp(progress, (0, 1), GLANCING) * (inside & ~right).sum(1, keepdims=True)
         revealed = ((rng.random(inside.shape) - inside).argsort(1).argsort(1) < np.floor(counts)).ravel()
         labels = self.ops.linear(dataset.embedded(rows[revealed]), self.weights["token"])
         masks = masks.index_put((torch.tensor(revealed, device=masks.device),), self.ops.linear(labels, self._glance))
         learnt = inside.ravel() & ~revealed
         depths = np.tile(np.arange(depth), len(inside))[learnt]
-        return Batch(
-            self._network.fill(masks, scene)[torch.tensor(learnt)], rows[learnt], depths, self._weights(depths)
+        return TrainingBatch(
+            self._network.fill(masks, attention)[torch.tensor(learnt)], rows[learnt], depths, self._weights(depths)
         )
 
     def guess(self, text: Text, roots: Rows) -> Tensor:

@@ -39,7 +39,7 @@ class Trainer:
                 student.warm_start()
         optimizer.param_groups[0]["lr"] = self._rate * min(0.1 + progress / WARM_UP, 1.0, 1.5 * (1 - progress))
         with torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16, cache_enabled=False):
-            batch = student.draw(np.random.default_rng([self._seed, self.steps]), self.batch, progress)
+            batch = student.sample_batch(np.random.default_rng([self._seed, self.steps]), self.batch, progress)
             losses = student.dataset.loss(batch.predicted, batch.rows)
         loss = losses @ batch.weights / batch.weights.sum()
         optimizer.zero_grad()
@@ -55,13 +55,13 @@ class Trainer:
         stride = max(1, sum(text.end - text.answer for text in dataset.held_out) // roots)
         accepted, offered = np.zeros(depth), np.zeros(depth)
         for text in dataset.held_out:
-            own = np.arange(text.answer, text.end - 1, stride)
-            rows = own[:, None] + 1 + np.arange(depth)
-            predicted = self.student.guess(text, own).flatten(0, 1)
+            root_rows = np.arange(text.answer, text.end - 1, stride)
+            rows = root_rows[:, None] + 1 + np.arange(depth)
+            predicted = self.student.guess(text, root_rows).flatten(0, 1)
             right = dataset.is_right(predicted, rows.clip(max=text.end - 1).ravel()).cpu().numpy().reshape(rows.shape)
             accepted += (right & (rows < text.end)).cumprod(1).sum(0)
             offered += (rows < text.end).sum(0)
-        return [float(share) for share in accepted / offered.clip(min=1)]
+        return [float(rate) for rate in accepted / offered.clip(min=1)]
 
     def save(self, path: Path) -> None:
         tensors = {"steps": torch.tensor(self.steps)}

@@ -163,18 +163,21 @@ class Document:
         return self._flattened[id(schema)]
 
     def _flatten_anew(self, schema: Schema) -> list[Conjunction]:
-        own = self._enforceable(schema)
-        if own.pop("not", False) is not False:
+        keywords = self._enforceable(schema)
+        if keywords.pop("not", False) is not False:
             return []
-        parts = list(own.pop("allOf", ()))
-        if "$ref" in own:
-            parts.append(self._resolve(own.pop("$ref")))
-        unions = {keyword: own.pop(keyword) for keyword in ("anyOf", "oneOf") if keyword in own}
+        parts = list(keywords.pop("allOf", ()))
+        if "$ref" in keywords:
+            parts.append(self._resolve(keywords.pop("$ref")))
+        unions = {keyword: keywords.pop(keyword) for keyword in ("anyOf", "oneOf") if keyword in keywords}
         discriminator = schema.get("discriminator")
         if unions and isinstance(discriminator, dict) and isinstance(tag := discriminator.get("propertyName"), str):
-            own["required"] = [*own.get("required", ()), tag]  # pydantic needs the tag, even if it has a default.
+            keywords["required"] = [
+                *keywords.get("required", ()),
+                tag,
+            ]  # pydantic needs the tag, even if it has a default.
 
-        ways = self._combine([(own,) if own else ()], self.alternatives(parts))
+        ways = self._combine([(keywords,) if keywords else ()], self.alternatives(parts))
         for keyword, union in unions.items():
             branches = [self._combine(ways, self._flatten(branch)) for branch in union]
             if keyword == "oneOf":
@@ -186,21 +189,21 @@ class Document:
 
     def _enforceable(self, schema: Schema) -> Schema:
         """The keywords that we enforce, with those of older drafts respelled as in 2020-12."""
-        own = {}
+        keywords = {}
         for keyword, value in schema.items():
             if keyword in ENFORCEABLE and ENFORCEABLE[keyword](value):
-                own[keyword] = value
+                keywords[keyword] = value
             elif keyword in ENFORCEABLE:
                 self.cannot_enforce(keyword, value)
-        if own.pop("unevaluatedProperties", False) or any(keyword in schema for keyword in CONDITIONALS):
-            own.setdefault("additionalProperties", True)
-        if isinstance(own.get("items"), list):
-            own["prefixItems"] = own["items"]
-            own["items"] = own.get("additionalItems", True)
+        if keywords.pop("unevaluatedProperties", False) or any(keyword in schema for keyword in CONDITIONALS):
+            keywords.setdefault("additionalProperties", True)
+        if isinstance(keywords.get("items"), list):
+            keywords["prefixItems"] = keywords["items"]
+            keywords["items"] = keywords.get("additionalItems", True)
         for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-            if isinstance(own.get(exclusive), bool) and own.pop(exclusive) and inclusive in own:
-                own[exclusive] = own.pop(inclusive)
-        return own
+            if isinstance(keywords.get(exclusive), bool) and keywords.pop(exclusive) and inclusive in keywords:
+                keywords[exclusive] = keywords.pop(inclusive)
+        return keywords
 
     def _resolve(self, reference: str) -> Schema | bool:
         address, _, fragment = reference.partition("#")
