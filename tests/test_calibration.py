@@ -9,8 +9,8 @@ import safetensors.numpy
 from tiny import VOCABULARY, outcome
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
+from drafttree.calibrate import generate_texts
 from drafttree.formats import calibration as files
-from drafttree.train.calibrate import generate_texts
 
 SAMPLE = Path(__file__).parent / "samples" / "calibration-v1.safetensors"
 

@@ -14,9 +14,9 @@ from test_files import FORMS
 from tiny import FUZZ
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
-from drafttree.bench.journal import Journal
 from drafttree.bench.methods import parse_methods
 from drafttree.formats.calibration import read_calibration
+from drafttree.formats.journal import Journal
 from drafttree.formats.prompts import read_corpus, read_prompts
 from drafttree.formats.results import open_results
 from drafttree.server.bodies import ChatBody, CompletionBody, parse_body

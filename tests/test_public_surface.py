@@ -9,11 +9,9 @@ import typer.main
 
 import drafttree
 from drafttree import bench, cli
-from drafttree.bench import journal
-from drafttree.formats import calibration, drafter, results
+from drafttree.formats import calibration, drafter, journal, results, run
 from drafttree.server import app
 from drafttree.server.settings import Settings
-from drafttree.train import run
 
 LIBRARY = {
     "LLM": """

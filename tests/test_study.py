@@ -8,7 +8,7 @@ import pytest
 
 from drafttree import DrafttreeError, Speculation
 from drafttree.bench import studies
-from drafttree.bench.journal import Journal
+from drafttree.formats.journal import Journal
 from drafttree.speculation.shapes import count_nodes
 
 SAMPLE = Path(__file__).parent / "samples" / "study-v1.jsonl"

@@ -19,12 +19,12 @@ from training import load_student, train, write_data
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.formats.drafter import HeadConfig
+from drafttree.formats.features import FeatureStore
 from drafttree.formats.prompts import read_prompts
+from drafttree.formats.run import Run
 from drafttree.train import job
 from drafttree.train.data import PromptSet
-from drafttree.train.features import FeatureStore
 from drafttree.train.gather import gather
-from drafttree.train.run import Run
 from drafttree.train.trainer import Trainer
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)

@@ -11,9 +11,9 @@ from drafttree import LLM, SamplingParams
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.heads.base import describe
 from drafttree.formats.drafter import HeadConfig
+from drafttree.formats.features import FeatureStore
 from drafttree.train import data, job, trainer
 from drafttree.train.dataset import FeatureDataset
-from drafttree.train.features import FeatureStore
 from drafttree.train.gather import Example, gather
 from drafttree.train.students import STUDENTS
 

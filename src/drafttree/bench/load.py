@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drafttree.bench import report_header
-from drafttree.bench.methods import in_turn, warm_servers
+from drafttree.bench.methods import warm_servers
 from drafttree.bench.prompts import encode, generate
 from drafttree.bench.remote import Server
 from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM, runtime_of
+from drafttree.measuring import in_turn
 from drafttree.params import SamplingParams, Speculation
 from drafttree.server.listen import serving_in_thread
 from drafttree.server.replica import Replica

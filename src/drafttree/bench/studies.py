@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drafttree.bench import report_header
-from drafttree.bench.journal import Journal
-from drafttree.bench.methods import warm_up
 from drafttree.bench.prompts import generate
 from drafttree.errors import install_hint
+from drafttree.formats.journal import Journal
 from drafttree.formats.prompts import Entry
 from drafttree.formats.writing import write_output, writing
 from drafttree.llm import LLM, runtime_of
+from drafttree.measuring import warm_up
 from drafttree.params import SamplingParams, Speculation, check_choice
 
 # For each draft length or budget: the width of RSD-S and SpecTr, and the branching of RSD-C.

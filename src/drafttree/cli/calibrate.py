@@ -56,9 +56,9 @@ def calibrate(
 ) -> None:
     """Fit the trimmed vocabulary, the n-gram model and a retrieval index to the model's own text."""
     from drafttree.bench.prompts import encode, token_ids
+    from drafttree.builtin_prompts import own_prompts
+    from drafttree.calibrate import fit, generate_texts
     from drafttree.formats.calibration import write_calibration
-    from drafttree.train.calibrate import fit, generate_texts
-    from drafttree.train.prompts import own_prompts
 
     if output.exists() or not os.access(output.parent, os.W_OK):
         raise DrafttreeError(f"{output} exists already, or its folder cannot be written to; name another --output.")

@@ -7,12 +7,12 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from drafttree.builtin_prompts import own_openings, own_prompts
 from drafttree.errors import DrafttreeError, PromptTooLong
 from drafttree.formats.prompts import Entry, as_asked
 from drafttree.llm import LLM, runtime_of
 from drafttree.params import SamplingParams
 from drafttree.train.gather import Example
-from drafttree.train.prompts import own_openings, own_prompts
 
 PROMPT_TOKENS, ANSWER_TOKENS = 96, 160  # The most that the target writes.
 PASSAGE_TOKENS = 128  # Plain text is read in pieces of this size.

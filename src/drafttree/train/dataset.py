@@ -1,4 +1,4 @@
-"""The stored features as tensors, with the target's rows for the tokens in them, and the loss against the target."""
+"""The stored features as tensors, with the target's rows for the tokens in them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,16 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from drafttree.drafters.trim import default_size, kept_tokens
+from drafttree.formats.features import Features
 from drafttree.models.decoder import Decoder
-from drafttree.train.features import Features
 
 Rows = NDArray[np.int64]
 
 COMMON = 2048  # The loss compares with the target on this many common tokens, and on the batch's own.
 SAMPLE = 16384  # Rows that the whitening is fitted to.
 FLOOR = 2.0  # Whitening adds this many typical variances to each. The weakest directions are mostly noise.
-SHARPNESS = 1.5  # Labels lean towards the target's best token, which is what greedy decoding asks for.
-REGRESSION = 2.0  # The weight of the error in the state.
 
 
 class Whitening(NamedTuple):
@@ -69,7 +67,7 @@ class FeatureDataset:
             self.whitenings["source"] = Whitening.fit(self.states(sources[:: -(-len(sources) // SAMPLE)]), FLOOR)
         # Students predict whitened states. This is the target's head for those.
         hidden = self.whitenings["hidden"]
-        self._white_head, self._white_bias = self.head @ hidden.inverse, self.head @ hidden.mean + self.bias
+        self.white_head, self.white_bias = self.head @ hidden.inverse, self.head @ hidden.mean + self.bias
 
     def _tensor(self, values: NDArray[np.floating]) -> Tensor:
         return torch.tensor(values, device=self.device).float()
@@ -89,19 +87,8 @@ class FeatureDataset:
     def logits(self, predicted: Tensor, size: int | None = None) -> Tensor:
         """Of the kept tokens, or of the `size` most common."""
         size = min(size or len(self.kept), len(self.kept))
-        return functional.linear(predicted, self._white_head[:size], self._white_bias[:size])
+        return functional.linear(predicted, self.white_head[:size], self.white_bias[:size])
 
     def is_right(self, predicted: Tensor, rows: Rows, size: int | None = None) -> Tensor:
         """Whether each prediction's best guess is the token that came."""
         return self.logits(predicted, size).argmax(1) == self.tokens(rows)
-
-    def loss(self, predicted: Tensor, rows: Rows) -> Tensor:
-        """For each row: the cross-entropy against the target's whole distribution, plus the error in its state."""
-        common = torch.arange(min(COMMON, len(self.kept)), device=self.device)
-        compared = torch.unique(torch.cat([common, self.tokens(rows)]))
-        head, bias = self._white_head[compared], self._white_bias[compared]
-        with torch.no_grad():
-            actual = self.whitened(rows)
-            labels = (functional.linear(actual, head, bias) * SHARPNESS).softmax(1)
-        entropy = functional.cross_entropy(functional.linear(predicted, head, bias), labels, reduction="none")
-        return entropy + REGRESSION * (predicted - actual).square().mean(1)

@@ -11,11 +11,11 @@ from drafttree.cache.prefixes import common_length
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.errors import DrafttreeError
+from drafttree.formats.features import FeatureStore, Halves
 from drafttree.llm import LLM, runtime_of
 from drafttree.models.base import State
 from drafttree.models.decoder import Decoder
 from drafttree.params import SamplingParams, Speculation
-from drafttree.train.features import FeatureStore, Halves
 
 
 class Example(NamedTuple):

@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from drafttree.backends.torch.ops import TorchOps
-from drafttree.bench.methods import in_turn, summarize, warm_up
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, require_hidden_states
 from drafttree.errors import DrafttreeError
 from drafttree.formats.drafter import MOST_DEPTH, HeadConfig, write_drafter
+from drafttree.formats.features import Features, FeatureStore
 from drafttree.formats.prompts import Entry, read_prompts, warn_of_unused
+from drafttree.formats.run import Run, check_folder
 from drafttree.llm import LLM, runtime_of
+from drafttree.measuring import in_turn, summarize, warm_up
 from drafttree.models.decoder import Decoder
 from drafttree.params import Result, SamplingParams, Speculation, check_choice, check_integer, check_number
 from drafttree.train.data import PromptSet
 from drafttree.train.dataset import FeatureDataset
-from drafttree.train.features import Features, FeatureStore
 from drafttree.train.gather import Example, gather
-from drafttree.train.run import Run, check_folder
 from drafttree.train.students import STUDENTS
 from drafttree.train.trainer import Trainer
 

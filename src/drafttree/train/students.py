@@ -15,8 +15,8 @@ from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.redrafter import Recurrence
 from drafttree.drafters.heads.specdec import FREQUENCIES, HEAD_SIZE, SCORE_SCALE, MaskFiller
 from drafttree.formats.drafter import HeadConfig
+from drafttree.formats.features import Text
 from drafttree.train.dataset import COMMON, FeatureDataset, Rows
-from drafttree.train.features import Text
 
 GLANCING = 0.5, 0.3  # Of the masks that are wrong, this share is revealed: at the start of training, and at its end.
 BLOCKS_PER_TEXT = 24

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from drafttree.backends._native import supported_kernels
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.writing import write_whole
+from drafttree.train.loss import distillation_loss
 from drafttree.train.students import Student
 
 BATCH = {"cpu": 512}  # Guesses per step. Anything else has GPU_BATCH.
@@ -40,7 +41,7 @@ class Trainer:
         optimizer.param_groups[0]["lr"] = self._rate * min(0.1 + progress / WARM_UP, 1.0, 1.5 * (1 - progress))
         with torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16, cache_enabled=False):
             batch = student.sample_batch(np.random.default_rng([self._seed, self.steps]), self.batch, progress)
-            losses = student.dataset.loss(batch.predicted, batch.rows)
+            losses = distillation_loss(student.dataset, batch.predicted, batch.rows)
         loss = losses @ batch.weights / batch.weights.sum()
         optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
