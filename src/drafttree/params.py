@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -36,12 +36,11 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise DrafttreeError(f"{name} is {value!r}; choose one of: {', '.join(map(str, choices))}.")
 
 
-def _check_fields(record: Any, limits: Mapping[str, tuple[Any, Any]]) -> None:
-    """Checks each field that is set, and stores it as a plain number. An int as lower limit asks for a whole one."""
+def _check_fields(record: Any, check: Callable[..., float], limits: Mapping[str, tuple[float, float]]) -> None:
+    """Checks fields against their limits, and stores them as plain numbers. One whose default is None may be None."""
     for name, (low, high) in limits.items():
         value = getattr(record, name)
         if value is not None or getattr(type(record), name) is not None:
-            check = check_integer if isinstance(low, int) else check_number
             object.__setattr__(record, name, check(name, value, low, high))
 
 
@@ -75,21 +74,24 @@ class SamplingParams:
     parallel_tool_calls: bool | None = None
 
     def __post_init__(self) -> None:
-        limits = {
+        numbers = {
             "temperature": (0.0, 1e6),
-            "top_k": (0, 2**31 - 1),
             "top_p": (0.0, 1.0),
             "min_p": (0.0, 1.0),
-            "seed": (-(2**63), 2**64 - 1),
-            "max_tokens": (1, math.inf),
             "repetition_penalty": (0.01, 100.0),
             "presence_penalty": (-100.0, 100.0),
             "frequency_penalty": (-100.0, 100.0),
+        }
+        _check_fields(self, check_number, numbers)
+        integers = {
+            "top_k": (0, 2**31 - 1),
+            "seed": (-(2**63), 2**64 - 1),
+            "max_tokens": (1, math.inf),
             "min_tokens": (0, self.max_tokens or math.inf),
             "logprobs": (0, 2**31 - 1),
             "prompt_logprobs": (0, 2**31 - 1),
         }
-        _check_fields(self, limits)
+        _check_fields(self, check_integer, integers)
         check_choice("ignore_eos", self.ignore_eos, (True, False))
         check_choice("skip_special_tokens", self.skip_special_tokens, (True, False))
         if self.stop_token_ids is not None:
@@ -164,19 +166,24 @@ class Speculation:
     tau: float | None = None
 
     def __post_init__(self) -> None:
-        limits = {
+        numbers = {
+            "threshold": (1e-6, 1.0),
+            "draft_temperature": (0.01, 100.0),
+            "tau": (0.0, math.inf),
+        }
+        _check_fields(self, check_number, numbers)
+        integers = {
             "budget": (0, MAX_BUDGET),
             "depth": (0, MAX_DEPTH),
             "width": (1, MAX_BUDGET),
-            "threshold": (1e-6, 1.0),
-            "draft_temperature": (0.01, 100.0),
             "min_match": (1, 32),
             "prune": (1, MAX_BUDGET),
             "retrieved": (0, MAX_BUDGET),
             "beta": (1, MAX_BUDGET),
-            "tau": (0.0, math.inf),
         }
-        _check_fields(self, limits if isinstance(self.trim, bool) else {**limits, "trim": (1, math.inf)})
+        _check_fields(self, check_integer, integers)
+        if not isinstance(self.trim, bool):
+            _check_fields(self, check_integer, {"trim": (1, math.inf)})
         for name in ("draft_model", "share"):
             check_choice(name, getattr(self, name), (True, False, None))
         if self.branching is not None:

@@ -24,7 +24,7 @@ from drafttree.cli.train import train
 from drafttree.errors import DrafttreeError
 
 app = typer.Typer(
-    help="Tree speculative decoding: the same tokens, several times faster.",
+    help="Tree speculative decoding: the same tokens, in fewer passes of the model.",
     add_completion=False,
     context_settings={"max_content_width": 120},
     pretty_exceptions_enable=False,

@@ -32,13 +32,13 @@ class ClientGone(Exception):
 
 @dataclass
 class Admission:
-    """What all exchanges share."""
+    """Admission control: the server's queue length and body memory, counted over all requests."""
 
     service: Service
     settings: Settings
     metrics: Metrics = field(default_factory=Metrics)
     choices: int = 0  # Accepted, and not yet sent.
-    body_bytes: int = 0  # Of the exchanges under way.
+    body_bytes: int = 0  # Of the requests under way.
     _scopes: set[anyio.CancelScope] = field(default_factory=set)
 
     @cached_property
@@ -58,7 +58,7 @@ class Admission:
             raise Failure(503, "The server is shutting down; send the request again.")
 
     def stop(self) -> None:
-        """Ends the exchanges under way, each with an error for its client."""
+        """Ends the requests under way, each with an error for its client."""
         for scope in self._scopes:
             scope.cancel()
 

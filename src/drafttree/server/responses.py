@@ -165,7 +165,9 @@ class CompletionWriter(ResponseWriter):
             rows += [] if self._silent else self._rows(self._scored(index, part), self._offsets[index])
             fields = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
             logprobs = {name: [row[column] for row in rows] for column, name in enumerate(fields)}
-        text = prompt * echoes + part.text * (not self._silent)
+        text = prompt if echoes else ""
+        if not self._silent:
+            text += part.text
         reason = result and ("length" if self._silent else result.finish_reason)
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 

@@ -77,7 +77,9 @@ def find_call_format(template: str) -> ToolCallFormat | None:
     if "tools" not in template:
         return None
     if _CALLS in template:
-        return MISTRAL if "[ARGS]" in template else MISTRAL_LIST._replace(lead=" " * (f"{_CALLS} [" in template) + "[")
+        if "[ARGS]" in template:
+            return MISTRAL
+        return MISTRAL_LIST._replace(lead=" [" if f"{_CALLS} [" in template else "[")
     if _TAGS[0] in template and "arguments" in template and not re.search("<function=|<arg_key>", template):
         return QWEN
     return LLAMA if "<|start_header_id|>" in template and '"parameters"' in template else None

@@ -22,7 +22,7 @@ MARK = "\ue000"  # Stands in for the user's words, to find where the template pu
 
 
 class PromptSet:
-    """Lesson i is the same in every run with the same seed, so a run resumes by skipping."""
+    """The examples of a run. With the same seed, example i is always the same, so a run can resume by number."""
 
     def __init__(self, llm: LLM, template: Mapping[str, Any] | None, seed: int) -> None:
         self._llm, self._template, self._seed = llm, template, seed
