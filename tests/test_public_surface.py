@@ -51,6 +51,7 @@ LIBRARY = {
     "Stats.tokens_per_second": "",
     "ToolCall": "*id *name *arguments",
 }
+# bench's --output has no default here: it means the folder `study` only with --study.
 FLAGS = {
     "generate": """
         prompt --input --output --trace --raw=False --json=False --model=HuggingFaceTB/SmolLM2-1.7B-Instruct
@@ -84,7 +85,7 @@ FLAGS = {
     """,
     "bench": """
         --input --methods --every=1 --max-chars=1200 --against --against-fields --against-key --quality
-        --profile=False --plot --kernels=False --load=False --rates --clients --requests=16 --study --output=study
+        --profile=False --plot --kernels=False --load=False --rates --clients --requests=16 --study --output
         --json=False --model=HuggingFaceTB/SmolLM2-1.7B-Instruct --draft=auto --weights=auto --backend=auto
         --device=auto --threads --revision --max-context --cache-bytes --calibration --corpus --prefix-cache=True
         --no-prefix-cache=True --temperature --top-k --top-p --min-p --seed --max-tokens --stop --repetition-penalty

@@ -61,7 +61,7 @@ class Intake:
         self._target, self._tokenizer, self._resources, self._limited_by = target, tokenizer, resources, limited_by
         self.defaults, self.max_context = defaults, max_context
         self._parse_special = parse_special
-        self._form: ToolCallFormat = (tokenizer.template and tokenizer.template.call_format) or QWEN
+        self._form: ToolCallFormat = (tokenizer.template and tokenizer.template.form) or QWEN
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -196,7 +196,7 @@ class Intake:
             context=() if prepared.is_chat or source else tokens,
             markers=(THINK, END_THINK) * (thinking != "no") + (form.markers if form and form.opener else ()),
             thinking=thinking,
-            call_format=form,
+            form=form,
             skip_special_tokens=params.skip_special_tokens,
         )
         parser = OutputParser(thinking, form, tools, salt=f"{sampler.seed} {hash(tuple(tokens))}" if tools else "")

@@ -129,7 +129,8 @@ class _Writer:
         call_format, literal = self._call_format, self._literal
         call = self._lark.rule(
             either(
-                f"{literal(call_format.before + name + call_format.between)} {self._arguments(name)} {literal(call_format.after)}"
+                f"{literal(call_format.before + name + call_format.between)} "
+                f"{self._arguments(name)} {literal(call_format.after)}"
                 for name in self._structure.callable
             )
         )
@@ -153,7 +154,7 @@ class _Writer:
                 self._lark.terminal(literals_terminal([text]))
                 for text in ("type", "function", "name", name, "parameters")
             )
-            return f"OPEN ({kind} COLON {function} COMMA)? {key} COLON {own} COMMA {parameters} COLON"
+            return f"OPEN ({kind} COLON {function} COMMA)? {key} COLON {tool} COMMA {parameters} COLON"
 
         calls = either(f"{head(name)} {self._arguments(name)} CLOSE" for name in structure.callable)
         return f"{self._literal(marker)}? {calls}" if marker in self._special else calls

@@ -59,10 +59,10 @@ class TextStream:
         markers: Sequence[str] = (),
         *,
         thinking: Thinking = "no",
-        call_format: ToolCallFormat | None = None,
+        form: ToolCallFormat | None = None,
         skip_special_tokens: bool = True,
     ) -> None:
-        """`markers` are shown even if they are special tokens. `thinking` and `call_format` tell which text is content."""
+        """`markers` are shown even if they are special tokens. `thinking` and `form` tell which text is content."""
         self._decoder, self._special = Decoder(tokenizer, context), tokenizer.special_tokens
         self._shown = {id: text for id, text in self._special.items() if text in markers or not skip_special_tokens}
 
@@ -77,7 +77,7 @@ class TextStream:
         self._invisible = dict.fromkeys(map(ord, stand_ins.values()))
 
         strings = list(dict.fromkeys([*stops, *respelled]))
-        self._stops = Stops(strings, [*markers, *named.values(), *stand_ins.values()], thinking, call_format)
+        self._stops = Stops(strings, [*markers, *named.values(), *stand_ins.values()], thinking, form)
         self._text, self._released = "", 0
         self._may_stop = True
         self.stopped = False

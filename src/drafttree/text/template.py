@@ -27,8 +27,8 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], for_tools: str | None = None) -> None:
         self._source = source
         self._special_tokens = special_tokens
-        self.call_format = find_call_format(for_tools or source)
-        self._for_tools = ChatTemplate(for_tools, special_tokens) if for_tools and self.call_format else None
+        self.form = find_call_format(for_tools or source)
+        self._for_tools = ChatTemplate(for_tools, special_tokens) if for_tools and self.form else None
 
     def mentions(self, text: str) -> bool:
         return text in self._source
@@ -61,7 +61,7 @@ class ChatTemplate:
 
     def _attempts(self, messages: list[Message], tools: Sequence[Message]) -> Iterator[dict[str, Any]]:
         """The ways to hand a chat to the template, best first."""
-        if (self.call_format and not self._for_tools) or (self.mentions("tool_calls") and not tools):
+        if (self.form and not self._for_tools) or (self.mentions("tool_calls") and not tools):
             offered = {"tools": list(tools)} if tools else {}
             yield {"messages": messages, **offered}
             if (mended := with_arguments_as_objects(messages)) != messages:

@@ -85,7 +85,7 @@ class Tokenizer:
         if not parse_special:
             # The assistant's earlier turns hold the markers that it wrote itself.
             assistant_markers, hide = (
-                (THINK, END_THINK, *(self.template.call_format.markers if self.template.call_format else ())),
+                (THINK, END_THINK, *(self.template.form.markers if self.template.form else ())),
                 self._controls.hide,
             )
             try:

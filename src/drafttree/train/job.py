@@ -163,7 +163,7 @@ class TrainingJob:
             write_drafter(run.folder, run.head_config, student.export())
             run.save()
             rates = trainer.acceptance(roots)
-            self._note(run, f"Step {trainer.steps:,}. Held-out acceptance by depth: {as_percentages(shares)}")
+            self._note(run, f"Step {trainer.steps:,}. Held-out acceptance by depth: {as_percentages(rates)}")
             return rates
 
         def done() -> float:
