@@ -38,11 +38,11 @@ def summarize(results: Sequence[Result], plain: Sequence[Result]) -> dict[str, A
 
 
 def warm_up(llm: LLM, speculations: Iterable[Speculation], tokens: int = 8) -> None:
-    """Also has each method refused now, if it is going to be."""
+    """Runs each method briefly. One that this model cannot run raises here, before anything is measured."""
     for speculation in speculations:
         llm.generate(WARM_UP, SamplingParams(temperature=0, max_tokens=tokens), speculation)
 
 
 def in_turn(labels: list[str], turn: int) -> list[str]:
-    """Nobody always goes first."""
+    """Rotates the contenders by `turn`, so that none always goes first."""
     return labels[turn % len(labels) :] + labels[: turn % len(labels)]

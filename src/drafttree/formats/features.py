@@ -18,7 +18,7 @@ Halves = NDArray[np.float16]
 
 
 class Text(NamedTuple):
-    """Rows. From `source` to `start` they are the encoder's output. From `answer` on, the target chose the token."""
+    """One text's rows: the encoder's output in [source, start), the prompt up to `answer`, the answer up to `end`."""
 
     source: int
     start: int

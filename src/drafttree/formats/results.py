@@ -31,7 +31,7 @@ from drafttree.formats.writing import lock, write_whole, writing
 from drafttree.params import Result
 
 VERSION = 3
-OPENING = b'{"line": '  # Of every record.
+OPENING = b'{"line": '  # The first bytes of every record.
 REMEDY = "name another --output, or remove it."
 RESERVED = {"line", "id", "format_version", "fingerprint", "error", *(f.name for f in dataclasses.fields(Result))}
 

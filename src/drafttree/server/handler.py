@@ -150,7 +150,10 @@ class CompletionHandler(Response):
         return await anyio.to_thread.run_sync(parse_body, self._kind, data, limiter=self._admission.parser)
 
     async def _answer_while_connected(self, body: Body, receive: Receive, send: Send) -> bytes:
-        """A cancel scope stays cancelled. A task's cancellation comes once, and `asyncio.wait_for` can swallow it."""
+        """Answers until the client disconnects.
+
+        It uses a cancel scope, which stays cancelled: `asyncio.wait_for` can swallow a task's one cancellation.
+        """
 
         async def cancel_on_leaving(scope: anyio.CancelScope) -> None:
             while (await receive())["type"] != "http.disconnect":

@@ -49,7 +49,7 @@ class ResponseWriter:
         return len(result.token_ids)
 
     def _scored(self, index: int, part: Chunk | Result) -> list[ScoredToken]:
-        """An end token is not part of the text."""
+        """The tokens with their logprobs, without end tokens, which are not part of the text."""
         tokens = zip(part.token_ids, part.logprobs or (), part.top_logprobs or (), strict=True)
         return [scored for scored in tokens if scored[0] not in self.requests[index].sampler.end_tokens]
 

@@ -7,7 +7,7 @@ from typing import Any
 from drafttree.params import SamplingParams, Speculation
 
 MAX_CHOICES = 512  # n, times the prompts of one request.
-CHOICES_AT_ONCE = 16  # Of one request, and the most for n.
+CHOICES_AT_ONCE = 16  # The choices of one request that run together. It is also the limit of n.
 MAX_ALTERNATIVES = 20  # Beside each token's logprob.
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 256
 LARGE_BODY_BYTES = 64 << 10  # Larger bodies wait for each other, and not in front of small ones.

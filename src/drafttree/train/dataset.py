@@ -21,7 +21,10 @@ FLOOR = 2.0  # Whitening adds this many typical variances to each. The weakest d
 
 
 class Whitening(NamedTuple):
-    """A few directions hold most of the variance of hidden states, and gradient descent is slow to see past them."""
+    """Maps vectors to zero mean and about equal variance in every direction.
+
+    A few directions hold most of the variance of hidden states, which slows gradient descent.
+    """
 
     mean: Tensor
     matrix: Tensor
@@ -85,7 +88,7 @@ class FeatureDataset:
         return self._embedding[self.tokens(rows)]
 
     def logits(self, predicted: Tensor, size: int | None = None) -> Tensor:
-        """Of the kept tokens, or of the `size` most common."""
+        """[row, token] logits from whitened states, over the kept tokens or the `size` most common."""
         size = min(size or len(self.kept), len(self.kept))
         return functional.linear(predicted, self.white_head[:size], self.white_bias[:size])
 

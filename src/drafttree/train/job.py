@@ -28,13 +28,16 @@ from drafttree.train.gather import Example, gather
 from drafttree.train.students import STUDENTS
 from drafttree.train.trainer import Trainer
 
-MEASURING_FRACTION, MOST_MEASURING = 0.04, 60.0  # Of the time, and in seconds, beside loading the model once more.
+MEASURING_FRACTION = 0.04  # The part of the time limit that is kept for the final measurement.
+MOST_MEASURING = 60.0  # Seconds, not counting the second load of the model.
 MEASURED_PROMPTS, MEASURED_TOKENS = 64, 48
 # Training a weight on a token for about two epochs takes this many times as long as the target's using one.
 TRAINING_COST = 22
-MOST_GUESSES, LEAST_STEPS = 16, 300  # Per stored token. With little data, training ends early, or it would overfit.
-CHECKPOINTS, LONGEST_INTERVAL = 12, 120.0  # In one run, and the seconds between two.
-QUICK_ROOTS, FINAL_ROOTS = 500, 4000  # For the held-out acceptance.
+MOST_GUESSES = 16  # Per stored token. With little data, training ends early, or it would overfit.
+LEAST_STEPS = 300
+CHECKPOINTS = 12  # The fewest in a run that takes all its time.
+LONGEST_INTERVAL = 120.0  # Seconds between checkpoints.
+QUICK_ROOTS, FINAL_ROOTS = 500, 4000  # Held-out positions that acceptance is measured on.
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,8 @@ class TrainingJob:
         self._deadline = (
             self._limit - min(MOST_MEASURING, MEASURING_FRACTION * self._limit) - (time.monotonic() - start)
         )
-        target, prompt_set = (
-            require_hidden_states(runtime_of(llm).target, runtime_of(llm).name),
-            PromptSet(llm, settings.template, settings.seed),
-        )
+        target = require_hidden_states(runtime_of(llm).target, runtime_of(llm).name)
+        prompt_set = PromptSet(llm, settings.template, settings.seed)
         examples = prompt_set.given(entries, str(settings.data)) if entries else prompt_set.own()
         described = describe(target, runtime_of(llm).name, runtime_of(llm).tokenizer)
         head_config = HeadConfig(settings.kind, settings.depth or student.depth, student.layers, described)

@@ -18,25 +18,28 @@ from drafttree.formats.drafter import HeadConfig
 from drafttree.formats.features import Text
 from drafttree.train.dataset import COMMON, FeatureDataset, Rows
 
-GLANCING = 0.5, 0.3  # Of the masks that are wrong, this share is revealed: at the start of training, and at its end.
+GLANCING = 0.5, 0.3  # The fraction of wrong masks that get their label, at the start and at the end of training.
 BLOCKS_PER_TEXT = 24
 DECAY = 0.5  # A guess matters only if those before it were right, so each depth counts this much less.
-DROPOUT = 0.15  # Of the hidden state. Minutes of generation give little data.
-# Of first weights. What adds to a residual stream starts small, and a token's layer large enough to bend.
+DROPOUT = 0.15  # Applied to the hidden state, because minutes of generation give little data.
+# Initial scales by layer name. Residual branches start small, and token layers large enough to be nonlinear.
 SCALES = {"output": 0.1, "down": 0.1, "block": 0.1, "first": 1.5, "next": 1.5}
-REGRESSED, RIDGE = 60_000, 0.5  # The roots of the warm start, and its penalty for each input.
+REGRESSED = 60_000  # The most positions that the warm start is fitted to.
+RIDGE = 0.5  # The warm start's penalty, per input.
 
 
 class TrainingBatch(NamedTuple):
     """Each guess predicts the state in one row, from what was known `depth + 1` rows before it."""
 
-    predicted: Tensor
-    rows: Rows
-    depths: Rows
-    weights: Tensor  # In the loss.
+    predicted: Tensor  # [guess, hidden], whitened.
+    rows: Rows  # [guess]: the row of the features that each should equal.
+    depths: Rows  # [guess]
+    weights: Tensor  # [guess]: its weight in the loss.
 
 
 class Student:
+    """A drafter head in training. A root is the position that a chain of guesses starts from."""
+
     depth: int  # Unless the user says otherwise.
     layers: int
     learning_rate = 8e-4
@@ -82,7 +85,7 @@ class Student:
             self.weights[name][1].copy_(layer[:, -1])
 
     def sample_batch(self, rng: np.random.Generator, size: int, progress: float) -> TrainingBatch:
-        """About `size` guesses at the training texts."""
+        """Runs the head on random training positions, for about `size` guesses."""
         raise NotImplementedError
 
     def guess(self, text: Text, roots: Rows) -> Tensor:
@@ -135,7 +138,7 @@ class RecurrentStudent(Student):
         return predicted
 
     def sample_batch(self, rng: np.random.Generator, size: int, progress: float) -> TrainingBatch:
-        """Instead of counting less, each depth has fewer rows."""
+        """Deeper guesses get fewer rows, in place of a smaller weight in the loss."""
         fractions = DECAY ** np.arange(self.head_config.depth)
         counts = np.ceil(size * fractions / fractions.sum()).astype(int).tolist()
         picked = rng.integers(len(self._roots), size=counts[0])
