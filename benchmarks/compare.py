@@ -48,9 +48,12 @@ def work() -> None:
         print(json.dumps({"outputs": outputs, "speed": results[0].stats.tokens_per_second}), flush=True)
 
 
-def ask(worker: subprocess.Popen[str], **job: Any) -> Any:
-    assert worker.stdin and worker.stdout
+def send(worker: subprocess.Popen[str], **job: Any) -> None:
     print(json.dumps(job), file=worker.stdin, flush=True)
+
+
+def receive(worker: subprocess.Popen[str]) -> Any:
+    assert worker.stdout
     return json.loads(worker.stdout.readline() or sys.exit(f"The worker {worker.args!r} failed."))
 
 
@@ -80,7 +83,9 @@ def compare_tokens(workers: list[subprocess.Popen[str]]) -> bool:
             for method, sampling, batch in runs:
                 params = {"max_tokens": 16, "logprobs": 2, **SAMPLING[sampling]}
                 job = {"models": models, "threads": 1, "method": method, "params": params, "prompts": batches[batch]}
-                ours, theirs = (ask(worker, **job)["outputs"] for worker in workers)
+                for worker in workers:
+                    send(worker, **job)
+                ours, theirs = (receive(worker)["outputs"] for worker in workers)
                 if ours != theirs:
                     differing.append(f"  differs: {method}, {sampling}, {batch}")
             print(f"{label}: {len(runs) - len(differing)} of {len(runs)} identical", *differing, sep="\n", flush=True)
@@ -92,7 +97,8 @@ def compare_speed(workers: list[subprocess.Popen[str]], tokens: int) -> None:
     def speed(worker: subprocess.Popen[str], method: str, question: str, count: int) -> float:
         prompts = [[{"role": "user", "content": question}]]
         params = {"temperature": 0, "max_tokens": count}
-        return ask(worker, models=SMOLLM, threads=None, method=method, params=params, prompts=prompts)["speed"]
+        send(worker, models=SMOLLM, threads=None, method=method, params=params, prompts=prompts)
+        return receive(worker)["speed"]
 
     for method in ("auto", "plain"):
         for worker in workers:
