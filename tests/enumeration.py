@@ -9,7 +9,7 @@ import numpy as np
 
 from drafttree.sampling.draws import Draws
 from drafttree.sampling.verify import ScoredTree, without
-from drafttree.speculation.draft import Draft
+from drafttree.speculation.draft import Draft, DraftLimits
 from drafttree.speculation.policies.sampled import Drawing
 
 TOKENS = 3
@@ -82,9 +82,9 @@ def outcomes(function):
 
 
 def grow(toy, policy, rng, budget, depth, replacement=False):
-    draft = Draft(toy, budget, depth, reach=depth)
+    draft = Draft(toy, DraftLimits(budget, depth, max_scored_depth=depth))
     for nodes in policy(Drawing(draft, Draws(rng, replacement), 1.0)):
-        draft.rows.update(dict.fromkeys(nodes, "draft"))
+        draft.logits.update(dict.fromkeys(nodes, "draft"))
         draft.passes += 1
     return draft
 
@@ -105,17 +105,17 @@ def trees(toy, policy, budget, depth, replacement=False):
 def beam_by_definition(drawing, width):
     """RSD-S's tree: draw whole sequences without replacement, and keep the first `width` prefixes of each length."""
     draft, toy = drawing.draft, drawing.draft.sampler
-    texts = list(itertools.product(range(TOKENS), repeat=draft.depth))
+    texts = list(itertools.product(range(TOKENS), repeat=draft.limits.depth))
     weights = np.array([toy.chance("draft", text) for text in texts])
     draws = {(): drawing.draws.root}
     while weights.any():
         text = texts[drawing.rng.pick(weights)]
-        for length in range(1, draft.depth + 1):
+        for length in range(1, draft.limits.depth + 1):
             if text[:length] not in draws and sum(len(path) == length for path in draws) < width:
                 yield from drawing.score([draws[text[: length - 1]]])
                 draws[text[:length]] = drawing.add(draws[text[: length - 1]], text[length - 1])
         # A sequence that would add nothing need not be drawn.
-        unfilled = [n for n in range(1, draft.depth + 1) if sum(len(path) == n for path in draws) < width]
+        unfilled = [n for n in range(1, draft.limits.depth + 1) if sum(len(path) == n for path in draws) < width]
         weights = weights * [any(text[:n] not in draws for n in unfilled) for text in texts]
 
 

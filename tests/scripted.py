@@ -1,8 +1,10 @@
 """Drafters that follow a script, so that a test decides exactly which guesses are right."""
 
+from driving import chunks_of, make_request
 from tiny import VOCABULARY
 
-from drafttree.speculation.methods import METHODS, Strategy
+from drafttree.speculation.methods import METHODS
+from drafttree.speculation.strategy import Strategy
 from drafttree.tree import ROOT
 
 TRAINED = [name for name, recipe in METHODS.items() if recipe.kind]
@@ -17,7 +19,7 @@ def scripted(kind, answer, depth=6):
 
     def grow(draft):
         node = ROOT
-        for level, token in enumerate(answer[draft.sampler.generated :][: draft.depth]):
+        for level, token in enumerate(answer[draft.sampler.generated :][: draft.limits.depth]):
             wrong = (token + 1) % VOCABULARY
             if kind == "second child":
                 draft.add(draft.add(node, wrong), token)
@@ -29,7 +31,5 @@ def scripted(kind, answer, depth=6):
 
 def run_scripted(llm, prompt, params, method):
     """Returns the result and the streamed pieces of text."""
-    request = llm._runtime.intake.request(prompt, params, None, None)
-    request.method = method
-    chunks = [chunk for _, chunk in llm._run([request])]
+    chunks = chunks_of(llm, make_request(llm, prompt, params, strategy=method))
     return chunks[-1].result, [chunk.text for chunk in chunks]

@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+from driving import make_request, step, submit
 from tiny import random_tokens
 
 from drafttree import SamplingParams, Speculation
@@ -29,7 +30,7 @@ class Clock:
     def __init__(self, llm, machine, monkeypatch):
         self.now = 0.0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
-        for model, share in zip(llm._runtime.engine.models, (1.0, machine.drafter_share), strict=True):
+        for model, share in zip(llm._runtime.engine.networks, (1.0, machine.drafter_share), strict=True):
 
             def forward(feeds, taps=(), run=model.forward, share=share):
                 self.now += share * machine.seconds(sum(len(feed.tokens) for feed in feeds))
@@ -43,16 +44,15 @@ class Clock:
 def simulate(llm, clock, speculation, rate, count, tokens=40, prompt=12):
     """Returns each request's latency and result. `rate` is in requests per `tokens` plain steps."""
     llm.reset()
-    engine, arrivals = llm._runtime.engine, clock.now + np.cumsum(arrival_gaps(count, 0)) * tokens / rate
+    arrivals = clock.now + np.cumsum(arrival_gaps(count, 0)) * tokens / rate
     running, ended, sent = {}, {}, 0
     while len(ended) < count:
         clock.now = clock.now if running else max(clock.now, arrivals[sent])
         while sent < count and arrivals[sent] <= clock.now:
             params = SamplingParams(temperature=0.3, seed=sent, max_tokens=tokens, ignore_eos=True)
-            running[sent] = llm._runtime.intake.request(random_tokens(prompt, sent), params, speculation, None)
-            engine.submit([running[sent]])
+            running[sent] = submit(llm, make_request(llm, random_tokens(prompt, sent), params, speculation))
             sent += 1
-        engine.advance()
-        for index in [index for index, request in running.items() if request.closed]:
-            ended[index] = clock.now - arrivals[index], running.pop(index).outbox[-1].result
+        step(llm)
+        for index in [index for index, chunks in running.items() if chunks and chunks[-1].result]:
+            ended[index] = clock.now - arrivals[index], running.pop(index)[-1].result
     return [ended[index] for index in range(count)]

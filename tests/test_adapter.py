@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from driving import chunks_of, make_request
 from test_faults import PLAIN, PROMPT, vary
 from test_models import errors_against_transformers, load
 from tiny import outcome, pages_in_use, random_tokens, read_text, reference_model
@@ -44,9 +45,9 @@ def test_a_model_that_takes_no_tree_mask_gets_chains(checkpoint):
     with pytest.warns(UserWarning, match="verifies chains only: under a tree mask"):
         llm = LLM(folder, folder, device="cpu")
         assert errors_against_transformers(folder, "torch").max() < 1e-3
-    request = llm._runtime.intake.request(PROMPT * 2, PARAMS, None, None)
-    request.trace = steps = []
-    *_, (_, last) = llm._run([request])
+    request = make_request(llm, PROMPT * 2, PARAMS)
+    steps = request.drafting.steps
+    *_, last = chunks_of(llm, request)
     assert outcome(last.result) == outcome(llm.generate(PROMPT * 2, PARAMS, PLAIN))
     assert all([node.parent for node in step.nodes] == list(range(-1, len(step.nodes) - 1)) for step in steps)
 

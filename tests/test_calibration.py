@@ -61,7 +61,7 @@ def test_a_version_1_file_opens_whole(checkpoint):
     assert read(llm, SAMPLE).model == "sample"
     assert resources.shortlist(True).head.members == {0, 1, a, b, c}
     assert resources.katz.top((a, b))[0][1] == c
-    assert [guess.token for guess in resources.retrieval(1, False)[1].guess((c, a, b), 0)] == [c]
+    assert [guess.token for guess in resources.retrieval(1, False)[1].guess((c, a, b), ())] == [c]
 
 
 def test_another_tokenizer_is_refused(checkpoint):

@@ -4,30 +4,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from driving import FixedCost, with_costs
 from tiny import outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, SamplingParams, Speculation
 from drafttree.speculation import methods
-from drafttree.speculation.control.controller import Controller
-from drafttree.speculation.control.costs import PassCost
-from drafttree.speculation.draft import Draft
-
-
-class FixedCost(PassCost):
-    """Flat up to `free_rows`, and in proportion to the rows from there."""
-
-    def __init__(self, seconds, free_rows):
-        super().__init__([seconds] * free_rows)
-
-    def observe(self, *args):
-        pass
-
-
-def with_costs(llm, free_rows, draft_seconds=0.04):
-    llm._runtime.engine.speculator.controller = Controller(
-        FixedCost(1.0, free_rows), FixedCost(draft_seconds, free_rows)
-    )
-    return llm
+from drafttree.speculation.control.controller import Controller, Goodput
+from drafttree.speculation.control.costs import PassCost, StepLoad
+from drafttree.speculation.draft import Draft, DraftLimits
 
 
 def run(llm, requests=1):
@@ -64,18 +48,18 @@ def test_the_choice_beats_every_other_split(monkeypatch):
     random = np.random.default_rng(0)
     for _ in range(30):
         controller = Controller(PassCost(np.cumsum(random.choice([0.01, 0.4], 12)).tolist()), None)
-        prices = controller.costs(2, 0)
-        drafts = [Draft(SimpleNamespace(tokens=[0]), 5, costs=prices) for _ in range(2)]
+        prices = controller.costs(StepLoad(2), Goodput())
+        drafts = [Draft(SimpleNamespace(tokens=[0]), DraftLimits(5), costs=prices) for _ in range(2)]
         for draft in drafts:
             for token in range(5):
                 draft.add(random.integers(token + 1), token, random.random())
 
         def profit(choice, drafts=drafts, prices=prices):
             tokens = sum(draft.path_probs[node] for draft, nodes in zip(drafts, choice, strict=True) for node in nodes)
-            return tokens - prices.rate * prices.verify_seconds(sum(map(len, choice)))
+            return tokens - prices.tokens_per_second * prices.verify_seconds(sum(map(len, choice)))
 
         best = max(profit([drafts[0].best()[:i], drafts[1].best()[:j]]) for i in range(6) for j in range(6))
-        assert profit(controller.choose(prices, drafts, 0.0)) == pytest.approx(best)
+        assert profit(controller.choose(prices, Goodput(), drafts, 0.0)) == pytest.approx(best)
 
 
 def test_costs_are_measured_and_then_follow_real_passes():
@@ -95,7 +79,7 @@ def test_a_drafter_that_becomes_useful_is_noticed(checkpoint):
     llm = with_costs(LLM(checkpoint(), checkpoint(seed=9)), 4, draft_seconds=0.1)
     run(llm)
     better = with_costs(LLM(checkpoint(), checkpoint(disturb=0.005)), 4, draft_seconds=0.1)
-    better._runtime.resources.odds = llm._runtime.resources.odds
+    vars(better._runtime.resources.acceptance).update(vars(llm._runtime.resources.acceptance))
     assert max(run(better).tokens_per_pass for _ in range(2)) > 2
 
 
@@ -112,7 +96,7 @@ def test_recycling_drafts_where_retrieval_finds_nothing_new(checkpoint):
 def test_the_drafter_keeps_to_its_window(checkpoint, monkeypatch):
     monkeypatch.setattr(methods, "WINDOW", 32)
     llm, prompt = with_costs(LLM(checkpoint(), checkpoint()), 8, draft_seconds=0.001), random_tokens(200)
-    model, held, read = llm._runtime.engine.models[1], [], []
+    model, held, read = llm._runtime.engine.networks[1], [], []
     hidden = model.forward
 
     def spy(feeds):
@@ -132,7 +116,7 @@ def test_the_drafter_keeps_to_its_window(checkpoint, monkeypatch):
 
 def test_nothing_but_the_targets_prefill_precedes_the_first_token(checkpoint, monkeypatch):
     llm = LLM(checkpoint(), checkpoint())
-    for model, name in zip(llm._runtime.engine.models, ("probe", "forward"), strict=True):
+    for model, name in zip(llm._runtime.engine.networks, ("probe", "forward"), strict=True):
         monkeypatch.setattr(model, name, None)
     assert len(next(llm.stream(random_tokens(300), SamplingParams(seed=0))).token_ids) == 1
 

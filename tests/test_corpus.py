@@ -59,7 +59,7 @@ def test_a_corpus_loads_in_under_20_times_its_size(checkpoint, tmp_path, monkeyp
         tracemalloc.stop()
     assert peak_bytes < 20 * path.stat().st_size
     assert max(lengths) < 50_000  # tracemalloc cannot see the tokenizer's memory, which grows with what it is given.
-    assert len(llm._runtime.resources._corpora[0].order) == sum(len(text.encode()) for text in read_corpus(path))
+    assert len(llm._runtime.resources.corpora.indexes[0].order) == sum(len(text.encode()) for text in read_corpus(path))
 
 
 def test_a_long_text_is_cut_between_words_and_indexed_as_one(checkpoint, tmp_path, monkeypatch):
@@ -67,7 +67,10 @@ def test_a_long_text_is_cut_between_words_and_indexed_as_one(checkpoint, tmp_pat
     (tmp_path / "a.txt").write_text(text, "utf-8")
     monkeypatch.setattr("drafttree.speculation.proposers.corpus.PIECE_CHARACTERS", 100)
     llm = LLM(checkpoint(), None, corpus=tmp_path / "a.txt")
-    assert llm._runtime.resources._corpora[0].tokens.tolist() == [*llm._runtime.tokenizer.encode(text, False), BREAK]
+    assert llm._runtime.resources.corpora.indexes[0].tokens.tolist() == [
+        *llm._runtime.tokenizer.encode(text, False),
+        BREAK,
+    ]
 
     pieces = []
     monkeypatch.setattr(Tokenizer, "encode", lambda self, text, add_special_tokens: pieces.append(text) or [])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import typer.main
-from test_controller import with_costs
+from driving import with_costs
 from tiny import edited_copy, outcome
 
 import drafttree

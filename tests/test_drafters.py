@@ -15,10 +15,10 @@ from drafttree.drafters.trim import Shortlist, TrimmedHead, kept_tokens
 from drafttree.models import load_model, open_checkpoint
 from drafttree.models.lm_head import LmHead
 from drafttree.sampling.verify import ScoredTree
-from drafttree.speculation.draft import TAIL, Draft, Guess
+from drafttree.speculation.draft import Draft, DraftLimits, Guess
 from drafttree.speculation.policies.fusion import Fusion
 from drafttree.speculation.proposers.katz import Katz
-from drafttree.speculation.proposers.retrieval import LENGTHS, OCCURRENCES, CorpusIndex, Retrieval, TextIndex
+from drafttree.speculation.proposers.retrieval import LENGTHS, OCCURRENCES, TAIL, CorpusIndex, Retrieval, TextIndex
 from drafttree.tree import ROOT, Tree
 
 TEXTS = st.lists(st.sampled_from([0, 0, 0, 1, 300]), min_size=1, max_size=45)
@@ -58,10 +58,10 @@ def test_the_corpus_index_equals_a_scan(texts, end):
 def test_retrieval_prefers_long_matches_and_never_matches_itself():
     index = TextIndex("own")
     index.add(list(range(50)), 0)
-    assert Retrieval(index, 1).guess(tuple(range(18, 50)), 0) == []
+    assert Retrieval(index, 1).guess(tuple(range(18, 50)), ()) == []
     index.add([1, 2, 3, 90, 7, 3, 91], 0)
-    assert [guess.token for guess in Retrieval(index, 1).guess((0, 1, 2, 3), 0)] == [4, 90, 91]
-    assert [guess.token for guess in Retrieval(index, 4).guess((0, 1, 2, 3), 0)] == [4]
+    assert [guess.token for guess in Retrieval(index, 1).guess((0, 1, 2, 3), ())] == [4, 90, 91]
+    assert [guess.token for guess in Retrieval(index, 4).guess((0, 1, 2, 3), ())] == [4]
 
 
 @pytest.mark.parametrize("length", [0, 1, 8, 3000])
@@ -93,14 +93,14 @@ def test_katz_discounts_by_good_turing():
 def test_a_fused_tree_holds_the_prefixes_of_both():
     retrieved = {(): [1, 7], (1,): [2], (1, 2): [5], (7,): [8]}
     source = SimpleNamespace(name="retrieval")
-    source.guess = lambda tail, depth: [Guess(token, 0.4, "kind") for token in retrieved.get(tail[1:], [])]
+    source.guess = lambda text, path: [Guess(token, 0.4, "retrieval") for token in retrieved.get(path, [])]
     for allowed, extra in ((None, {(7,), (7, 8)}), ([1, 3], set())):
-        draft = Draft(SimpleNamespace(constraint=None, tokens=[0], end_tokens=()), budget=20, depth=5)
+        draft = Draft(SimpleNamespace(constraint=None, tokens=[0], end_tokens=()), DraftLimits(budget=20, depth=5))
         fusion = Fusion(draft, [source], None)
         fusion.add_drafted(ROOT, [3, 1], [0.5, 0.3])
         fusion.add_drafted(draft.tree.children[ROOT][1], [4], [0.9])
         fusion.query_proposers(ROOT, allowed)
-        fusion.expand_best_first(fusion.hinted(ROOT))
+        fusion.expand_best_first(fusion.proposed(ROOT))
         paths = [draft.tree.paths[node] for node in draft.best()]
         assert sorted(paths) == sorted({(3,), (1,), (1, 4), (1, 2), (1, 2, 5)} | extra)
         assert paths[0] == (1,)  # Both guessed it.

@@ -47,7 +47,7 @@ def test_a_drafter_equal_to_the_target_guesses_every_sample(checkpoint, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend):
     engine = pair_of(family)._runtime.engine
-    room = sum(model.token_bytes * 32 * 11 + model.state_bytes * 4 for model in engine.models)
+    room = sum(model.token_bytes * 32 * 11 + model.state_bytes * 4 for model in engine.networks)
     room *= 1 + (backend == "torch" and family != "mamba2")  # Its cache is fp32.
     small, cold = (
         pair_of(family, backend=backend, cache_bytes=room),

@@ -6,8 +6,8 @@ import json
 import math
 
 import pytest
+from driving import with_costs
 from scripted import COUPLED, KINDS, SAMPLED, TRAINED, run_scripted, scripted
-from test_controller import with_costs
 from tiny import END, VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
 from training import load_student
 

@@ -10,8 +10,8 @@ from tiny import outcome
 from drafttree import LLM, Speculation
 from drafttree.speculation.control.acceptance import AcceptanceStats, RequestAcceptance
 from drafttree.speculation.control.controller import Controller, Goodput
-from drafttree.speculation.control.costs import PassCost
-from drafttree.speculation.draft import Draft, Guess
+from drafttree.speculation.control.costs import PassCost, StepLoad
+from drafttree.speculation.draft import DRAFTER, Draft, DraftLimits, Guess
 
 AUTO = Speculation()
 
@@ -60,11 +60,14 @@ def test_guessing_rests_while_it_only_costs_time_and_comes_back():
     def share_of_steps(chance):
         tried = 0
         for _ in range(600):
-            prices = controller.costs(1, 0)
-            if not prices.goodput.rests():
-                draft = Draft(SimpleNamespace(tokens=[0]), 5, costs=prices)
+            goodput = controller.goodput(1)
+            if goodput.backing_off:
+                goodput.tick()
+            else:
+                costs = controller.costs(StepLoad(1), goodput)
+                draft = Draft(SimpleNamespace(tokens=[0]), DraftLimits(5), costs)
                 draft.add(0, 1, chance)
-                controller.choose(prices, [draft], 0.15)
+                controller.choose(costs, goodput, [draft], 0.15)
                 tried += 1
         return tried / 600
 
@@ -77,23 +80,23 @@ def test_one_stall_does_not_put_guessing_to_rest():
     goodput = Goodput()
     for step in range(20):
         goodput.add(2.0, 500.0 if step == 8 else 1.3)
-        assert not goodput.rests()
+        assert not goodput.backing_off
 
 
 def test_rows_that_prompts_take_are_not_free():
     controller = Controller(PassCost([1.0] * 8), None)
-    assert controller.costs(1, 0).min_path_prob([]) == 0
-    assert controller.costs(1, 0, prefill_rows=48).min_path_prob([0.9]) == pytest.approx(1 / 8)
+    assert controller.costs(StepLoad(1), Goodput()).min_path_prob([]) == 0
+    assert controller.costs(StepLoad(1, prefill_rows=48), Goodput()).min_path_prob([0.9]) == pytest.approx(1 / 8)
 
 
 def test_each_request_learns_its_own_acceptance():
-    shared, random, guess = AcceptanceStats(), np.random.default_rng(0), Guess(1, 0.6, 5)
+    shared, random, guess = AcceptanceStats(), np.random.default_rng(0), Guess(1, 0.6, DRAFTER, 5)
     requests = {0.9: RequestAcceptance(shared), 0.2: RequestAcceptance(shared)}
     for _ in range(400):
         for rate, odds in requests.items():
             draft = Draft(SimpleNamespace(tokens=[0]))
-            draft.evidence[0].append(guess)
+            draft.guesses[0].append(guess)
             odds.observe(draft, [int(random.random() < rate)])
     for rate, odds in requests.items():
-        assert odds.rate(guess) == pytest.approx(rate, abs=0.13)
-    assert RequestAcceptance(shared).rate(guess) == pytest.approx(0.55, abs=0.06)
+        assert odds.accept_prob(guess) == pytest.approx(rate, abs=0.13)
+    assert RequestAcceptance(shared).accept_prob(guess) == pytest.approx(0.55, abs=0.06)

@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from driving import chunks_of, make_request
 from tiny import VOCABULARY, edited_copy, fixed_target, outcome, pages_in_use, random_tokens
 from training import load_student, train
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.engine.engine import state_pages
 from drafttree.formats.drafter import write_drafter
-from drafttree.speculation.methods import Strategy
 from drafttree.speculation.policies import best_first
+from drafttree.speculation.strategy import Strategy
 from drafttree.tree import ROOT
 
 CASES = [("redrafter", "llama"), ("specdec", "llama"), ("redrafter", "t5"), ("specdec", "t5")]
@@ -27,14 +28,13 @@ SAMPLES = Path(__file__).parent / "samples"
 
 def drafts_of(llm, prompt, policy, params=GREEDY):
     """The drafts of a request that grows its trees with this policy."""
-    request, drafts = llm._runtime.intake.request(prompt, params, None, None), []
-    request.method = Strategy(lambda draft: drafts.append(draft) or policy(draft), 64, 3, scores=True)
-    *_, (_, last) = llm._run([request])
-    return drafts, last.result
+    drafts = []
+    strategy = Strategy(lambda draft: drafts.append(draft) or policy(draft), 64, 3, uses_drafter=True)
+    return drafts, chunks_of(llm, make_request(llm, prompt, params, strategy=strategy))[-1].result
 
 
 def logits_of(draft, node):
-    row = draft.rows[node]
+    row = draft.logits[node]
     return np.array(draft.sampler.ops.to_numpy(row.logits)[row.number])
 
 
@@ -77,9 +77,9 @@ def test_guesses_do_not_depend_on_the_cache_or_the_batch(checkpoint, trained, ki
     folder, sd = trained(kind, family)[0], Speculation("sd", 3)
     roomy, prompts = LLM(checkpoint(family), folder), [PROMPT[:length] for length in (37, 37, 33, 20, 1)]
     alone = [roomy.reset() or roomy.generate(prompt, SAMPLED, sd).token_ids for prompt in prompts]
-    page = sum(model.token_bytes for model in roomy._runtime.engine.models) * 32
+    page = sum(model.token_bytes for model in roomy._runtime.engine.networks) * 32
     tight = LLM(
-        checkpoint(family), folder, cache_bytes=page * (2 * (state_pages(roomy._runtime.engine.models) + 2) + 1)
+        checkpoint(family), folder, cache_bytes=page * (2 * (state_pages(roomy._runtime.engine.networks) + 2) + 1)
     )
     tight.generate(PROMPT, SAMPLED, Speculation("plain"))  # The target has this text, and the drafter has not.
     for llm in (roomy, tight):
@@ -102,7 +102,7 @@ def test_training_logits_equal_drafting_logits(checkpoint, tmp_path, kind, famil
 
     def along_the_answer(draft):
         nodes = [ROOT]
-        for token in answer[draft.sampler.generated :][: draft.depth - 1]:
+        for token in answer[draft.sampler.generated :][: draft.limits.depth - 1]:
             nodes.append(draft.add(nodes[-1], token))
         draft.add(ROOT, (answer[draft.sampler.generated] + 1) % VOCABULARY)
         yield nodes[:1]
@@ -122,7 +122,7 @@ def test_beams_are_the_best_paths_and_share_their_prefixes(checkpoint, trained):
     llm = LLM(checkpoint(), trained("redrafter", "llama")[0])
     for width in (1, 5):
         drafts, _ = drafts_of(llm, PROMPT, functools.partial(best_first.grow_beam, width=width))
-        for draft in (draft for draft in drafts if draft.depth == 3):
+        for draft in (draft for draft in drafts if draft.limits.depth == 3):
             beams = {(): 0.0}
             for _ in range(3):
                 longer = {}

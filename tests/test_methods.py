@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import pytest
+from driving import chunks_of, make_request
 from scripted import SAMPLED, UNTRAINED
 from tiny import END, outcome, pages_in_use, random_tokens
 
@@ -144,13 +145,12 @@ def test_trimming_to_the_whole_vocabulary_changes_nothing(llm):
 
 def test_nodes_set_aside_for_retrieval_only_add_to_the_drafters_tree(llm):
     def first_tree(speculation):
-        request = llm._runtime.intake.request(
-            [40, 41, 42, 43, 41, 40, 43, 42, 42, 40, 40, 42, 41, 41, 43, 43] * 2, LOOPING, speculation, None
+        request = make_request(
+            llm, [40, 41, 42, 43, 41, 40, 43, 42, 42, 40, 40, 42, 41, 41, 43, 43] * 2, LOOPING, speculation, None
         )
-        request.trace = []
-        list(llm._run([request]))
+        chunks_of(llm, request)
         paths = []
-        for node in request.trace[1].nodes:
+        for node in request.drafting.steps[1].nodes:
             paths.append((*paths[node.parent], node.token) if paths else ())
         return set(paths)
 

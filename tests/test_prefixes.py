@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 import pytest
+from driving import with_costs
 from scripted import UNTRAINED
-from test_controller import with_costs
 from tiny import outcome, pages_in_use, random_tokens, reference_logprobs, reference_model
 
 from drafttree import LLM, SamplingParams, Speculation
@@ -56,7 +56,7 @@ def test_a_hit_ends_at_the_first_token_that_differs(pair, backend):
 def test_both_models_read_only_the_new_turn(llm, monkeypatch):
     prompt = random_tokens(200, 3)
     prompt += llm.generate(prompt, PARAMS, TREE).token_ids + random_tokens(10, 4)
-    target, drafter = (count_rows(model, monkeypatch) for model in llm._runtime.engine.models)
+    target, drafter = (count_rows(model, monkeypatch) for model in llm._runtime.engine.networks)
     assert llm.generate(prompt, PARAMS, TREE).stats.cached_tokens == 219
     assert target[0] == 11
     assert 11 <= drafter[0] == max(drafter) < 20
@@ -66,7 +66,7 @@ def test_the_drafter_finds_its_window_of_a_long_chat_again(checkpoint, monkeypat
     monkeypatch.setattr(methods, "WINDOW", 64)
     llm, prompt = with_costs(LLM(checkpoint(), checkpoint()), 8, draft_seconds=0.001), random_tokens(300)
     prompt += llm.generate(prompt, PARAMS).token_ids + random_tokens(10, 4)
-    rows = count_rows(llm._runtime.engine.models[1], monkeypatch)
+    rows = count_rows(llm._runtime.engine.networks[1], monkeypatch)
     llm.generate(prompt, PARAMS)
     assert 11 <= max(rows) < 25
 
@@ -118,7 +118,7 @@ def test_random_traffic_under_cache_pressure_equals_cold_runs(pair, cold):
     assert hits > 40
     assert llm._runtime.engine.scheduler.preemptions > preemptions
     assert all(
-        len(model.cache._pages) <= llm._runtime.engine.scheduler.pages + 3 for model in llm._runtime.engine.models
+        len(model.cache._pages) <= llm._runtime.engine.scheduler.pages + 3 for model in llm._runtime.engine.networks
     )
 
 

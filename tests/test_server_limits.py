@@ -161,7 +161,7 @@ def test_health_answers_while_logprobs_are_written(llm, monkeypatch):
 def test_a_dead_engine_is_503(llm, monkeypatch):
     replica = Replica(llm, Defaults())
     with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
-        monkeypatch.setattr(llm._runtime.engine, "advance", sys.exit)
+        monkeypatch.setattr(llm._runtime.engine, "step", sys.exit)
         for path, body in [("/v1/completions", b'{"prompt": "Hi"}'), ("/health", None)] * 2:
             with pytest.raises(HTTPError, match="503"):
                 urlopen(url.replace("/v1", path), body, timeout=10)

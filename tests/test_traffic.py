@@ -6,11 +6,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from driving import make_request, step, submit, with_costs
 from tiny import FUZZ, VOCABULARY, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.engine.engine import page_bytes, state_pages
-from drafttree.speculation.methods import Strategy
+from drafttree.speculation.strategy import Strategy
 from drafttree.tree import ROOT
 
 PLAIN = Speculation("plain")
@@ -22,9 +23,9 @@ def random_trees(rng, answer):
 
     def grow(draft):
         nodes, rest = [ROOT], answer[draft.sampler.generated :]
-        for _ in range(rng.randrange(draft.budget + 1)):
+        for _ in range(rng.randrange(draft.limits.budget + 1)):
             parent = rng.choice([nodes[-1], rng.choice(nodes)])
-            if (depth := draft.tree.depth(parent)) < draft.depth:
+            if (depth := draft.tree.depth(parent)) < draft.limits.depth:
                 right = depth < len(rest) and rng.random() < 0.6
                 nodes.append(draft.add(parent, rest[depth] if right else rng.randrange(VOCABULARY), rng.random()))
         yield from ()
@@ -45,40 +46,40 @@ def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind)
     drafter = trained(kind, family)[0] if kind else checkpoint(family, disturb=0.01)
     cold, models = (
         LLM(checkpoint(family), None, prefix_cache=False),
-        LLM(checkpoint(family), drafter)._runtime.engine.models,
+        LLM(checkpoint(family), drafter)._runtime.engine.networks,
     )
     llm = LLM(checkpoint(family), drafter, cache_bytes=page_bytes(models) * (9 + 3 * state_pages(models)))
+    with_costs(llm, 12)
     engine, rng, texts, live = llm._runtime.engine, random.Random(0), [random_tokens(90)], {}
+    outputs = {}
     left, finished, accepted, cached = 40 * FUZZ, 0, 0, 0
     while left > 0 or live or not engine.scheduler.preemptions:  # Pressure is certain only in the long run.
         assert left > -400
         if (left > 0 or not engine.scheduler.preemptions) and len(live) < 8 and rng.random() < 0.3:
             prompt, params = rng.choice(texts)[: rng.choice([1, 31, 32, 33, 64, 90])], random_params(rng)
             plain = cold.generate(prompt, params, PLAIN)
-            request = llm._runtime.intake.request(
-                prompt, params, Speculation(rng.choice(["auto", "tree", "rasd"])), None
-            )
-            if rng.random() < 0.6:
-                request.method = random_trees(rng, plain.token_ids)
-            engine.submit([request])
+            speculation = Speculation(rng.choice(["auto", "tree", "rasd"]))
+            strategy = random_trees(rng, plain.token_ids) if rng.random() < 0.6 else None
+            request = make_request(llm, prompt, params, speculation, strategy)
+            outputs[request] = submit(llm, request)
             live[request], left = plain, left - 1
             texts.append(prompt + plain.token_ids)
         if live and rng.random() < 0.02:
             cancelled = rng.choice(list(live))
-            cancelled.closed = True
-            assert [t for chunk in cancelled.outbox for t in chunk.token_ids] == live.pop(cancelled).token_ids[
+            llm._runtime.loop.cancel([cancelled])
+            assert [t for chunk in outputs[cancelled] for t in chunk.token_ids] == live.pop(cancelled).token_ids[
                 : cancelled.sampler.generated
             ]
         if rng.random() < 0.005:
             llm.reset()
-        engine.advance()
+        step(llm)
         for request in [request for request in live if request.closed]:
-            result = request.outbox[-1].result
+            result = outputs[request][-1].result
             assert outcome(result) == outcome(live.pop(request))
-            assert "".join(chunk.text for chunk in request.outbox) == result.text
+            assert "".join(chunk.text for chunk in outputs[request]) == result.text
             finished, accepted = finished + 1, accepted + result.stats.accepted_tokens
             cached += result.stats.cached_tokens > 0
-    engine.advance()
+    step(llm)
     assert pages_in_use(llm) == 0
     assert 20 * FUZZ < finished < 40 * FUZZ - left and accepted > finished and cached
 

@@ -206,7 +206,7 @@ def outcome(result):
 
 
 def pages_in_use(llm):
-    return sum(model.cache.pages_in_use for model in llm._runtime.engine.models)
+    return sum(model.cache.pages_in_use for model in llm._runtime.engine.networks)
 
 
 def p_value(counts, probabilities):

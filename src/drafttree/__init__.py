@@ -2,13 +2,25 @@
 
 from typing import TYPE_CHECKING, Any
 
+from drafttree.drafter import Drafter, DrafterSetup
 from drafttree.errors import DrafttreeError
 from drafttree.params import Chunk, Result, SamplingParams, Speculation, Stats, ToolCall
 
 if TYPE_CHECKING:
     from drafttree.llm import LLM
 
-__all__ = ["LLM", "Chunk", "DrafttreeError", "Result", "SamplingParams", "Speculation", "Stats", "ToolCall"]
+__all__ = [
+    "LLM",
+    "Chunk",
+    "Drafter",
+    "DrafterSetup",
+    "DrafttreeError",
+    "Result",
+    "SamplingParams",
+    "Speculation",
+    "Stats",
+    "ToolCall",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -68,3 +68,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def is_local_fault(error: BaseException) -> bool:
+    """Whether only the work that raised it need fail. A panic in Rust is no `Exception`, and is one of these."""
+    return not isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit) and not is_out_of_memory(error)

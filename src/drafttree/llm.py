@@ -1,15 +1,17 @@
 """The public `LLM`."""
 
+import gc
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
+from drafttree.engine.loop import CLOSED, EngineLoop
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
 from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation
-from drafttree.runtime import Location, Runtime, as_path, load_runtime
+from drafttree.runtime import Location, Runtime, as_path, load_runtime, run_requests
 from drafttree.trace import write_trace
 
 
@@ -19,7 +21,7 @@ class LLM:
     Args:
         model: A hub name, a folder, a GGUF file, or "owner/repository:file.gguf".
         draft: The same for a draft model, or for a drafter from `drafttree train`; "auto" for the model's usual
-            partner, if it has one; None for none.
+            partner, if it has one; "module:Class" for a `Drafter` of your own; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.
         backend: "native", "torch", or "auto": torch if the model needs transformers, or if it can use CUDA and the
             weights are neither GGUF nor quantized; else native.
@@ -51,7 +53,7 @@ class LLM:
         prefix_cache: bool = True,
         parse_special: bool = False,
     ) -> None:
-        self._runtime = load_runtime(
+        runtime = load_runtime(
             model,
             draft,
             weights=weights,
@@ -66,12 +68,34 @@ class LLM:
             prefix_cache=prefix_cache,
             parse_special=parse_special,
         )
+        self._open_runtime: Runtime | None = runtime
+        self._description = f"{runtime.name}, drafted by {runtime.draft_name or 'no model'}, on {runtime.ops.name}"
+
+    @property
+    def _runtime(self) -> Runtime:
+        if (runtime := self._open_runtime) is None:
+            raise DrafttreeError(CLOSED)
+        return runtime
+
+    def close(self) -> None:
+        """Frees the weights, the caches and the threads. Requests under way get an error, and so does any later use."""
+        runtime, self._open_runtime = self._open_runtime, None
+        if runtime:
+            runtime.loop.close()
+            del runtime
+            gc.collect()  # For the reference cycles of a model that transformers runs. Ours have none.
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         return f"<LLM {self}>"
 
     def __str__(self) -> str:
-        return f"{self._runtime.name}, drafted by {self._runtime.draft_name or 'no model'}, on {self._runtime.ops.name}"
+        return self._description
 
     @property
     def max_context(self) -> int:
@@ -118,8 +142,8 @@ class LLM:
         trace: Location | None = None,
     ) -> Iterator[Chunk]:
         """Like `generate`, one step at a time. The last chunk carries the result. Leaving early cancels."""
-        request = self._runtime.intake.request(prompt, params, speculation, chat_template_kwargs)
-        chunks = (chunk for _, chunk in self._run([request]))
+        request = self._runtime.intake.request(prompt, params, speculation, chat_template_kwargs, trace is not None)
+        chunks = (chunk for _, chunk in _run(self._runtime.loop, [request]))
         if trace is None:
             return chunks
         path = as_path("trace", trace)
@@ -128,7 +152,8 @@ class LLM:
         return self._traced(request, chunks, path, (speculation or Speculation()).method)
 
     def _traced(self, request: Request, chunks: Iterator[Chunk], path: Path, method: str) -> Iterator[Chunk]:
-        steps = request.trace = []
+        steps = request.drafting.steps
+        assert steps is not None
         for chunk in chunks:
             if chunk.result:
                 write_trace(path, f"{method}: {self}", steps, chunk.result, self._runtime.tokenizer)
@@ -154,13 +179,13 @@ class LLM:
             prompts, _each("params", params, prompts), _each("speculation", speculation, prompts), strict=True
         )
         requests = []
-        for index, (prompt, own_params, own_speculation) in enumerate(settings):
+        for index, (prompt, its_params, its_speculation) in enumerate(settings):
             try:
-                requests.append(self._runtime.intake.request(prompt, own_params, own_speculation, chat_template_kwargs))
+                requests.append(self._runtime.intake.request(prompt, its_params, its_speculation, chat_template_kwargs))
             except DrafttreeError as error:
                 raise DrafttreeError(f"Prompt {index}: {error}") from error
         results = {}
-        with closing(self._run(requests)) as chunks:
+        with closing(_run(self._runtime.loop, requests)) as chunks:
             for index, chunk in chunks:
                 if chunk.result:
                     results[index] = chunk.result
@@ -170,15 +195,18 @@ class LLM:
 
     def reset(self) -> None:
         """Forgets cached prefixes and shared text. Measured costs and acceptance rates, which hold no text, stay."""
-        self._runtime.engine.forget()
-        self._runtime.resources.forget()
+        with self._runtime.loop.between_steps() as engine:
+            engine.forget_prefixes()
+            self._runtime.resources.shared_text.forget()
 
-    def _run(self, requests: Sequence[Request]) -> Generator[tuple[int, Chunk], None, None]:
-        with closing(self._runtime.engine.run(requests)) as items:
-            for index, item in items:
-                if isinstance(item, DrafttreeError):
-                    raise item
-                yield index, item
+
+def _run(loop: EngineLoop, requests: Sequence[Request]) -> Generator[tuple[int, Chunk], None, None]:
+    """Raises the first error of any request."""
+    with closing(run_requests(loop, requests)) as items:
+        for index, item in items:
+            if isinstance(item, DrafttreeError):
+                raise item
+            yield index, item
 
 
 def runtime_of(llm: LLM) -> Runtime:

@@ -2,17 +2,20 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from drafttree.backends import choose_backend, open_backend
 from drafttree.backends.ops import PAGE_TOKENS, Ops
-from drafttree.drafters.base import Drafter
+from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.loading import load_drafter
-from drafttree.engine.engine import Engine, networks, page_bytes, state_pages
+from drafttree.engine.engine import Engine, page_bytes, state_pages
 from drafttree.engine.intake import Intake
+from drafttree.engine.loop import EngineLoop, RequestGroup
+from drafttree.engine.request import Item, Request
 from drafttree.errors import DrafttreeError
 from drafttree.formats.calibration import read_calibration
 from drafttree.formats.checkpoint import Checkpoint
@@ -22,14 +25,16 @@ from drafttree.models.generation import read_defaults
 from drafttree.models.partners import find_partner
 from drafttree.params import check_choice, check_integer
 from drafttree.speculation.proposers.corpus import read_texts
-from drafttree.speculation.resources import Resources
+from drafttree.speculation.proposers.external import ExternalDrafter, names_a_class
+from drafttree.speculation.resources import Corpora, Resources, TrimmedHeads
+from drafttree.speculation.speculator import Speculator
 from drafttree.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 
-# Of the memory that is free once the weights are loaded. On torch, growing the cache copies it.
-CACHE_SHARE = {"native": 0.5, "torch": 0.33}
-KEPT_TOKENS = 16384  # Of finished requests, unless the user has set memory aside with cache_bytes.
+# How much of the memory that the weights leave free the caches may take. On torch, growing a cache copies it.
+CACHE_FRACTION = {"native": 0.5, "torch": 0.33}
+KEPT_TOKENS = 16384  # Finished requests' prefixes are kept up to this, unless cache_bytes sets memory aside for more.
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,19 @@ class Runtime:
     target: Model
     resources: Resources
     intake: Intake
-    engine: Engine
+    loop: EngineLoop
+
+    @property
+    def engine(self) -> Engine:
+        """To look at. Steps are taken through `loop`."""
+        return self.loop.engine
+
+
+def run_requests(loop: EngineLoop, requests: Sequence[Request]) -> Generator[tuple[int, Item], None, None]:
+    """Drives the engine until these are done, and yields their output with their indices. Leaving early cancels."""
+    with closing(RequestGroup(loop)) as group:
+        group.submit(requests)
+        yield from group
 
 
 def as_path(name: str, value: Any) -> Path:
@@ -52,7 +69,9 @@ def as_path(name: str, value: Any) -> Path:
 
 def _load_draft(
     draft: Location | None, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer
-) -> tuple[Location | None, Drafter | None]:
+) -> tuple[Location | None, AnyDrafter | None]:
+    if names_a_class(draft):  # It is no network, and joins auto's proposers.
+        return draft, None
     name = find_partner(checkpoint) if draft == "auto" else draft
     try:
         return name, None if name is None else load_drafter(name, target, checkpoint.name, tokenizer)
@@ -94,12 +113,13 @@ def load_runtime(
     target = load_model(checkpoint, ops, None if weights == "auto" else weights)
     defaults = read_defaults(checkpoint, tokenizer.end_token, target)
     draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)
+    speculator = Speculator(target, drafter)
 
-    models = networks(target, drafter)
-    page, spare = page_bytes(models), state_pages(models)
+    page = page_bytes(speculator.networks)
+    spare = state_pages(speculator.networks)
     kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
     if cache_bytes is None:
-        cache_bytes = max((spare + 1) * page, int(CACHE_SHARE[ops.backend] * ops.free_bytes()))
+        cache_bytes = max((spare + 1) * page, int(CACHE_FRACTION[ops.backend] * ops.free_bytes()))
     pages = check_integer("cache_bytes", cache_bytes, (spare + 1) * page) // page
     limit = target.max_context
     if max_context is not None:
@@ -110,9 +130,19 @@ def load_runtime(
     calibrated = None
     if calibration is not None:
         calibrated = read_calibration(as_path("calibration", calibration), tokenizer.fingerprint(), target.vocab_size)
-    files = corpus if isinstance(corpus, list | tuple) else [corpus] * (corpus is not None)
-    texts = read_texts([as_path("corpus", file) for file in files])
-    resources = Resources(target.vocab_size, drafter, tokenizer, defaults.end_tokens, calibrated, texts)
+    if not isinstance(corpus, list | tuple):
+        corpus = [] if corpus is None else [corpus]  # type: ignore[list-item]
+    texts = read_texts([as_path("corpus", file) for file in corpus])
+    special_tokens = [*defaults.end_tokens, *tokenizer.added_tokens()]
+    resources = Resources(
+        tokenizer=tokenizer,
+        vocab_size=target.vocab_size,
+        special_tokens=special_tokens,
+        drafter=drafter,
+        external_drafter=ExternalDrafter(str(draft), tokenizer, target.vocab_size) if names_a_class(draft) else None,
+        corpora=Corpora(tokenizer, target.vocab_size, calibrated, texts),
+        heads=TrimmedHeads(drafter, special_tokens, calibrated.vocabulary.tolist() if calibrated else []),
+    )
     intake = Intake(target, tokenizer, defaults, resources, limit, limited_by, parse_special)
-    engine = Engine(target, drafter, pages, (kept_pages or pages) if prefix_cache else 0)
-    return Runtime(checkpoint.name, draft_name, ops, tokenizer, target, resources, intake, engine)
+    engine = Engine(target, speculator, pages, idle_pages=(kept_pages or pages) if prefix_cache else 0)
+    return Runtime(checkpoint.name, draft_name, ops, tokenizer, target, resources, intake, EngineLoop(engine))

@@ -15,6 +15,8 @@ from drafttree.measuring import WARM_UP, in_turn, summarize
 from drafttree.measuring import total as total
 from drafttree.measuring import warm_up as warm_up
 from drafttree.params import Result, SamplingParams, Speculation, check_choice, parse_setting
+from drafttree.speculation.methods import METHODS
+from drafttree.speculation.proposers.external import names_a_class
 
 SEEN_FROM_OUTSIDE = (
     *("tokens_per_second", "decode_speedup", "request_speedup", "prefill_tokens_per_second", "same_text", "prompts"),
@@ -28,6 +30,8 @@ def parse_methods(text: str, settings: Speculation) -> dict[str, Speculation]:
     known = [field.name for field in dataclasses.fields(Speculation)][1:]
     for label in map(str.strip, text.split(",")):
         name, *parts = label.split(":")
+        if name not in METHODS and parts and names_a_class(f"{name}:{parts[0]}"):
+            name += f":{parts.pop(0)}"
         own = {}
         for key, _, value in (part.rpartition("=") for part in parts):
             key = key.replace("-", "_") or "budget"

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from drafttree.bench import report_header
 from drafttree.bench.methods import total, warm_up
+from drafttree.drafters.model import DraftModelState
 from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM, runtime_of
 from drafttree.params import SamplingParams, Speculation
@@ -56,7 +57,7 @@ def profile(
     clock, speculator, results = Clock(), runtime_of(llm).engine.speculator, []
     hooks: list[tuple[object, str, dict[str, str]]] = [(speculator, "propose", {"part": "drafting"})]
     hooks += [(runtime_of(llm).ops, name, {"kind": kind}) for kind, names in KINDS.items() for name in names]
-    hooks += [(speculator.drafter, "catch_up", {"part": ""})] if speculator.drafter else []  # Prefill is left out.
+    hooks += [(DraftModelState, "catch_up", {"part": ""})]  # Prefill is left out.
     with ExitStack() as stack:
         for owner, name, changes in hooks:
             stack.enter_context(patch.object(owner, name, clock.around(getattr(owner, name), **changes)))

@@ -71,7 +71,7 @@ def run(
     prompts = [[entry.prompt, entry.overrides] if entry.overrides else entry.prompt for entry in entries]
     identity = {
         "engine": str(llm),
-        "weight_bytes": [model.pass_bytes for model in runtime_of(llm).engine.models],
+        "weight_bytes": [model.pass_bytes for model in runtime_of(llm).engine.networks],
         "params": dataclasses.asdict(params),
         "settings": [dataclasses.asdict(setting.speculation) for setting in settings],
         "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
@@ -86,7 +86,7 @@ def run(
                 journal.add(key, dataclasses.asdict(generate(llm, entry, seeded, setting.speculation).stats))
             advance()
 
-    target, drafter = (model.pass_bytes for model in runtime_of(llm).engine.models)
+    target, drafter = (model.pass_bytes for model in runtime_of(llm).engine.networks)
     runs = {s.label: [journal.records[f"{index} {s.label}"] for index in range(len(entries))] for s in settings}
     report = {
         **report_header(llm, "study"),

@@ -98,6 +98,7 @@ class Batch:
 
     def answer(self, llm: "LLM", job: IndexedEntries, put: Put) -> None:
         from drafttree.llm import runtime_of
+        from drafttree.runtime import run_requests
 
         indices, requests = [], []
         for index, made in [(index, self._request(llm, entry)) for index, entry in job]:
@@ -106,7 +107,7 @@ class Batch:
             else:
                 indices.append(index)
                 requests.append(made)
-        with closing(runtime_of(llm).engine.run(requests)) as items:
+        with closing(run_requests(runtime_of(llm).loop, requests)) as items:
             for place, item in items:
                 if isinstance(item, DrafttreeError):
                     put(indices[place], {"error": str(item)})

@@ -155,7 +155,7 @@ def speculation_flags(
         str,
         _speculation(
             help="auto, plain, chain, tree, staged, lookup, rasd, redrafter, specdec, "
-            "sd, spectr, rsd-c, rsd-s or dyspec."
+            "sd, spectr, rsd-c, rsd-s, dyspec, or module:Class for a drafter of your own."
         ),
     ] = "auto",
     budget: Annotated[int | None, _speculation(help="Draft nodes per pass.")] = None,

@@ -1,1 +1,1 @@
-"""Where guesses come from, and how a tree of them grows."""
+"""The networks that draft: small language models, and heads trained for one target."""

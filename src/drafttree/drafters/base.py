@@ -1,66 +1,138 @@
-"""What the engine knows of a drafter: a network that gives logits for the nodes of a tree."""
+"""The interface of a drafter that is a network: a small language model, or a head trained for the target.
+
+A drafter holds the weights, and `open` gives each request a `DrafterState`. In a step, the speculator calls:
+
+1. `state.status()`, to price the drafter's work;
+2. `state.catch_up(...)`, once, if the tree's policy asks for any logits;
+3. `drafter.score(jobs)`, once for each draft pass, for all requests together;
+4. `state.commit(path, hidden)`, after the target's pass. Passes that read the prompt end with this too.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from drafttree.backends.ops import Matrix, Row
+from drafttree.drafters.hidden import HiddenNeed, HiddenStates
 from drafttree.drafters.trim import Shortlist, TrimmedHead
 from drafttree.models.base import Network, split_rows
-from drafttree.speculation.draft import Draft
+from drafttree.tree import Tree
 
-Job = tuple[Any, Draft, Sequence[int]]  # A follower, its draft, and the nodes to score, parents first.
+
+class DrafterContext(NamedTuple):
+    """What a drafter is told of one request."""
+
+    text: Sequence[int]  # The prompt and the output. It grows as the request goes on.
+    prompt_length: int
+    reusable: int  # How many of the first tokens may come from the prefix cache.
+    shortlist: Shortlist | None  # The tokens to compute logits for. None is the whole vocabulary.
+    window: int | None  # How many tokens of a long text it must read. None is all of them.
+
+    @property
+    def prompt(self) -> Sequence[int]:
+        return self.text[: self.prompt_length]
 
 
 class DrafterStatus(NamedTuple):
-    """What the drafter will have of a text, once it has caught up."""
+    """What drafting would take in this step."""
 
-    length: int = 0
-    backlog: int = 0  # Tokens to read before the last.
-    reach: int = 0  # It can score the nodes above this depth.
-    restarts: bool = False
+    context_tokens: int = 0  # The tokens that its passes will attend to.
+    unread_tokens: int = 0  # The tokens that it must read before it can score the root.
+    max_scored_depth: int = 0  # It can score the nodes above this depth. 0 means not even the root.
 
 
-class Drafter(Protocol):
-    """Its memory of one request is a follower, whose `position` is that of the first token that it has yet to read."""
+class CatchUp(NamedTuple):
+    """The result of reading text that a drafter had not seen."""
 
-    kind: str
-    reads: bool  # Whether its followers are readers of the target's hidden states.
-    own_head: TrimmedHead | None
+    rows: int = 0  # The tokens that it read.
+    is_ready: bool = True  # Whether it can score the root now.
+    is_prefill: bool = False  # Whether they included tokens of the prompt.
+
+
+class DrafterState:
+    """A drafter's memory of one request. It may lag behind the text, since an idle drafter reads nothing."""
+
+    def __init__(self, context: DrafterContext) -> None:
+        self.context = context
 
     @property
-    def model(self) -> Network: ...
+    def cached_tokens(self) -> int:
+        """How many of the first tokens it needs no hidden states for. The target may take only those from its cache."""
+        return self.context.reusable
 
-    def open(self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None) -> Any:
-        """A follower that has as much of `text` as is cached."""
+    def status(self) -> DrafterStatus:
+        raise NotImplementedError
 
-    def free(self, draft_state: Any) -> None: ...
+    def catch_up(self, max_rows: int) -> CatchUp:
+        """Reads about `max_rows` of the tokens that it has not seen, or fewer if that makes it ready."""
+        return CatchUp()
 
-    def view(self, draft_state: Any, length: int, window: int | None) -> DrafterStatus: ...
+    def commit(self, path: Sequence[int], hidden: HiddenStates | None) -> None:
+        """Ends a step. `path` is the tree's nodes that the target accepted, from the root on; the rest are forgotten.
 
-    def catch_up(self, draft_state: Any, draft: Draft, window: int | None) -> float:
-        """Comes before a step's first pass. Returns the seconds that it spent on the prompt."""
+        `hidden` is given if the drafter `needs_hidden`.
+        """
+        raise NotImplementedError
 
-    def score(self, jobs: Sequence[Job]) -> int:
-        """Puts the logits of the jobs' nodes into their drafts, in one pass. Returns the rows that it ran."""
+    def close(self) -> None:
+        """Gives back its pages."""
 
-    def keep(self, draft_state: Any, path: Sequence[int]) -> None:
-        """Ends a step in which the target accepted these nodes, from the root on."""
+
+StateT = TypeVar("StateT", bound=DrafterState)
+
+
+@dataclass(frozen=True)
+class ScoreJob(Generic[StateT]):
+    """One request's part in a draft pass."""
+
+    state: StateT
+    tree: Tree
+    nodes: Sequence[int]  # Those that need logits. A node's parent is earlier in this list, or was in an earlier pass.
+
+
+class DraftPass(NamedTuple):
+    logits: list[list[Row]]  # For each job, one row for each of its nodes.
+    rows: int  # The rows that the network ran, which is what the pass costs.
+
+
+class Drafter(Protocol[StateT]):
+    kind: str
+    needs_hidden: HiddenNeed
+    taps: Sequence[int]  # The layers of the target whose inputs it needs, beside the last hidden state.
+    one_shot: bool  # Whether a step's first pass gives the logits of every depth, so that later ones cost little.
+    trained_vocabulary: TrimmedHead | None  # The output head that it was trained with, if that is a trimmed one.
+
+    @property
+    def network(self) -> Network:
+        """Its weights and its cache, for setting limits on memory and for timing passes."""
+
+    def open(self, context: DrafterContext) -> StateT:
+        """A state that already has as much of the text as the drafter's cache holds."""
+
+    def score(self, jobs: Sequence[ScoreJob[StateT]]) -> DraftPass:
+        """The logits after each job's nodes, from one pass."""
+
+
+AnyDrafter = Drafter[Any]
 
 
 def apply_head(
     model: Network, hidden: Matrix, shortlists: Sequence[Shortlist | None], counts: Sequence[int]
 ) -> list[list[Row]]:
-    """The logits of each request, whose `counts[i]` rows of `hidden` go through the head of `shortlists[i]`."""
-    starts, groups = list(accumulate(counts, initial=0)), defaultdict(list)
-    found: dict[int, list[Row]] = {}
+    """Each request's logits. Request i has the next `counts[i]` rows of `hidden`, and the head of `shortlists[i]`."""
+    starts = list(accumulate(counts, initial=0))
+    requests_by_head: defaultdict[TrimmedHead | None, list[int]] = defaultdict(list)
     for index, shortlist in enumerate(shortlists):
-        groups[shortlist and shortlist.head].append(index)
-    for head, indices in groups.items():
+        requests_by_head[shortlist.head if shortlist else None].append(index)
+
+    found: dict[int, list[Row]] = {}
+    for head, indices in requests_by_head.items():
         rows = [row for index in indices for row in range(starts[index], starts[index + 1])]
-        own, sizes = hidden if len(groups) == 1 else model.ops.take(hidden, rows), [counts[index] for index in indices]
+        inputs = hidden if len(requests_by_head) == 1 else model.ops.take(hidden, rows)
+        sizes = [counts[index] for index in indices]
         lists = [shortlist for index in indices if (shortlist := shortlists[index])]
-        logits = head.logits(own, lists, sizes) if head else model.logits(own)
+        logits = head.logits(inputs, lists, sizes) if head else model.logits(inputs)
         found.update(zip(indices, split_rows(logits, sizes), strict=True))
     return [found[index] for index in range(len(counts))]

@@ -2,7 +2,7 @@
 
 import os
 
-from drafttree.drafters.base import Drafter
+from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, require_hidden_states
 from drafttree.drafters.model import DraftModel
@@ -17,8 +17,8 @@ from drafttree.text.loading import load_tokenizer
 from drafttree.text.tokenizer import Tokenizer
 
 
-def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:
-    def read() -> Drafter:
+def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, tokenizer: Tokenizer) -> AnyDrafter:
+    def read() -> AnyDrafter:
         checkpoint = open_checkpoint(name, backend=target.ops.backend)
         load = _load_head if is_drafter(checkpoint.config) else _load_model
         return load(checkpoint, target, target_name, tokenizer)
@@ -26,7 +26,7 @@ def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, 
     return with_repairs(read)
 
 
-def _load_head(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:
+def _load_head(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> AnyDrafter:
     head_config, decoder = read_head_config(checkpoint), require_hidden_states(target, target_name)
     check_choice(f"The kind of the drafter {checkpoint.name}", head_config.kind, list(HEADS))
     if difference := head_config.target.difference(describe(decoder, target_name, tokenizer)):
@@ -37,7 +37,7 @@ def _load_head(checkpoint: Checkpoint, target: Model, target_name: str, tokenize
     return HEADS[head_config.kind](checkpoint, head_config, decoder)
 
 
-def _load_model(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> Drafter:
+def _load_model(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> AnyDrafter:
     name, ops = checkpoint.name, target.ops
     if difference := tokenizer.difference(load_tokenizer(checkpoint)):
         raise DrafttreeError(

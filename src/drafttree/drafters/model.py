@@ -1,119 +1,160 @@
-"""A small language model as the drafter."""
+"""A small language model as the drafter.
 
-import time
+With a window, it skips the middle of a long text. It reads the opening, which attention needs as a sink, then leaves
+out `skipped` tokens, and reads on from there. Its cache holds the two parts as one text.
+"""
+
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from drafttree.drafters.base import DrafterStatus, Job, apply_head
-from drafttree.drafters.trim import Shortlist, TrimmedHead
-from drafttree.models.base import Feed, Model, State, chain
-from drafttree.speculation.draft import Draft
-from drafttree.tree import ROOT
+from drafttree.drafters.base import (
+    CatchUp,
+    DrafterContext,
+    DrafterState,
+    DrafterStatus,
+    DraftPass,
+    ScoreJob,
+    apply_head,
+)
+from drafttree.drafters.hidden import HiddenNeed, HiddenStates
+from drafttree.drafters.trim import TrimmedHead
+from drafttree.models.base import Feed, Model, chain
+from drafttree.tree import ROOT, Tree
 
-CHUNK_TOKENS = 192
-OPENING_SHARE = 16  # This fraction of a window goes to the start of the text: attention needs its first tokens.
-SLACK = 3  # A window grows to this many times its size before it is cut again, which takes a new prefill.
-SKIPS_KEPT = 32
+CHUNK_TOKENS = 192  # The most rows of plain text in one pass.
+OPENING_FRACTION = 1 / 16  # Of a window.
+WINDOW_SLACK = 3  # What it has read may grow to this many windows before it starts again, which takes a new prefill.
+GAPS_KEPT = 32
 
 
-@dataclass(eq=False)
-class Follower:
-    """The draft model's memory of one request. It may lag behind the text, and catches up when next asked."""
+class Gap(NamedTuple):
+    """The part of a text that was left out."""
 
-    state: State
-    shortlist: Shortlist | None
-    places: dict[int, int] = field(default_factory=dict)  # Where each scored node lies among the tentative ones.
-    skipped: int = 0  # Tokens that it left out after the text's opening.
+    opening: int
+    skipped: int
+
+
+NO_GAP = Gap(0, 0)
+
+
+class DraftModelState(DrafterState):
+    def __init__(self, model: Model, recent_gaps: deque[Gap], context: DrafterContext) -> None:
+        super().__init__(context)
+        self._model = model
+        self._recent_gaps = recent_gaps
+        self._tentative: dict[int, int] = {}  # From each node scored in this step to its index among the state's.
+        gap = self._best_cached_gap()
+        self._skipped = gap.skipped
+        self._state = model.open(self._reusable_without(gap), self._in_vocabulary(context.prompt))
+
+    def _in_vocabulary(self, tokens: Sequence[int]) -> list[int]:
+        """The target's vocabulary may be padded further than ours. Any stand-in will do: it only affects guesses."""
+        return [token if token < self._model.vocab_size else 0 for token in tokens]
+
+    def _reusable_without(self, gap: Gap) -> list[int]:
+        text = self.context.text[: self.context.reusable]
+        return self._in_vocabulary([*text[: gap.opening], *text[gap.opening + gap.skipped :]])
+
+    def _best_cached_gap(self) -> Gap:
+        """An earlier turn of a long chat was cached with a gap. This finds the gap that gets furthest into the text."""
+        cached, window = self._model.cache.cached, self.context.window
+        positions = {NO_GAP: cached(self._reusable_without(NO_GAP))}
+        if window and self.context.reusable > window:
+            for gap in set(self._recent_gaps):
+                length = cached(self._reusable_without(gap))
+                if length > 2 * gap.opening:
+                    positions[gap] = length + gap.skipped
+        return max(positions, key=positions.__getitem__)
 
     @property
-    def position(self) -> int:
-        """In the text, of the first token that it has yet to read."""
-        return self.state.length + self.skipped
+    def _position(self) -> int:
+        """The index in the text of the first token that it has not read."""
+        return self._state.length + self._skipped
+
+    def _restart_length(self) -> int | None:
+        """How many tokens to read afresh, if it lags by more than a window or has read too many. Otherwise None."""
+        window, length = self.context.window, len(self.context.text)
+        if not window or self._model.max_source:  # An encoder must see all of its source.
+            return None
+        limit = min(WINDOW_SLACK * window, self._model.max_context * 7 // 8)
+        window = min(window, max(2, limit // 2))
+        lags_too_far = length - self._position > window
+        holds_too_much = length - self._skipped > max(window, limit)
+        return window if lags_too_far or holds_too_much else None
+
+    def status(self) -> DrafterStatus:
+        if restart := self._restart_length():
+            held, unread = restart, restart - 1
+        else:
+            length = len(self.context.text)
+            held, unread = length - self._skipped, length - 1 - self._position
+        return DrafterStatus(held, unread, max_scored_depth=self._model.max_context - held + 1)
+
+    def catch_up(self, max_rows: int) -> CatchUp:
+        """Up to `CHUNK_TOKENS` of output may stay unread. They go through the root's pass, as more rows of it."""
+        length, prompt_length = len(self.context.text), self.context.prompt_length
+        is_prefill = self._position < prompt_length
+        rows = 0
+        if restart := self._restart_length():
+            if max_rows <= 0:
+                return CatchUp(is_ready=False)
+            self._model.free(self._state)
+            self._state, self._skipped = self._model.open(), 0
+            rows += self._read(int(restart * OPENING_FRACTION))
+            self._skipped = length - restart
+            self._recent_gaps.append(Gap(self._state.length, self._skipped))
+        rows += self._read(min(prompt_length, self._position + max_rows - rows))
+        if length - self._position > CHUNK_TOKENS:
+            rows += self._read(min(length - 1, self._position + max_rows - rows))
+        is_ready = self._position >= prompt_length and length - self._position <= CHUNK_TOKENS
+        return CatchUp(rows, is_ready, is_prefill)
+
+    def _read(self, end: int) -> int:
+        """Reads the text up to the index `end`. Returns how many tokens that was."""
+        start = self._position
+        for first in range(start, end, CHUNK_TOKENS):
+            tokens = self._in_vocabulary(self.context.text[first : min(end, first + CHUNK_TOKENS)])
+            self._model.forward([Feed(self._state, tokens, chain(len(tokens)), logit_rows=0)])
+            self._model.commit(self._state, range(len(tokens)))
+        return self._position - start
+
+    def feed(self, tree: Tree, nodes: Sequence[int]) -> Feed:
+        """The rows for these nodes. Unread text comes before the root."""
+        unread = self.context.text[self._position : -1] if nodes[0] == ROOT else []
+        first_node = len(self._state.parents) + len(unread)
+        parents = [*chain(len(unread)), *tree.pack(nodes, self._tentative, first_node)]
+        tokens = self._in_vocabulary([*unread, *(tree.tokens[node] for node in nodes)])
+        return Feed(self._state, tokens, parents, logit_rows=0, hidden_rows=len(nodes))
+
+    def commit(self, path: Sequence[int], hidden: HiddenStates | None) -> None:
+        """Keeps the text before the root, and as much of the path as was scored."""
+        tentative, self._tentative = self._tentative, {}
+        if tentative:
+            scored = [tentative[node] for node in path if node in tentative]
+            self._model.commit(self._state, [*range(tentative[ROOT]), *scored])
+
+    def close(self) -> None:
+        self._model.free(self._state)
 
 
 class DraftModel:
-    kind, reads = "model", False
-    own_head: TrimmedHead | None = None
+    kind = "model"
+    needs_hidden = HiddenNeed.NONE
+    taps: Sequence[int] = ()
+    one_shot = False
+    trained_vocabulary: TrimmedHead | None = None
 
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self._skips: deque[tuple[int, int]] = deque(maxlen=SKIPS_KEPT)  # Where recent windows were cut, and how much.
+        self.network = model
+        self._recent_gaps: deque[Gap] = deque(maxlen=GAPS_KEPT)
 
-    def open(
-        self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None
-    ) -> Follower:
-        """Starts from whichever cached reading gets furthest into the text. That of a long chat has a gap."""
+    def open(self, context: DrafterContext) -> DraftModelState:
+        return DraftModelState(self.network, self._recent_gaps, context)
 
-        def reading(opening: int, skipped: int) -> list[int]:
-            return self._known([*text[:opening], *text[opening + skipped :]])
-
-        reaches = {(0, 0): self.model.cache.cached(reading(0, 0))}
-        for opening, skipped in set(self._skips) if window and len(text) > window else ():
-            length = self.model.cache.cached(reading(opening, skipped))
-            if length > 2 * opening:
-                reaches[opening, skipped] = length + skipped
-        opening, skipped = max(reaches, key=reaches.__getitem__)
-        return Follower(self.model.open(reading(opening, skipped), self._known(prompt)), shortlist, skipped=skipped)
-
-    def free(self, draft_state: Follower) -> None:
-        self.model.free(draft_state.state)
-
-    def view(self, draft_state: Follower, length: int, window: int | None) -> DrafterStatus:
-        """With a window, it skips the middle of a text that is far ahead of it, or has grown too long."""
-        position, skipped = draft_state.position, draft_state.skipped
-        if window and not self.model.max_source:  # An encoder must see all of its source.
-            limit = min(SLACK * window, self.model.max_context * 7 // 8)
-            window = min(window, max(2, limit // 2))
-            if length - position > window or length - skipped > max(window, limit):
-                return DrafterStatus(window, window - 1, self.model.max_context - window + 1, restarts=True)
-        return DrafterStatus(length - skipped, length - 1 - position, self.model.max_context - length + skipped + 1)
-
-    def catch_up(self, draft_state: Follower, draft: Draft, window: int | None) -> float:
-        """Returns the seconds that it spent on the prompt. A short backlog rides along with the root."""
-        text, start = draft.sampler.tokens, time.perf_counter()
-        view = self.view(draft_state, len(text), window)
-        unread = draft_state.position < draft.sampler.prompt_length
-        if view.restarts:
-            self.free(draft_state)
-            draft_state.state, draft_state.skipped = self.model.open(), 0
-            self._read(draft_state, text, view.length // OPENING_SHARE)
-            draft_state.skipped = len(text) - view.length
-            self._skips.append((draft_state.state.length, draft_state.skipped))
-        self._read(draft_state, text, draft.sampler.prompt_length)
-        prefill_seconds = time.perf_counter() - start if unread else 0.0
-        if len(text) - draft_state.position > CHUNK_TOKENS:
-            self._read(draft_state, text, len(text) - 1)
-        return prefill_seconds
-
-    def _read(self, draft_state: Follower, text: Sequence[int], end: int) -> None:
-        while draft_state.position < end:
-            tokens = self._known(text[draft_state.position : min(end, draft_state.position + CHUNK_TOKENS)])
-            self.model.forward([Feed(draft_state.state, tokens, chain(len(tokens)), 0)])
-            self.model.commit(draft_state.state, range(len(tokens)))
-
-    def _known(self, tokens: Sequence[int]) -> list[int]:
-        """The target's vocabulary may be padded further than ours. Any stand-in will do: it only affects guesses."""
-        return [token if token < self.model.vocab_size else 0 for token in tokens]
-
-    def _feed(self, draft_state: Follower, draft: Draft, nodes: Sequence[int]) -> Feed:
-        state, tree = draft_state.state, draft.tree
-        backlog = draft.sampler.tokens[draft_state.position : -1] if nodes[0] == ROOT else []
-        parents = [*chain(len(backlog)), *tree.pack(nodes, draft_state.places, len(state.parents) + len(backlog))]
-        return Feed(state, self._known(backlog + [tree.tokens[node] for node in nodes]), parents, 0, len(nodes))
-
-    def score(self, jobs: Sequence[Job]) -> int:
-        feeds = [self._feed(*job) for job in jobs]
-        shortlists, counts = [draft_state.shortlist for draft_state, _, _ in jobs], [feed.hidden_rows for feed in feeds]
-        logits = apply_head(self.model, self.model.forward(feeds).hidden, shortlists, counts)
-        for (_, draft, nodes), rows in zip(jobs, logits, strict=True):
-            draft.scored(nodes, rows)
-        return sum(len(feed.tokens) for feed in feeds)
-
-    def keep(self, draft_state: Follower, path: Sequence[int]) -> None:
-        """Commits as much of the accepted path, from the root on, as was scored."""
-        places, draft_state.places = draft_state.places, {}
-        if places:
-            self.model.commit(
-                draft_state.state, [*range(places[ROOT]), *(places[node] for node in path if node in places)]
-            )
+    def score(self, jobs: Sequence[ScoreJob[DraftModelState]]) -> DraftPass:
+        feeds = [job.state.feed(job.tree, job.nodes) for job in jobs]
+        hidden = self.network.forward(feeds).hidden
+        shortlists = [job.state.context.shortlist for job in jobs]
+        logits = apply_head(self.network, hidden, shortlists, [len(job.nodes) for job in jobs])
+        return DraftPass(logits, rows=sum(len(feed.tokens) for feed in feeds))

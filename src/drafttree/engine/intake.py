@@ -8,16 +8,19 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from drafttree.drafters.hidden import HiddenStateSink
+from drafttree.engine.output import OutputStream
 from drafttree.engine.request import Request
 from drafttree.errors import Cancelled, DrafttreeError, PromptTooLong
 from drafttree.models.base import Model
 from drafttree.models.generation import AnswerRules, GenerationDefaults
-from drafttree.params import Prompt, SamplingParams, Speculation, check_integer
+from drafttree.params import Prompt, SamplingParams, Speculation, Stats, check_integer
 from drafttree.sampling.constraint import Grammar
 from drafttree.sampling.sampler import Sampler
 from drafttree.sampling.seq2seq import Seq2SeqRules
-from drafttree.speculation.methods import Strategy, build_strategy
+from drafttree.speculation.methods import build_strategy
 from drafttree.speculation.resources import Resources
+from drafttree.speculation.strategy import Drafting, Strategy
 from drafttree.structure import Structure
 from drafttree.text.calls import QWEN, ToolCallFormat
 from drafttree.text.output_parser import END_THINK, THINK, OutputParser, Thinking
@@ -46,7 +49,7 @@ class Prepared(NamedTuple):
 
 
 class Intake:
-    """It touches nothing that a step uses, so any thread may call it."""
+    """Any thread may call it, also while a step runs."""
 
     def __init__(
         self,
@@ -58,8 +61,12 @@ class Intake:
         limited_by: str,
         parse_special: bool = False,
     ) -> None:
-        self._target, self._tokenizer, self._resources, self._limited_by = target, tokenizer, resources, limited_by
-        self.defaults, self.max_context = defaults, max_context
+        self._target = target
+        self._tokenizer = tokenizer
+        self.defaults = defaults
+        self._resources = resources
+        self.max_context = max_context
+        self._limited_by = limited_by  # The setting that `max_context` comes from, for messages.
         self._parse_special = parse_special
         self._form: ToolCallFormat = (tokenizer.template and tokenizer.template.form) or QWEN
 
@@ -124,18 +131,18 @@ class Intake:
         """An encoder-decoder's source is followed by the token that its decoder starts from."""
         return [*tokens, self.defaults.answer.start_token] if self.defaults.answer else list(tokens)
 
-    def _method(self, speculation: Speculation, params: SamplingParams) -> Strategy:
+    def _strategy(self, speculation: Speculation, params: SamplingParams) -> Strategy:
         if params.prompt_logprobs is not None and self._target.max_source:
             raise DrafttreeError("prompt_logprobs is set, and an encoder does not predict its source; leave it out.")
-        method = build_strategy(speculation, self._resources, params.temperature == 0)
+        strategy = build_strategy(speculation, self._resources, params.temperature == 0)
         if self._target.verifies != "nothing":
-            return method
-        if method.policy and not method.odds:
+            return strategy
+        if strategy.policy and not strategy.adaptive:
             raise DrafttreeError(f"This model cannot verify drafts, so {speculation.method!r} cannot run; use 'plain'.")
         return Strategy()
 
     def _rules(self, params: SamplingParams, limit: int) -> AnswerRules | None:
-        """The checkpoint's, without its forced end if the caller has ruled that out."""
+        """An encoder-decoder's rules for its answer, without the forced end token if the caller has ruled that out."""
         rules = self.defaults.answer
         if rules is None or rules.last_token is None:
             return rules
@@ -172,37 +179,63 @@ class Intake:
         grammar = self._grammars.compile(structure, self._form, thinking, cancel) if structure.constrains else None
         return Prepared(params, speculation or Speculation(), structure, tokens, is_chat, thinking, grammar, started)
 
-    def begin(self, prepared: Prepared, choice: int = 0) -> Request:
+    def begin(
+        self,
+        prepared: Prepared,
+        choice: int = 0,
+        *,
+        uses_prefix_cache: bool = True,
+        records_steps: bool = False,
+        sink: HiddenStateSink | None = None,
+    ) -> Request:
         """One answer to a prepared prompt. Each choice after the first has the next seed."""
-        params, tokens, target = prepared.params, prepared.tokens, self._target
-        method, whole = self._method(prepared.speculation, params), self.with_start(tokens)
-        source = len(tokens) if target.max_source else 0
-        sampler = Sampler(target.ops, params, whole, target.vocab_size, self.defaults.end_tokens, source)
+        params, target = prepared.params, self._target
+        strategy = self._strategy(prepared.speculation, params)
+        prompt = self.with_start(prepared.tokens)
+        source_length = len(prepared.tokens) if target.max_source else 0
+        max_tokens = min(filter(None, (self.max_context - len(prompt), params.max_tokens, target.max_source)))
+        max_length = len(prompt) + max_tokens
+
+        sampler = Sampler(target.ops, params, prompt, target.vocab_size, self.defaults.end_tokens, source_length)
         sampler.end_tokens |= frozenset(params.stop_token_ids or ())
         if choice:
             sampler.seed = (sampler.seed + choice) % 2**64
-        limit = min(filter(None, (self.max_context - len(whole), params.max_tokens, target.max_source)))
-        rules = None if prepared.grammar else self._rules(params, limit)
+        rules = None if prepared.grammar else self._rules(params, max_tokens)
         if prepared.grammar:
             sampler.constraint = Grammar(prepared.grammar.matcher.deep_copy())
         elif rules:
-            sampler.constraint = Seq2SeqRules(rules, target.vocab_size, sampler.end_tokens, limit)
+            sampler.constraint = Seq2SeqRules(rules, target.vocab_size, sampler.end_tokens, max_tokens)
 
+        output = OutputStream(
+            sampler,
+            *self._text_and_parser(prepared, sampler.seed),
+            max_length=max_length,
+            ends_by_force=bool(rules and rules.last_token is not None),
+            relaxed=strategy.relaxed is not None,
+            started=prepared.started,
+        )
+        stats = Stats(prompt_tokens=len(prepared.tokens))
+        drafting = Drafting(strategy, sampler, max_length, stats, uses_prefix_cache, [] if records_steps else None)
+        return Request(sampler, output, drafting, stats, sink)
+
+    def _text_and_parser(self, prepared: Prepared, seed: int) -> tuple[TextStream, OutputParser]:
         tools, thinking = prepared.structure.callable, prepared.thinking
         form = self._form if tools else None
+        markers = [THINK, END_THINK] if thinking != "no" else []
+        if form and form.opener:
+            markers += form.markers
+        continues_prompt = not prepared.is_chat and not self._target.max_source
         text = TextStream(
             self._tokenizer,
-            params.stop or (),
-            context=() if prepared.is_chat or source else tokens,
-            markers=(THINK, END_THINK) * (thinking != "no") + (form.markers if form and form.opener else ()),
+            prepared.params.stop or (),
+            context=prepared.tokens if continues_prompt else (),
+            markers=markers,
             thinking=thinking,
             form=form,
-            skip_special_tokens=params.skip_special_tokens,
+            skip_special_tokens=prepared.params.skip_special_tokens,
         )
-        parser = OutputParser(thinking, form, tools, salt=f"{sampler.seed} {hash(tuple(tokens))}" if tools else "")
-        request = Request(sampler, method, text, parser, len(whole) + limit, prepared.started)
-        request.stats.prompt_tokens, request.ends_by_force = len(tokens), bool(rules and rules.last_token is not None)
-        return request
+        salt = f"{seed} {hash(tuple(prepared.tokens))}" if tools else ""
+        return text, OutputParser(thinking, form, tools, salt)
 
     def request(
         self,
@@ -210,8 +243,10 @@ class Intake:
         params: SamplingParams | None,
         speculation: Speculation | None,
         options: Mapping[str, Any] | None,
+        records_steps: bool = False,
     ) -> Request:
+        """`prepare` and `begin`, with Python's warnings for what the grammar leaves out."""
         prepared = self.prepare(prompt, params, speculation, options)
         for warning in prepared.warnings:
             warnings.warn(warning, stacklevel=3)
-        return self.begin(prepared)
+        return self.begin(prepared, records_steps=records_steps)

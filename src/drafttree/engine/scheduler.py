@@ -1,117 +1,152 @@
 """Decides who takes part in the next pass. It counts tokens and pages, and touches no tensor."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from drafttree.cache.paged import pages_for
 from drafttree.cache.prefixes import common_length
 from drafttree.engine.request import Request
 
-# Rows of prompts per pass. Both are multiples of every register tile, and the first reaches the limit of arithmetic.
-PREFILL_ROWS = 192
-MIXED_PREFILL_ROWS = 48  # While others decode: their streams then stall less, and ride along more often.
+# The most rows of prompts in one pass. Both are multiples of every register tile's rows.
+PREFILL_ROWS = 192  # Enough that arithmetic, not memory, limits the pass.
+MIXED_PREFILL_ROWS = 48  # While other requests decode, so that their streams stall less.
+DRAFTER_ROWS_PER_ROW = 4  # A drafter is at least this much quicker, so it may read this many rows for each of those.
 MAX_RUNNING = 32
-WORTH_WAITING = 8  # Tokens that another request is about to leave in the cache.
+WORTH_WAITING = 8  # A request waits a pass if another is about to cache this many tokens of its text.
 
 
 class Work(NamedTuple):
-    """The text from `start` to `end` goes through the target. A request that has reached its end samples."""
+    """A request's text from `start` to `end`, which the target reads in this pass."""
 
     request: Request
     start: int
     end: int
 
     @property
+    def rows(self) -> int:
+        return self.end - self.start
+
+    @property
     def samples(self) -> bool:
+        """Whether the pass reaches the end of the text, and so yields a token."""
         return self.end == len(self.request.tokens)
 
     @property
     def decodes(self) -> bool:
-        return self.samples and self.end - self.start == 1 and self.request.sampler.generated > 0
+        """Whether the target has read all but the last token of its own output, so that a tree can hang from that."""
+        return self.samples and self.rows == 1 and self.request.sampler.generated > 0
+
+
+class Plan(NamedTuple):
+    work: list[Work]
+    drafter_prefill_rows: int  # How much unread text the drafter may read in this step.
+
+    @property
+    def decoding(self) -> list[Request]:
+        return [work.request for work in self.work if work.decodes]
+
+    @property
+    def prefill_rows(self) -> int:
+        return sum(work.rows for work in self.work if not work.decodes)
+
+
+class States(Protocol):
+    """Where the requests' keys and values live."""
+
+    def cached(self, request: Request) -> int:
+        """How many of a request's tokens the prefix cache holds."""
+
+    def open(self, request: Request) -> None:
+        """Sets `request.state`, which starts with those tokens."""
+
+    def release(self, request: Request) -> None:
+        """Frees its pages, and sets `request.state` to None."""
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the youngest request gives up its pages and waits.
+    """First come, first served. When the cache is full, the youngest request is preempted.
 
-    It reads again whatever the cache has lost by then, which the invariant kernels turn into the same tokens.
+    It frees its pages and waits. It later reads again whatever the cache has lost by then, which the invariant kernels
+    turn into the same tokens.
     """
 
-    def __init__(
-        self,
-        pages: int,
-        state_pages: int,
-        cached: Callable[[Sequence[int]], int],
-        open: Callable[[Request], None],
-        release: Callable[[Request], None],
-    ) -> None:
-        self.pages, self._state_pages = pages, state_pages
-        self._cached, self._open, self._release = cached, open, release
+    def __init__(self, pages: int, state_pages: int, states: States) -> None:
+        """`state_pages` is the room that each request takes beside its tokens."""
+        self.pages = pages
+        self._state_pages = state_pages
+        self._states = states
         self._shortest_first = False
-        self.waiting: deque[Request] = deque()  # Any thread may append.
+        self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
 
     def retire(self) -> None:
+        """Frees the running requests that have closed."""
         closed = [request for request in self.running if request.closed]
         self.running = [request for request in self.running if request not in closed]
         for request in closed:
-            self._release(request)
-        for request in self.waiting.copy():
-            if request.closed:
-                self.waiting.remove(request)
+            self._states.release(request)
 
-    def _needs(self, request: Request) -> int:
-        return self._state_pages + pages_for(len(request.tokens) + request.method.budget)
+    def drop_cancelled(self) -> None:
+        """Also looks through the queue, which may be too long to do that in every step."""
+        self.retire()
+        self.waiting = deque(request for request in self.waiting if not request.closed)
+
+    def _pages_needed(self, request: Request) -> int:
+        return self._state_pages + pages_for(len(request.tokens) + request.max_draft_nodes)
 
     def _admit(self) -> None:
-        pages = sum(map(self._needs, self.running))
+        pages = sum(map(self._pages_needed, self.running))
         while pages > self.pages and len(self.running) > 1:
             youngest = self.running.pop()
-            pages -= self._needs(youngest)
-            self._release(youngest)
+            pages -= self._pages_needed(youngest)
+            self._states.release(youngest)
             self.waiting.appendleft(youngest)
             self.preemptions += 1
         while self.waiting and len(self.running) < MAX_RUNNING:
-            pages += self._needs(self.waiting[0])
-            if self.running and pages + len(self.running) > self.pages:  # Each running request needs room to grow.
+            pages += self._pages_needed(self.waiting[0])
+            if self.running and pages + len(self.running) > self.pages:  # Each running request needs a page to grow.
                 break
             self.running.append(self.waiting.popleft())
 
     def _unread(self, request: Request) -> int:
-        return len(request.tokens) - (request.state.length if request.state else self._cached(request.reusable))
+        return len(request.tokens) - (request.state.length if request.state else self._states.cached(request))
 
     def _order(self, rows: int) -> list[Request]:
-        """While a prompt is taking whole passes, every other pass goes to the shortest, so that it blocks nobody."""
-        long = any(request.state and self._unread(request) > rows for request in self.running)
-        self._shortest_first = long and not self._shortest_first
+        """Oldest first. While a prompt takes whole passes, every other pass goes to the shortest instead."""
+        has_long_prompt = any(request.state and self._unread(request) > rows for request in self.running)
+        self._shortest_first = has_long_prompt and not self._shortest_first
         return sorted(self.running, key=self._unread) if self._shortest_first else self.running
 
-    def plan(self) -> list[Work]:
+    def plan(self) -> Plan:
         self.retire()
         self._admit()
-        decoding = any(request.sampler.generated for request in self.running)
-        plan: list[Work] = []
-        rows = MIXED_PREFILL_ROWS if decoding else PREFILL_ROWS
+        streams = sum(request.sampler.generated > 0 for request in self.running)
+        rows = MIXED_PREFILL_ROWS if streams else PREFILL_ROWS
+        # The drafter reads for a request that decodes. That stalls another stream only if there are two.
+        drafter_rows = DRAFTER_ROWS_PER_ROW * (MIXED_PREFILL_ROWS if streams > 1 else PREFILL_ROWS)
+
+        planned: list[Work] = []
         for request in self._order(rows):
-            if not request.state and rows and not any(_reads_for(work, request) for work in plan):
-                self._open(request)
+            if not request.state and rows and not any(_caches_text_of(work, request) for work in planned):
+                self._states.open(request)
             if not request.state:
                 continue
             start, end = request.state.length, len(request.tokens)
             if request.sampler.generated and start < end - 1:
-                end -= 1  # Back from waiting. It resumes with the very step that it would have taken.
+                end -= 1  # Back from preemption. It stops short, to resume with the very step that it would have taken.
             work = Work(request, start, min(end, start + max(rows, 1)))
             if work.decodes:
-                plan.append(work)
+                planned.append(work)
             elif rows:
-                plan.append(work)
-                rows -= work.end - start
-        return plan
+                planned.append(work)
+                rows -= work.rows
+        return Plan(planned, drafter_rows)
 
 
-def _reads_for(work: Work, request: Request) -> bool:
+def _caches_text_of(work: Work, request: Request) -> bool:
     """Whether this work is a part of the request's own text, which the next pass will then find in the cache."""
-    if work.end - work.start < WORTH_WAITING:
+    if work.rows < WORTH_WAITING:
         return False
-    return common_length(work.request.tokens, request.reusable) >= work.start + WORTH_WAITING
+    in_common = min(common_length(work.request.tokens, request.tokens), request.reusable)
+    return in_common >= work.start + WORTH_WAITING

@@ -14,7 +14,7 @@ class StepRng:
     """Every random choice of one step. Each takes a noise stream of its own, so all are independent and repeatable."""
 
     def __init__(self, ops: Ops, seed: int, position: int, greedy: bool = False) -> None:
-        """`greedy` dice have no noise: they always take the likeliest."""
+        """With `greedy` there is no noise, so every draw takes the likeliest."""
         self._ops = ops
         self._keys = (noise_key(seed, position, stream) for stream in count(COUPLED + 1))
         self._noise = 0.0 if greedy else 1.0

@@ -44,9 +44,12 @@ class Sampler:
         prompt: Sequence[int],
         vocabulary: int,
         end_tokens: frozenset[int],
-        source: int = 0,
+        source_length: int = 0,
     ) -> None:
-        """`params` has had the checkpoint's defaults filled in. Penalties ignore the prompt's first `source` tokens."""
+        """`params` has had the checkpoint's defaults filled in.
+
+        The prompt's first `source_length` tokens go to an encoder. Penalties ignore them.
+        """
         for token in params.logit_bias or ():
             check_integer("A token id in logit_bias", token, 0, vocabulary - 1)
         self.ops = ops
@@ -54,7 +57,8 @@ class Sampler:
         self.vocabulary = vocabulary
         self.seed = secrets.randbits(32) if params.seed is None or params.seed == RANDOM_SEED else params.seed
         self.tokens = list(prompt)
-        self.prompt_length, self.source = len(prompt), source
+        self.prompt_length = len(prompt)
+        self.source_length = source_length
         self.end_tokens = frozenset() if params.ignore_eos else frozenset(t for t in end_tokens if t < vocabulary)
         self.constraint: Constraint | None = None
         fields = ("repetition_penalty", "temperature", "top_k", "top_p", "min_p")
@@ -67,7 +71,7 @@ class Sampler:
     @cached_property
     def _penalties(self) -> Penalties:
         """Made on first use, so that a request that is still waiting holds no tables."""
-        return Penalties(self.params, self.tokens[self.source : self.prompt_length])
+        return Penalties(self.params, self.tokens[self.source_length : self.prompt_length])
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

@@ -14,13 +14,14 @@ from ray.exceptions import RayError
 from ray.util import get_node_ip_address
 
 from drafttree.cluster import Workers
+from drafttree.engine.loop import Occupancy
 from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.errors import DrafttreeError, install_hint
 from drafttree.llm import LLM
 from drafttree.server.bodies import Body
 from drafttree.server.failure import Failure
 from drafttree.server.job import Update
-from drafttree.server.replica import Occupancy, Replica
+from drafttree.server.replica import Replica
 from drafttree.server.settings import Defaults, Settings
 
 PATIENCE_SECONDS = 3.0  # For a replica to say how busy it is.

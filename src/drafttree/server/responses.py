@@ -151,7 +151,7 @@ class CompletionWriter(ResponseWriter):
         return rows
 
     def _prompt_rows(self, request: Request, prompt: str) -> list[tuple[Any, ...]]:
-        scores, tokens = request.prompt_scores, request.prompt
+        scores, tokens = request.output.prompt_logprobs, request.prompt
         tops: list[dict[int, float]] = [{}, *(scores.top_logprobs or ())]
         opening = next((self._bytes(token) for token in tokens if token not in self._tokenizer.special_tokens), b"")
         added = opening.startswith(b" ") and not prompt.startswith(" ")  # By SentencePiece.

@@ -2,63 +2,68 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from drafttree.drafters.trim import Shortlist
 from drafttree.errors import DrafttreeError
 from drafttree.formats.drafter import MOST_DEPTH
 from drafttree.params import Speculation, check_choice, check_integer
 from drafttree.sampling import relaxed, verify
 from drafttree.speculation import shapes
 from drafttree.speculation.control.acceptance import RequestAcceptance
-from drafttree.speculation.draft import Growth, Policy, Proposer
+from drafttree.speculation.draft import Growth, Proposer
 from drafttree.speculation.policies import best_first, sampled
+from drafttree.speculation.policies.auto import grow_auto
+from drafttree.speculation.proposers.external import ExternalDrafter, names_a_class
 from drafttree.speculation.resources import Resources
+from drafttree.speculation.strategy import Strategy
 
 VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
-WIDTH = 6  # Of best-first trees: the nodes scored per pass, and the children given to each.
+WIDTH = 6  # For best-first trees: the nodes scored per draft pass, and the children that each gets.
 AUTO_BUDGET, AUTO_DEPTH = 63, 32  # Upper limits, where the controller sizes the trees.
-WINDOW = 1024  # Of auto's draft model. Retrieval still sees the whole text.
-
-
-@dataclass(frozen=True)
-class Strategy:
-    """One request's way of drafting."""
-
-    policy: Policy | None = None
-    budget: int = 0
-    depth: int = 0
-    proposers: Sequence[Proposer] = ()  # Told what the target says.
-    odds: RequestAcceptance | None = None  # If set, the controller sizes each tree, within the budget and the depth.
-    shortlist: Shortlist | None = None
-    window: int | None = None  # The tokens of a long text that the draft model reads; None for all.
-    scores: bool = False  # Whether the policy asks the drafter for logits.
-    verifier: verify.Verifier | None = None  # None verifies by matching, which keeps plain decoding's tokens...
-    relaxed: Callable[[verify.ScoredTree], list[int]] | None = None  # ...unless this lossy rule takes its place.
+WINDOW = 1024  # The tokens of a long text that auto's draft model reads. Retrieval still sees all of it.
 
 
 def _auto(settings: Speculation, resources: Resources) -> Strategy:
-    budget, depth, share = settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH, bool(settings.share)
-    proposers = [*resources.retrieval(settings.min_match or 1, share), resources.ngrams(with_own_text=False)]
-    if resources.drafter and settings.draft_model is not False:
-        if resources.drafter.reads:  # A trained head misses much that the target's own runners-up know.
-            proposers.append(resources.recycling(share))
-        odds = RequestAcceptance(resources.odds)
-        policy = partial(best_first.grow_auto, width=WIDTH, proposers=proposers, odds=odds)
-        shortlist = resources.shortlist(settings.trim is None or settings.trim)
-        return Strategy(policy, budget, depth, proposers, odds, shortlist, WINDOW, scores=True)
-    return _without_drafter(settings, [*proposers, resources.recycling(share)], resources)
+    share = bool(settings.share)
+    proposers = [*resources.retrieval(settings.min_match or 1, share), resources.ngrams(with_request_text=False)]
+    if resources.external_drafter and settings.draft_model is not False:
+        proposers.append(resources.external_drafter.proposer())
+    if not resources.drafter or settings.draft_model is False:
+        return _without_drafter(settings, [*proposers, resources.recycling(share)], resources)
+
+    if resources.drafter.needs_hidden:  # A trained head misses much that the target's own runners-up know.
+        proposers.append(resources.recycling(share))
+    acceptance = RequestAcceptance(resources.acceptance)
+    return Strategy(
+        partial(grow_auto, width=WIDTH, proposers=proposers, acceptance=acceptance),
+        budget=settings.budget or AUTO_BUDGET,
+        depth=settings.depth or AUTO_DEPTH,
+        proposers=proposers,
+        acceptance=acceptance,
+        uses_drafter=True,
+        shortlist=resources.heads.shortlist(settings.trim is None or settings.trim),
+        window=WINDOW,
+    )
 
 
 def _without_drafter(settings: Speculation, proposers: Sequence[Proposer], resources: Resources) -> Strategy:
-    budget, depth = settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH
-    odds = RequestAcceptance(resources.odds_without_drafter)
-    return Strategy(partial(best_first.grow_lookup, proposers=proposers, odds=odds), budget, depth, proposers, odds)
+    acceptance = RequestAcceptance(resources.acceptance_without_drafter)
+    policy = partial(best_first.grow_lookup, proposers=proposers, acceptance=acceptance)
+    return Strategy(policy, settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH, proposers, acceptance)
+
+
+def _external(settings: Speculation, resources: Resources) -> Strategy:
+    """A user's class alone. With a budget its trees have a fixed size; without one the controller sizes them."""
+    proposers = [ExternalDrafter(settings.method, resources.tokenizer, resources.vocab_size).proposer()]
+    if not settings.budget:
+        return _without_drafter(settings, proposers, resources)
+    policy = partial(best_first.grow_lookup, proposers=proposers)
+    return Strategy(policy, settings.budget, settings.depth or settings.budget, proposers)
 
 
 def _tree_shape(settings: Speculation) -> tuple[int, int, int]:
+    """The budget, the depth and the width."""
     if settings.width == 1:
         return shapes.chain_length(settings), shapes.chain_length(settings), 1
     budget = settings.budget or 15
@@ -75,7 +80,8 @@ def _chain(settings: Speculation, resources: Resources) -> Strategy:
 
 
 def _staged(settings: Speculation, resources: Resources) -> Strategy:
-    (budget, depth, width), ngrams = _tree_shape(settings), resources.ngrams(with_own_text=True)
+    budget, depth, width = _tree_shape(settings)
+    ngrams = resources.ngrams(with_request_text=True)
     return Strategy(partial(best_first.grow_tree, width=width, second_stage=ngrams), budget, depth, [ngrams])
 
 
@@ -93,7 +99,8 @@ def _rasd(settings: Speculation, resources: Resources) -> Strategy:
     else:
         retrieved = 8 if settings.retrieved is None else settings.retrieved
         budget += retrieved
-    proposers, prune = resources.retrieval(settings.min_match or 2, bool(settings.share)), settings.prune or 8
+    proposers = resources.retrieval(settings.min_match or 2, bool(settings.share))
+    prune = settings.prune or 8
     policy = partial(
         best_first.grow_rasd, width=width, depth=depth, proposers=proposers, prune=prune, retrieved=retrieved
     )
@@ -141,26 +148,20 @@ def _rsd_s(settings: Speculation, resources: Resources) -> Strategy:
 
 
 def _dyspec(settings: Speculation, resources: Resources) -> Strategy:
-    budget, threshold = settings.budget or shapes.DEFAULT_BUDGET, settings.threshold
+    budget = settings.budget or shapes.DEFAULT_BUDGET
+    threshold = settings.threshold
     grow = partial(sampled.grow_dyspec_layers, threshold=threshold) if threshold else sampled.grow_dyspec
     return _drawn(settings, grow, budget, settings.depth or min(budget, 32))
 
 
 class Recipe(NamedTuple):
+    """A method: how to build its strategy, and what a request may combine it with."""
+
     build: Callable[[Speculation, Resources], Strategy]
     settings: tuple[str, ...] = ()  # Beyond budget, depth and verifier.
     verifiers: tuple[str, ...] = ("match",)  # Those that are exact for its trees. The first is the default.
     needs_drafter: bool = True
-    kind: str | None = None  # Of the trained drafter that it needs, if not just any drafter will do.
-
-
-def guessing(proposer: Callable[[int], Proposer]) -> Recipe:
-    """A method of one source, which each request makes from the vocabulary's size. The controller sizes its trees."""
-
-    def build(settings: Speculation, resources: Resources) -> Strategy:
-        return _without_drafter(settings, [proposer(resources.vocabulary)], resources)
-
-    return Recipe(build, needs_drafter=False)
+    kind: str | None = None  # The kind of trained drafter that it needs, if not just any drafter will do.
 
 
 DRAWN = ("trim", "draft_temperature")
@@ -183,6 +184,7 @@ METHODS = {
     "rsd-s": Recipe(_rsd_s, ("width", *DRAWN), REJECTION),
     "dyspec": Recipe(_dyspec, ("threshold", *DRAWN), REJECTION),
 }
+EXTERNAL = Recipe(_external, needs_drafter=False)
 
 
 def _relaxed(settings: Speculation, greedy: bool) -> Callable[[verify.ScoredTree], list[int]] | None:
@@ -197,12 +199,16 @@ def _relaxed(settings: Speculation, greedy: bool) -> Callable[[verify.ScoredTree
 
 
 def build_strategy(settings: Speculation, resources: Resources, greedy: bool) -> Strategy:
+    """One request's strategy. Refuses settings that the method lacks, and pairs that would bias the output."""
     name = settings.method
-    check_choice("method", name, list(METHODS))
-    recipe = METHODS[name]
+    if names_a_class(name):
+        recipe = EXTERNAL
+    else:
+        check_choice("method", name, [*METHODS, "module:Class"])
+        recipe = METHODS[name]
+    known = ("method", "budget", "depth", "verifier", "beta", "tau", *recipe.settings)
     for field in dataclasses.fields(settings):
-        own = ("method", "budget", "depth", "verifier", "beta", "tau", *recipe.settings)
-        if getattr(settings, field.name) is not None and field.name not in own:
+        if getattr(settings, field.name) is not None and field.name not in known:
             takers = ", ".join(other for other, their in METHODS.items() if field.name in their.settings)
             raise DrafttreeError(f"The method {name!r} has no setting {field.name}; leave it out, or use: {takers}.")
     verifier = settings.verifier or recipe.verifiers[0]
@@ -219,13 +225,11 @@ def build_strategy(settings: Speculation, resources: Resources, greedy: bool) ->
             f"The method {name!r} needs a drafter from `drafttree train --kind {recipe.kind}`; give its folder with "
             "`draft`, or use 'auto'."
         )
-    if (recipe.needs_drafter or settings.draft_model) and not resources.drafter:
+    if not resources.drafter and (recipe.needs_drafter or (settings.draft_model and not resources.external_drafter)):
         raise DrafttreeError(f"The method {name!r} needs a draft model; give one with `draft`, or use 'auto'.")
     if settings.budget == 0 or settings.depth == 0:
         return Strategy()
-    method = recipe.build(settings, resources)
-    scores = method.scores or recipe.needs_drafter
-    shortlist = method.shortlist or (resources.shortlist(settings.trim) if scores else None)
-    return dataclasses.replace(
-        method, shortlist=shortlist, scores=scores, verifier=None if greedy else VERIFIERS[verifier], relaxed=rule
-    )
+    strategy = recipe.build(settings, resources)
+    if recipe.needs_drafter:
+        strategy = dataclasses.replace(strategy, uses_drafter=True, shortlist=resources.heads.shortlist(settings.trim))
+    return dataclasses.replace(strategy, verifier=None if greedy else VERIFIERS[verifier], relaxed=rule)

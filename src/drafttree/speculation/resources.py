@@ -1,98 +1,126 @@
-"""What drafters know beyond one request: calibration, a corpus, acceptance rates, and shared text."""
+"""What outlives a request, for its strategy to draw on. Requests are built on any thread."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import resources
+from importlib.resources import files
 from itertools import chain
 
-from drafttree.drafters.base import Drafter
+from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.trim import Shortlist, TrimmedHead, default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
 from drafttree.speculation.control.acceptance import AcceptanceStats
 from drafttree.speculation.draft import Proposer
 from drafttree.speculation.proposers.corpus import split_text
+from drafttree.speculation.proposers.external import ExternalDrafter
 from drafttree.speculation.proposers.katz import Katz, NGrams
 from drafttree.speculation.proposers.recycling import Recycling, Successors
 from drafttree.speculation.proposers.retrieval import CorpusIndex, LiveRetrieval, Retrieval, TextIndex
 from drafttree.text.tokenizer import Tokenizer
 
-SHARED_ENTRIES = 1_000_000  # Shared text is forgotten when a table outgrows this: some 150,000 tokens.
+MAX_SHARED_ENTRIES = 1_000_000  # Shared text is forgotten when a table outgrows this: some 150,000 tokens.
 HEADS_KEPT = 4
 
 
-class Resources:
+class Corpora:
+    """Text that the operator gave, as a calibration or as corpus files. It never changes."""
+
     def __init__(
-        self,
-        vocabulary: int,
-        drafter: Drafter | None,
-        tokenizer: Tokenizer,
-        end_tokens: Collection[int],
-        calibration: Calibration | None,
-        corpus: Iterable[str],
+        self, tokenizer: Tokenizer, vocab_size: int, calibration: Calibration | None, texts: Iterable[str]
     ) -> None:
-        self.drafter = drafter
-        self.odds = AcceptanceStats()
-        self.odds_without_drafter = AcceptanceStats()
         self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._calibration = calibration
-        self.vocabulary = vocabulary
-        self._calibrated: list[int] = calibration.vocabulary.tolist() if calibration else []
-        self.special_tokens = [*end_tokens, *tokenizer.added_tokens()]
-        self._corpora = [CorpusIndex.from_arrays(calibration.corpus, calibration.order)] if calibration else []
-        index = CorpusIndex.build(map(self._encode_in_pieces, corpus))
+        self.indexes = [CorpusIndex.from_arrays(calibration.corpus, calibration.order)] if calibration else []
+        index = CorpusIndex.build(map(self._encode_in_pieces, texts))
         if len(index.order):
-            self._corpora.append(index)
-        self._heads: dict[int, TrimmedHead] = {}
-        self.forget()
+            self.indexes.append(index)
 
     def _encode(self, text: str) -> list[int]:
-        return [token for token in self._tokenizer.encode(text, add_special_tokens=False) if token < self.vocabulary]
+        return [token for token in self._tokenizer.encode(text, add_special_tokens=False) if token < self._vocab_size]
 
     def _encode_in_pieces(self, text: str) -> Iterator[int]:
         return chain.from_iterable(map(self._encode, split_text(text)))
 
     @cached_property
-    def katz(self) -> Katz:
+    def ngrams(self) -> Katz:
         """Without calibration, a few pages of everyday English give a request's first steps something to go on."""
         if self._calibration:
-            return Katz.from_table(self._calibration.ngrams, self.vocabulary)
-        model = Katz(self.vocabulary)
+            return Katz.from_table(self._calibration.ngrams, self._vocab_size)
+        model = Katz(self._vocab_size)
         model.add(
-            self._encode(
-                resources.files("drafttree.speculation.proposers").joinpath("common_english.txt").read_text("utf-8")
-            )
+            self._encode(files("drafttree.speculation.proposers").joinpath("common_english.txt").read_text("utf-8"))
         )
         return model
 
+
+class SharedText:
+    """What the requests with `share=True` have learned from each other's text."""
+
+    def __init__(self) -> None:
+        self.forget()
+
     def forget(self) -> None:
-        self._shared_text = TextIndex("retrieval")
-        self._shared_successors: Successors = {}
+        """Requests that are running keep the old tables."""
+        self.index = TextIndex("retrieval")
+        self.successors: Successors = {}
 
-    def retrieval(self, min_match: int, share: bool) -> list[Proposer]:
-        """Unless it shares, a request has an index of its own: even timing then tells nothing of others' text."""
-        if max(len(self._shared_text), len(self._shared_successors)) > SHARED_ENTRIES:
+    def forget_if_full(self) -> None:
+        if max(len(self.index), len(self.successors)) > MAX_SHARED_ENTRIES:
             self.forget()
-        own = LiveRetrieval(self._shared_text if share else TextIndex("retrieval"), min_match)
-        return [own, *(Retrieval(index, max(2, min_match)) for index in self._corpora)]
 
-    def recycling(self, share: bool) -> Proposer:
-        return Recycling(self._shared_successors if share else {})
 
-    def ngrams(self, with_own_text: bool) -> Proposer:
-        return NGrams(self.katz, Katz(self.vocabulary) if with_own_text else None)
+class TrimmedHeads:
+    """The drafter's output head, cut down to the sizes that requests have lately asked for."""
+
+    def __init__(self, drafter: AnyDrafter | None, special_tokens: Collection[int], calibrated: Sequence[int]) -> None:
+        """`calibrated` is the target's commonest tokens, if a calibration says which those are."""
+        self._drafter = drafter
+        self._preferred = [*special_tokens, *calibrated]
+        self._calibrated_size = len(calibrated)
+        self._heads: dict[int, TrimmedHead] = {}
 
     def shortlist(self, trim: bool | int | None) -> Shortlist | None:
-        if self.drafter and self.drafter.own_head and (trim is None or trim is True):
-            return Shortlist(self.drafter.own_head)
-        model = self.drafter.model if self.drafter else None
-        if not trim or not model or model.lm_head is None:
+        """For one request, whose `Speculation.trim` this is. None means the whole head."""
+        if not self._drafter:
             return None
-        size = (len(self._calibrated) or default_size(model.vocab_size)) if trim is True else trim
+        if self._drafter.trained_vocabulary and (trim is None or trim is True):
+            return Shortlist(self._drafter.trained_vocabulary)
+        model = self._drafter.network
+        if not trim or model.lm_head is None:
+            return None
+        size = (self._calibrated_size or default_size(model.vocab_size)) if trim is True else trim
         if size >= model.vocab_size:
             return None
         head = self._heads.get(size)
         if head is None:
-            kept = kept_tokens(size, model.vocab_size, [*self.special_tokens, *self._calibrated])
-            head = TrimmedHead(model, kept)
-            self._heads = dict([*self._heads.items(), (size, head)][-HEADS_KEPT:])
+            head = TrimmedHead(model, kept_tokens(size, model.vocab_size, self._preferred))
+            self._heads = dict([*self._heads.items(), (size, head)][-HEADS_KEPT:])  # Replaced whole, for other threads.
         return Shortlist(head)
+
+
+@dataclass(frozen=True)
+class Resources:
+    tokenizer: Tokenizer
+    vocab_size: int
+    special_tokens: Sequence[int]
+    drafter: AnyDrafter | None
+    external_drafter: ExternalDrafter | None
+    corpora: Corpora
+    heads: TrimmedHeads
+    shared_text: SharedText = field(default_factory=SharedText)
+    # A proposer's guesses are right less often where the drafter disagrees, so the two cases are counted apart.
+    acceptance: AcceptanceStats = field(default_factory=AcceptanceStats)
+    acceptance_without_drafter: AcceptanceStats = field(default_factory=AcceptanceStats)
+
+    def retrieval(self, min_match: int, share: bool) -> list[Proposer]:
+        """Unless it shares, a request has an index of its own: even timing then tells nothing of others' text."""
+        self.shared_text.forget_if_full()
+        live = LiveRetrieval(self.shared_text.index if share else TextIndex("retrieval"), min_match)
+        return [live, *(Retrieval(index, max(2, min_match)) for index in self.corpora.indexes)]
+
+    def recycling(self, share: bool) -> Proposer:
+        return Recycling(self.shared_text.successors if share else {})
+
+    def ngrams(self, with_request_text: bool) -> Proposer:
+        return NGrams(self.corpora.ngrams, Katz(self.vocab_size) if with_request_text else None)

@@ -1,149 +1,249 @@
-"""Grows the trees of a step, with one pass of the drafter serving all requests."""
+"""The engine's one door to speculation: it grows a step's trees, sizes them, and learns from how they fared."""
 
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
-from drafttree.drafters.base import Drafter, DrafterStatus
-from drafttree.engine.request import Request
-from drafttree.models.base import Model
-from drafttree.sampling.verify import ScoredTree
-from drafttree.speculation.control.controller import Controller, StepCosts
-from drafttree.speculation.control.costs import PassCost
-from drafttree.speculation.draft import Draft, Growth
+from drafttree.drafters.base import AnyDrafter, DrafterContext, DrafterState, DrafterStatus, ScoreJob
+from drafttree.drafters.hidden import HiddenNeed, HiddenStates
+from drafttree.errors import is_local_fault
+from drafttree.models.base import Model, Network
+from drafttree.speculation.control.controller import Controller
+from drafttree.speculation.control.costs import PassCost, StepCosts, StepLoad
+from drafttree.speculation.draft import Draft, DraftLimits, Growth
+from drafttree.speculation.steps import record_step
+from drafttree.speculation.strategy import Drafting, Proposal, Verdict
 from drafttree.tree import ROOT
 
-LONG_BACKLOG = 64  # A shorter one is not worth pricing in every step.
+LONG_BACKLOG = 64  # Unread tokens. Fewer are not worth pricing in every step.
 
 
-class Proposal(NamedTuple):
+@dataclass(eq=False)
+class _Growing:
+    """One request's draft, with the policy that is growing it."""
+
+    request: Drafting
     draft: Draft
-    nodes: list[int]  # Those to verify: the root first, and parents before children.
+    growth: Growth
+    sits_out: bool = False  # Its drafter is not ready, so it takes no part in this step.
+
+
+@dataclass
+class Proposals:
+    """The outcome of drafting. A request that is in neither dict waits for its drafter, and skips this step."""
+
+    made: dict[Drafting, Proposal] = field(default_factory=dict)
+    faults: dict[Drafting, BaseException] = field(default_factory=dict)  # Raised by a request's own policy.
 
 
 class Speculator:
-    def __init__(self, target: Model, drafter: Drafter | None) -> None:
+    def __init__(self, target: Model, drafter: AnyDrafter | None) -> None:
         self.drafter = drafter
+        self.networks: list[Network] = [target, drafter.network] if drafter else [target]
+        self.taps = drafter.taps if drafter else ()
         self.controller: Controller | None = None
         self._target = target
-        self._resting = False
-        self._learning_seconds = 0.0  # Since the last proposal.
+        self._backing_off = False  # Whether adaptive requests skip drafting in this step.
+        self._learning_seconds = 0.0  # Spent in `learn` since the last proposals. It is a cost of drafting.
+        self._reading_seconds = 0.0  # Spent in this step on text that the drafter had not read.
 
-    def _calibrated(self, requests: Sequence[Request]) -> Controller:
-        """Costs are measured once, after the first token, which they would otherwise delay. That counts as prefill."""
-        if not self.controller:
-            start = time.perf_counter()
-            drafter = PassCost.measure(self.drafter.model) if self.drafter else None
-            self.controller = Controller(PassCost.measure(self._target), drafter)
-            for request in requests:
-                request.draft_prefill_seconds += time.perf_counter() - start
+    def open(self, request: Drafting, reusable: int) -> int:
+        """Begins or resumes a request, whose first `reusable` tokens may come from the prefix cache.
+
+        Returns how many the target may take from its cache: none whose hidden state the drafter still needs.
+        """
+        if self.drafter and request.strategy.uses_drafter and self.drafter.needs_hidden:
+            request.needs_hidden = self.drafter.needs_hidden
+            return self._open_state(request, reusable).cached_tokens
+        return reusable
+
+    def release(self, request: Drafting) -> None:
+        if request.drafter_state:
+            request.drafter_state.close()
+        request.drafter_state = None
+        request.needs_hidden = HiddenNeed.NONE
+
+    def _open_state(self, request: Drafting, reusable: int) -> DrafterState:
+        assert self.drafter
+        sampler, strategy = request.sampler, request.strategy
+        context = DrafterContext(sampler.tokens, sampler.prompt_length, reusable, strategy.shortlist, strategy.window)
+        state: DrafterState = self.drafter.open(context)
+        request.drafter_state = state
+        return state
+
+    def _state(self, request: Drafting) -> DrafterState:
+        """A draft model's state is opened only once the request decodes, when more of its text may be cached."""
+        if request.drafter_state:
+            return request.drafter_state
+        return self._open_state(request, len(request.sampler.tokens) - 1 if request.uses_prefix_cache else 0)
+
+    def propose(self, requests: Sequence[Drafting], prefill_rows: int, drafter_prefill_rows: int) -> Proposals:
+        """A tree for each decoding request.
+
+        The target's pass will also have `prefill_rows` of prompts. The drafter may read `drafter_prefill_rows` of text.
+        """
+        mix = frozenset(request.strategy.acceptance and request.strategy.acceptance.overall for request in requests)
+        if self.controller:
+            goodput = self.controller.goodput(len(requests), prefill_rows, mix)
+            self._backing_off = goodput.backing_off
+            goodput.tick()
+        if not any(map(self._drafts, requests)):
+            return Proposals({request: request.empty_proposal() for request in requests})
+        controller = self.controller or self._calibrate(requests)
+        start = time.perf_counter()
+
+        statuses = [self._status(request) for request in requests]
+        load = StepLoad(
+            requests=len(requests),
+            context=sum(len(request.sampler.tokens) for request in requests) / len(requests),
+            draft_context=sum(status.context_tokens for status in statuses) / len(requests),
+            prefill_rows=prefill_rows,
+        )
+        goodput = controller.goodput(len(requests), prefill_rows, mix)
+        costs = controller.costs(load, goodput)
+        trees = [self._begin(request, status, costs) for request, status in zip(requests, statuses, strict=True)]
+
+        proposals = Proposals()
+        prefill_seconds = self._grow(trees, load, drafter_prefill_rows, proposals.faults)
+        seconds = time.perf_counter() - start
+        for request in filter(self._drafts, requests):
+            request.stats.draft_seconds += seconds - prefill_seconds
+
+        # Reading old text is paid once, so it does not count against what the next steps can expect.
+        draft_seconds = seconds - self._reading_seconds + self._learning_seconds
+        self._learning_seconds = 0.0
+        ready = [tree for tree in trees if not tree.sits_out and tree.request not in proposals.faults]
+        chosen = controller.choose(costs, goodput, [tree.draft for tree in ready], draft_seconds)
+        for tree, nodes in zip(ready, chosen, strict=True):
+            tree.request.stats.draft_passes += tree.draft.passes
+            tree.request.stats.drafted_tokens += len(nodes)
+            proposals.made[tree.request] = Proposal(tree.draft, [ROOT, *nodes])
+        return proposals
+
+    def _drafts(self, request: Drafting) -> bool:
+        return request.strategy.policy is not None and not (self._backing_off and request.strategy.adaptive)
+
+    def _calibrate(self, requests: Sequence[Drafting]) -> Controller:
+        """Times the passes. That is done once, after the first token so as not to delay it, and counts as prefill."""
+        start = time.perf_counter()
+        drafter = PassCost.measure(self.drafter.network) if self.drafter else None
+        self.controller = Controller(PassCost.measure(self._target), drafter)
+        for request in requests:
+            request.prefill_seconds += time.perf_counter() - start
         return self.controller
 
-    def propose(self, requests: Sequence[Request], prefill_rows: int) -> dict[Request, Proposal]:
-        kinds = frozenset(request.method.odds and request.method.odds.shared for request in requests)
-        self._resting = bool(self.controller and self.controller.goodput(len(requests), prefill_rows, kinds).rests())
-        if not any(request.method.policy and not self._rests(request) for request in requests):
-            return {request: Proposal(Draft(request.sampler), [ROOT]) for request in requests}
-        controller = self._calibrated(requests)
-        start = time.perf_counter()
-        views = [self._view(request) for request in requests]
-        context = sum(len(request.tokens) for request in requests) / len(requests)
-        draft_context = sum(view.length for view in views) / len(requests)
-        costs = controller.costs(len(requests), context, kinds, draft_context, prefill_rows)
-        drafts = [self._begin(request, view, costs) for request, view in zip(requests, views, strict=True)]
-        growing = [
-            (request, draft, request.method.policy(draft))
-            for request, draft in zip(requests, drafts, strict=True)
-            if request.method.policy and draft.depth > 0
-        ]
-        prefill_seconds, reading_seconds = self._grow(growing, controller.drafter, draft_context)
+    def _status(self, request: Drafting) -> DrafterStatus:
+        return self._state(request).status() if self.drafter and request.strategy.uses_drafter else DrafterStatus()
 
-        seconds = time.perf_counter() - start - prefill_seconds
-        chosen = controller.choose(costs, drafts, seconds - reading_seconds + self._learning_seconds)
-        self._learning_seconds = 0.0
-        for request, draft, nodes in zip(requests, drafts, chosen, strict=True):
-            request.stats.draft_seconds += seconds if request.method.policy else 0.0
-            request.stats.draft_passes += draft.passes
-            request.stats.drafted_tokens += len(nodes)
-        return {r: Proposal(draft, [ROOT, *nodes]) for r, draft, nodes in zip(requests, drafts, chosen, strict=True)}
+    def _begin(self, request: Drafting, status: DrafterStatus, costs: StepCosts) -> _Growing:
+        strategy = request.strategy
+        remaining = request.max_length - len(request.sampler.tokens)
+        depth = min(strategy.depth, remaining - 1)  # The bonus token comes on top.
+        if not strategy.policy or not self._drafts(request):
+            return _Growing(request, Draft(request.sampler), iter(()))
 
-    def _rests(self, request: Request) -> bool:
-        return self._resting and request.method.odds is not None
-
-    def _view(self, request: Request) -> DrafterStatus:
-        method = request.method
-        if not self.drafter or not method.scores:
-            return DrafterStatus()
-        return self.drafter.view(self._draft_state(request), len(request.tokens), method.window)
-
-    def _draft_state(self, request: Request) -> Any:
-        method = request.method
-        if self.drafter and not request.draft_state:
-            request.draft_state = self.drafter.open(method.shortlist, request.reusable, request.prompt, method.window)
-        return request.draft_state
-
-    def open(self, request: Request) -> Sequence[int]:
-        """What the target may take from its cache: not a token whose hidden state the drafter still needs."""
-        if not (self.drafter and self.drafter.reads and request.method.scores):
-            return request.reusable
-        draft_state = request.reader = self._draft_state(request)
-        return request.reusable[: draft_state.position]
-
-    def _begin(self, request: Request, view: DrafterStatus, costs: StepCosts) -> Draft:
-        method, remaining = request.method, request.max_length - len(request.tokens)
-        if self._rests(request):
-            return Draft(request.sampler)
-        reach = view.reach
-        if reach and method.odds and view.backlog > LONG_BACKLOG and costs.draft_pass_cost(view.backlog) > remaining:
-            reach = 0  # The request would be over in the time that the drafter takes to read it.
-        depth = min(method.depth, remaining - 1)  # The target adds one token of its own.
-        draft = Draft(request.sampler, method.budget, depth, reach, costs if method.odds else None)
-        draft.backlog, draft.single = view.backlog, bool(method.odds) and self._target.verifies == "chains"
-        return draft
+        # The drafter stays idle if the request would be over in the time that it takes to read the text.
+        is_too_far_behind = (
+            strategy.adaptive
+            and status.unread_tokens > LONG_BACKLOG
+            and costs.draft_pass_cost(status.unread_tokens) > remaining
+        )
+        limits = DraftLimits(
+            budget=strategy.budget,
+            depth=depth,
+            max_scored_depth=0 if is_too_far_behind else status.max_scored_depth,
+            unread_tokens=status.unread_tokens,
+            one_shot=bool(self.drafter and self.drafter.one_shot),
+            chain_only=strategy.adaptive and self._target.verifies == "chains",
+        )
+        draft = Draft(request.sampler, limits, costs if strategy.adaptive else None)
+        return _Growing(request, draft, strategy.policy(draft) if depth > 0 else iter(()))
 
     def _grow(
-        self, growing: list[tuple[Request, Draft, Growth]], cost: PassCost | None, context: float
-    ) -> tuple[float, float]:
-        """Serves the policies until all are done. Returns the drafter's seconds on prompts, and on other old text."""
-        prefill_seconds = reading_seconds = 0.0
-        rows, start = 0, 0.0
-        while True:
-            asking = [(job, nodes) for job in growing if (nodes := next(job[2], None))]
-            if rows and cost:  # A pass's cost includes what its policies do with the logits.
-                cost.observe(rows, len(growing), context, time.perf_counter() - start)
-            if not asking:
-                return prefill_seconds, reading_seconds
-            assert self.drafter
-            growing, jobs = [job for job, _ in asking], []
-            for (request, draft, _), nodes in asking:
-                draft_state = request.draft_state
-                assert draft_state
-                if not draft.passes:
-                    start = time.perf_counter()
-                    seconds = self.drafter.catch_up(draft_state, draft, request.method.window)
-                    request.draft_prefill_seconds += seconds
-                    prefill_seconds += seconds
-                    reading_seconds += time.perf_counter() - start - seconds
-                jobs.append((draft_state, draft, nodes))
+        self, trees: list[_Growing], load: StepLoad, rows_to_read: int, faults: dict[Drafting, BaseException]
+    ) -> float:
+        """Runs the policies to their ends, with one draft pass for all that ask. Returns the seconds on prompts."""
+        assert self.controller
+        asking = _resume(trees, faults)
+        asking, prefill_seconds = self._catch_up(asking, rows_to_read, is_alone=len(trees) == 1)
+        while asking:
+            assert self.drafter and self.controller.drafter
             start = time.perf_counter()
-            rows = self.drafter.score(jobs)
+            jobs = [ScoreJob(self._state(tree.request), tree.draft.tree, nodes) for tree, nodes in asking.items()]
+            result = self.drafter.score(jobs)
+            for (tree, nodes), logits in zip(asking.items(), result.logits, strict=True):
+                tree.draft.add_logits(nodes, logits)
+            asking = _resume(list(asking), faults)
+            if result.rows:  # A pass's cost includes what the policies do with its logits.
+                self.controller.drafter.observe(result.rows, len(jobs), load.draft_context, time.perf_counter() - start)
+        return prefill_seconds
 
-    def observe(self, request: Request, draft: Draft, scored: ScoredTree, tokens: Sequence[int]) -> None:
-        """Tells the drafters what the target said."""
-        if self.drafter and request.draft_state:
-            self.drafter.keep(request.draft_state, draft.tree.follow(tokens[:-1]))
-        if self._rests(request):
+    def _catch_up(
+        self, asking: dict[_Growing, list[int]], max_rows: int, is_alone: bool
+    ) -> tuple[dict[_Growing, list[int]], float]:
+        """Has the drafter read `max_rows` of unread text. Returns those that are ready, and the seconds on prompts.
+
+        A request that is not ready skips the step: a sampled tree's tokens must not depend on the batch. An adaptive
+        one goes on with its proposers' guesses instead, if others are paying for the target's pass anyway.
+        """
+        ready = {}
+        prefill_seconds = self._reading_seconds = 0.0
+        for tree, nodes in asking.items():
+            start = time.perf_counter()
+            result = self._state(tree.request).catch_up(max_rows)
+            seconds = time.perf_counter() - start
+            max_rows = max(0, max_rows - result.rows)
+            self._reading_seconds += seconds
+            if result.is_prefill:
+                tree.request.prefill_seconds += seconds
+                prefill_seconds += seconds
+            if result.is_ready:
+                ready[tree] = nodes
+            else:
+                tree.sits_out = is_alone or not tree.request.strategy.adaptive
+        return ready, prefill_seconds
+
+    def commit(self, request: Drafting, path: Sequence[int], hidden: HiddenStates | None) -> None:
+        """Tells the drafter which nodes the target kept, and gives it their hidden states."""
+        if request.drafter_state:
+            request.drafter_state.commit(path, hidden if request.needs_hidden else None)
+
+    def learn(self, request: Drafting, proposal: Proposal, verdict: Verdict) -> None:
+        """Tells the proposers and the statistics what the target said."""
+        strategy, draft = request.strategy, proposal.draft
+        request.stats.accepted_tokens += len(verdict.path) - 1
+        if request.steps is not None:
+            request.steps.append(record_step(draft, proposal.nodes, verdict.path, verdict.tokens))
+        if not self._drafts(request):
             return
         start = time.perf_counter()
-        for learner in (*request.method.proposers, request.method.shortlist):
-            if learner:
-                learner.observe(scored, tokens)
-        if request.method.odds:
-            request.method.odds.observe(draft, tokens)
+        for proposer in strategy.proposers:
+            proposer.observe(verdict.scored, verdict.tokens)
+        if strategy.shortlist:
+            strategy.shortlist.observe(verdict.scored, verdict.tokens)
+        if strategy.acceptance:
+            strategy.acceptance.observe(draft, verdict.tokens)
+        seconds = time.perf_counter() - start
+        if draft.limits.budget:  # The step drafted. Learning from the prompt's pass is part of prefill.
+            request.stats.draft_seconds += seconds
         if draft.costs:
-            self._learning_seconds += time.perf_counter() - start
+            self._learning_seconds += seconds
 
-    def release(self, request: Request) -> None:
-        if self.drafter and request.draft_state:
-            self.drafter.free(request.draft_state)
-        request.draft_state = None
+    def observe_pass(self, rows: int, sequences: int, context: float, seconds: float) -> None:
+        """Corrects the target's costs by a real pass, in which every sequence decoded."""
+        if self.controller:
+            self.controller.target.observe(rows, sequences, context, seconds)
+
+
+def _resume(trees: Sequence[_Growing], faults: dict[Drafting, BaseException]) -> dict[_Growing, list[int]]:
+    """Runs each policy until it needs logits. Returns those that do, with the nodes that they ask for."""
+    asking = {}
+    for tree in trees:
+        try:
+            if nodes := next(tree.growth, None):
+                asking[tree] = nodes
+        except BaseException as error:
+            if not is_local_fault(error):
+                raise
+            faults[tree.request] = error
+    return asking

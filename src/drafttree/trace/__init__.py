@@ -4,44 +4,16 @@ import json
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.writing import write_output
 from drafttree.params import Result
-from drafttree.speculation.draft import Draft
+from drafttree.speculation.steps import Step
 from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import Tokenizer
 
 TARGET = "target"
-
-
-class Node(NamedTuple):
-    token: int
-    parent: int  # An index into the step's nodes; -1 for the root.
-    origin: str
-    chance: float | None  # Sampled trees have no estimate.
-
-
-class Step(NamedTuple):
-    nodes: list[Node]  # Those that the target verified.
-    path: list[int]  # The root and the accepted nodes.
-    tokens: list[int]  # Those emitted: one for each node of the path.
-    draft_passes: int
-
-
-def record_step(draft: Draft, verified: Sequence[int], tokens: Sequence[int]) -> Step:
-    tree, places = draft.tree, {node: place for place, node in enumerate(verified)}
-    nodes = [
-        Node(
-            tree.tokens[n],
-            places.get(tree.parents[n], -1),
-            draft.origins[n],
-            None if draft.draws else draft.path_probs[n],
-        )
-        for n in verified
-    ]
-    return Step(nodes, [places[node] for node in tree.follow(tokens[:-1])], list(tokens), draft.passes)
 
 
 def _page_data(title: str, steps: Sequence[Step], result: Result, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -57,7 +29,7 @@ def _page_data(title: str, steps: Sequence[Step], result: Result, tokenizer: Tok
             stream.add(token)
             pieces.append({"text": stream.release(final=False), "origin": origin})
         nodes = [{**node._asdict(), "text": label(node.token)} for node in step.nodes]
-        nodes.append({"text": label(step.tokens[-1]), "parent": step.path[-1], "origin": TARGET, "chance": None})
+        nodes.append({"text": label(step.tokens[-1]), "parent": step.path[-1], "origin": TARGET, "path_prob": None})
         shown.append(
             {"pieces": pieces, "nodes": nodes, "path": [*step.path, len(step.nodes)], "passes": step.draft_passes}
         )

@@ -8,14 +8,15 @@ import numpy as np
 
 from drafttree.backends.ops import Matrix
 from drafttree.cache.prefixes import common_length
-from drafttree.engine.request import Request
+from drafttree.drafters.hidden import HiddenStates
+from drafttree.engine.loop import RequestGroup
 from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.errors import DrafttreeError
 from drafttree.formats.features import FeatureStore, Halves
 from drafttree.llm import LLM, runtime_of
-from drafttree.models.base import State
 from drafttree.models.decoder import Decoder
 from drafttree.params import SamplingParams, Speculation
+from drafttree.runtime import Runtime
 
 
 class Example(NamedTuple):
@@ -29,12 +30,17 @@ class Example(NamedTuple):
 
 
 class Recording:
-    """Reads one request. What the cache spares it is taken from the recording `before`, if that has it."""
+    """Keeps one request's hidden states. Those that the prefix cache spares it come from the recording `before`."""
 
-    whole = True
-
-    def __init__(self, target: Decoder, example: Example, request: Request, before: "Recording | None") -> None:
-        self.example, self.request, self._target, self._before = example, request, target, before
+    def __init__(
+        self, runtime: Runtime, target: Decoder, example: Example, before: "Recording | None", reuses: bool
+    ) -> None:
+        self.example = example
+        self._target = target
+        self._before = before
+        # A full batch is bound by arithmetic, so drafting could not pay.
+        prepared = runtime.intake.prepare(example.prompt, example.params, Speculation("plain"), None)
+        self.request = runtime.intake.begin(prepared, uses_prefix_cache=reuses, sink=self)
         self._states: dict[int, Halves] = {}  # By position.
         self._source: Halves | None = None
 
@@ -42,12 +48,12 @@ class Recording:
         limit = np.finfo(np.float16).max
         return self._target.ops.to_numpy(x).clip(-limit, limit).astype(np.float16)
 
-    def read(self, state: State, text: Sequence[int], hidden: Matrix, rows: Sequence[int]) -> None:
+    def on_hidden(self, text: Sequence[int], hidden: HiddenStates) -> None:
         target = self._target
-        if rows:
-            features = self._halves(target.features(target.ops.take(hidden, rows)))
-            self._states.update(enumerate(features, state.length - len(rows)))
-        if self._source is None and (source := target.source_features(state)) is not None:
+        if hidden.rows:
+            features = self._halves(target.features(target.ops.take(hidden.last, hidden.rows)))
+            self._states.update(enumerate(features, hidden.state.length - len(hidden.rows)))
+        if self._source is None and (source := target.source_features(hidden.state)) is not None:
             self._source = self._halves(source)
 
     def save(self, store: FeatureStore) -> None:
@@ -70,21 +76,20 @@ class Recording:
 def gather(
     llm: LLM, target: Decoder, examples: Iterator[Example], store: FeatureStore, most_rows: int, reuses: bool
 ) -> Generator[None, None, None]:
-    """Yields after each pass, until the lessons or the room run out. Closing it stores the unfinished texts too.
+    """Yields after each token, until the lessons or the room run out. Closing it stores the unfinished texts too.
 
     Unless it `reuses` cached prefixes, every text is stored from its first token.
     """
-    running: list[Recording] = []
+    runtime = runtime_of(llm)
+    group = RequestGroup(runtime.loop)
+    running: dict[int, Recording] = {}  # By their numbers in the group.
 
     def begin(example: Example, before: Recording | None = None) -> None:
-        # A full batch is bound by arithmetic, so drafting could not pay.
-        request = runtime_of(llm).intake.request(example.prompt, example.params, Speculation("plain"), None)
-        running.append(Recording(target, example, request, before))
-        request.reader, request.reuses = running[-1], reuses
-        runtime_of(llm).engine.submit([request])
+        recording = running[group.submitted] = Recording(runtime, target, example, before, reuses)
+        group.submit([recording.request])
 
     def has_room(tokens: int) -> bool:
-        return store.rows + sum(recording.request.max_length for recording in running) + tokens <= most_rows
+        return store.rows + sum(recording.request.max_length for recording in running.values()) + tokens <= most_rows
 
     followups: deque[tuple[Example, Recording]] = deque()  # They go first, also when room is short.
     waiting = next(examples, None)
@@ -97,23 +102,24 @@ def gather(
                 waiting = next(examples, None)
             if not running:
                 return
-            runtime_of(llm).engine.advance()
-            for recording in [recording for recording in running if recording.request.closed]:
-                running.remove(recording)
-                last, followup = recording.request.outbox[-1], recording.example.followup
-                if isinstance(last, DrafttreeError):
-                    raise last
-                if not followup:
-                    recording.save(store)
-                elif last.result:
-                    followups.append((followup(last.result.text)._replace(number=recording.example.number), recording))
+            group.wait()
+            for number, item in group.poll():
+                if isinstance(item, DrafttreeError):
+                    raise item
+                if item.result:
+                    recording = running.pop(number)
+                    if followup := recording.example.followup:
+                        followups.append(
+                            (followup(item.result.text)._replace(number=recording.example.number), recording)
+                        )
+                    else:
+                        recording.save(store)
             yield
     except GeneratorExit:
-        for recording in running:
+        for recording in running.values():
             recording.save(store)
     finally:
-        for recording in running:
-            recording.request.closed = True
+        group.close()
 
 
 def _length(example: Example) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, require_hidden_states
+from drafttree.drafters.hidden import HiddenNeed
 from drafttree.errors import DrafttreeError
 from drafttree.formats.drafter import MOST_DEPTH, HeadConfig, write_drafter
 from drafttree.formats.features import Features, FeatureStore
@@ -95,6 +96,7 @@ class TrainingJob:
                 self._note(run, f"Resuming the run in {run.folder}.")
             features = self._gather(run, llm, target, examples)
             dataset = FeatureDataset(features, target, runtime_of(llm).resources.special_tokens, ops.device)
+            llm.close()
             del llm, target, prompt_set, examples  # Their memory is the trainer's now.
             report = self._train(run, Trainer(student(run.head_config, dataset, ops, settings.seed), settings.seed))
             report |= self._measure(run)
@@ -133,7 +135,8 @@ class TrainingJob:
         examples = (
             example._replace(number=number) for number, example in enumerate(examples) if number not in store.examples
         )
-        with closing(gather(llm, target, examples, store, room // store.row_bytes, not kind.whole)) as passes:
+        reuses = kind.needs_hidden != HiddenNeed.ALL
+        with closing(gather(llm, target, examples, store, room // store.row_bytes, reuses)) as passes:
             for _ in passes:
                 if run.seconds >= (end if store.prompts else self._deadline):
                     break

@@ -2,27 +2,26 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from drafttree.backends.ops import Matrix, Weight
-from drafttree.drafters.base import DrafterStatus, Job
-from drafttree.drafters.trim import Shortlist, TrimmedHead
+from drafttree.drafters.base import DrafterContext, DrafterState, DraftPass, ScoreJob
+from drafttree.drafters.hidden import HiddenNeed, HiddenStates
+from drafttree.drafters.trim import TrimmedHead
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.drafter import HeadConfig, TargetFingerprint, damaged
-from drafttree.models.base import Model, NoPages, PrefixCache, State
+from drafttree.models.base import Model, NoPages, PrefixCache
 from drafttree.models.decoder import Decoder
-from drafttree.speculation.draft import Draft
 from drafttree.text.tokenizer import Tokenizer
 
 SIGNED_TOKENS, SIGNED_COLUMNS = range(40, 120, 10), 8
 
 
 class Shape(NamedTuple):
-    """Of a layer, which always has a bias."""
+    """The shape of a linear layer. Every layer has a bias."""
 
     outputs: int
     inputs: int
@@ -47,27 +46,39 @@ def describe(target: Decoder, name: str, tokenizer: Tokenizer) -> TargetFingerpr
     )
 
 
-@dataclass(eq=False)
-class Follower:
-    """It keeps the hidden state that produced the last token."""
+class HeadState(DrafterState):
+    """Keeps the target's hidden state that produced the last token, which every draft starts from."""
 
-    target: Decoder
-    shortlist: Shortlist | None
-    position: int
-    features: Matrix | None = None
-    whole = False
+    def __init__(self, target: Decoder, context: DrafterContext) -> None:
+        super().__init__(context)
+        self.target = target
+        self._features: Matrix | None = None
 
-    def read(self, state: State, text: Sequence[int], hidden: Matrix, rows: Sequence[int]) -> None:
-        if rows:
-            self.features = self.target.features(self.target.ops.take(hidden, rows[-1:]))
+    @property
+    def features(self) -> Matrix:
+        """[1, hidden_size], after the target's last norm."""
+        assert self._features is not None, "a request drafts only after its prompt has been read"
+        return self._features
+
+    @property
+    def cached_tokens(self) -> int:
+        """A request that is back from preemption has the target read again the token that produced its last."""
+        is_resuming = self.context.reusable >= self.context.prompt_length
+        return self.context.reusable - 1 if is_resuming else self.context.reusable
+
+    def commit(self, path: Sequence[int], hidden: HiddenStates | None) -> None:
+        assert hidden
+        if hidden.rows:
+            self._features = self.target.features(self.target.ops.take(hidden.last, hidden.rows[-1:]))
 
 
 class TrainedHead:
-    """Is both the drafter and its network."""
+    """A drafter from `drafttree train`. It is its own `Network`: it has weights and a cache, and can time a pass."""
 
     kind: str
-    reads = True
-    whole = False  # Whether it reads the states of all tokens.
+    needs_hidden = HiddenNeed.LAST
+    taps: Sequence[int] = ()
+    one_shot = False
     token_bytes = state_bytes = 0
 
     @staticmethod
@@ -86,7 +97,7 @@ class TrainedHead:
             raise damaged(checkpoint.name, "its vocabulary does not fit the target's")
         shapes = {**self.shapes(head_config), "head": Shape(len(ids), head_config.target.width)}
         self.weights = {name: self._load(checkpoint, name, shape) for name, shape in shapes.items()}
-        self.own_head: TrimmedHead | None = TrimmedHead(self, ids, self.weights["head"])
+        self.trained_vocabulary: TrimmedHead | None = TrimmedHead(self, ids, self.weights["head"])
 
     def _load(self, checkpoint: Checkpoint, name: str, shape: Shape) -> Weight:
         matrix, bias = (checkpoint.tensors.get(f"{name}.{part}") for part in ("weight", "bias"))
@@ -98,32 +109,16 @@ class TrainedHead:
         return self.ops.weight(matrix, format, bias)
 
     @property
-    def model(self) -> "TrainedHead":
+    def network(self) -> "TrainedHead":
         return self
 
     def logits(self, hidden: Matrix) -> Matrix:
         return self.lm_head(hidden)
 
-    def open(self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None) -> Any:
+    def open(self, context: DrafterContext) -> HeadState:
         raise NotImplementedError
 
-    def _reusable(self, text: Sequence[int], prompt: Sequence[int]) -> Sequence[int]:
-        """A request that comes back from waiting has the target read again the token that produced its last."""
-        return text[:-1] if len(text) >= len(prompt) else text
-
-    def free(self, draft_state: Any) -> None:
-        pass
-
-    def view(self, draft_state: Any, length: int, window: int | None) -> DrafterStatus:
-        raise NotImplementedError
-
-    def catch_up(self, draft_state: Any, draft: Draft, window: int | None) -> float:
-        return 0.0
-
-    def score(self, jobs: Sequence[Job]) -> int:
-        raise NotImplementedError
-
-    def keep(self, draft_state: Any, path: Sequence[int]) -> None:
+    def score(self, jobs: Sequence[ScoreJob[Any]]) -> DraftPass:
         raise NotImplementedError
 
     def _dummy_pass(self, features: Matrix, rows: int, context: int) -> Matrix:

@@ -1,17 +1,18 @@
 """ReDrafter: a small recurrent network on the hidden state that produced the last token."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 from drafttree.backends.ops import Matrix, Ops, Weight
-from drafttree.drafters.base import DrafterStatus, Job, apply_head
-from drafttree.drafters.heads.base import Follower, Shape, TrainedHead
-from drafttree.drafters.trim import Shortlist
+from drafttree.drafters.base import DrafterContext, DrafterStatus, DraftPass, ScoreJob, apply_head
+from drafttree.drafters.heads.base import HeadState, Shape, TrainedHead
+from drafttree.drafters.hidden import HiddenStates
 from drafttree.formats.drafter import HeadConfig
+from drafttree.models.decoder import Decoder
 from drafttree.params import MAX_DEPTH
-from drafttree.tree import ROOT
+from drafttree.tree import ROOT, Tree
 
 
 @dataclass
@@ -41,10 +42,30 @@ class Recurrence:
         return ops.linear(x, self.weights["output"])
 
 
-@dataclass(eq=False)
-class ReDrafterState(Follower):
-    hidden: Any = None
-    states: dict[int, Matrix] = field(default_factory=dict)  # Of the nodes that were scored in this step.
+class ReDrafterState(HeadState):
+    def __init__(self, target: Decoder, context: DrafterContext) -> None:
+        super().__init__(target, context)
+        self.hidden: Matrix  # The projection of `features`, which is made with the root and serves the whole draft.
+        self.rnn_states: dict[int, Matrix] = {}  # After each node that was scored in this step.
+
+    def status(self) -> DrafterStatus:
+        return DrafterStatus(max_scored_depth=MAX_DEPTH)
+
+    def commit(self, path: Sequence[int], hidden: HiddenStates | None) -> None:
+        super().commit(path, hidden)
+        self.rnn_states.clear()
+
+
+class _Node(NamedTuple):
+    """A node of one request's tree."""
+
+    state: ReDrafterState
+    tree: Tree
+    number: int
+
+    @property
+    def parent(self) -> int:
+        return self.tree.parents[self.number]
 
 
 class ReDrafter(TrainedHead):
@@ -66,49 +87,35 @@ class ReDrafter(TrainedHead):
     def _network(self) -> Recurrence:
         return Recurrence(self.ops, self.weights, self.head_config.layers)
 
-    def open(
-        self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None
-    ) -> ReDrafterState:
-        return ReDrafterState(self.target, shortlist, len(self._reusable(text, prompt)))
+    def open(self, context: DrafterContext) -> ReDrafterState:
+        return ReDrafterState(self.target, context)
 
-    def view(self, draft_state: ReDrafterState, length: int, window: int | None) -> DrafterStatus:
-        return DrafterStatus(reach=MAX_DEPTH)
-
-    def _advance(self, jobs: Sequence[Job]) -> None:
-        """A pass may hold a node with its parent, so this goes by generations. Roots have the first to themselves."""
+    def _advance(self, waiting: list[_Node]) -> None:
+        """Runs the RNN over these nodes. A pass may hold a node with its parent, so it goes a generation at a time."""
         ops, network = self.ops, self._network
-        waiting = [(draft_state, draft.tree, node) for draft_state, draft, nodes in jobs for node in nodes]
         while waiting:
-            if ready := [(draft_state, tree, node) for draft_state, tree, node in waiting if node == ROOT]:
-                before, hidden = (
-                    None,
-                    network.begin(ops.concat([draft_state.features for draft_state, _, _ in ready], 0)),
-                )
-                for row, (draft_state, _, _) in enumerate(ready):
-                    draft_state.hidden = ops.take(hidden, [row])
+            if ready := [node for node in waiting if node.number == ROOT]:
+                before = None
+                hidden = network.begin(ops.concat([node.state.features for node in ready], 0))
+                for row, node in enumerate(ready):
+                    node.state.hidden = ops.take(hidden, [row])
             else:
-                ready = [(f, tree, node) for f, tree, node in waiting if tree.parents[node] in f.states]
-                before = ops.concat([draft_state.states[tree.parents[node]] for draft_state, tree, node in ready], 0)
-            tokens = [tree.tokens[node] for _, tree, node in ready]
-            states = network.advance(before, ops.embed(self.target.embedding, tokens))
-            for row, (draft_state, _, node) in enumerate(ready):
-                draft_state.states[node] = ops.take(states, [row])
-            waiting = [
-                (draft_state, tree, node) for draft_state, tree, node in waiting if node not in draft_state.states
-            ]
+                ready = [node for node in waiting if node.parent in node.state.rnn_states]
+                before = ops.concat([node.state.rnn_states[node.parent] for node in ready], 0)
+            tokens = [node.tree.tokens[node.number] for node in ready]
+            after = network.advance(before, ops.embed(self.target.embedding, tokens))
+            for row, node in enumerate(ready):
+                node.state.rnn_states[node.number] = ops.take(after, [row])
+            waiting = [node for node in waiting if node.number not in node.state.rnn_states]
 
-    def score(self, jobs: Sequence[Job]) -> int:
-        self._advance(jobs)
-        hidden = self.ops.concat([draft_state.hidden for draft_state, _, nodes in jobs for _ in nodes], 0)
-        states = self.ops.concat([draft_state.states[node] for draft_state, _, nodes in jobs for node in nodes], 0)
-        shortlists, counts = [draft_state.shortlist for draft_state, _, _ in jobs], [len(nodes) for _, _, nodes in jobs]
-        logits = apply_head(self, self._network.predict(hidden, states), shortlists, counts)
-        for (_, draft, nodes), rows in zip(jobs, logits, strict=True):
-            draft.scored(nodes, rows)
-        return sum(counts)
-
-    def keep(self, draft_state: ReDrafterState, path: Sequence[int]) -> None:
-        draft_state.states.clear()
+    def score(self, jobs: Sequence[ScoreJob[ReDrafterState]]) -> DraftPass:
+        nodes = [_Node(job.state, job.tree, number) for job in jobs for number in job.nodes]
+        self._advance(nodes)
+        hidden = self.ops.concat([node.state.hidden for node in nodes], 0)
+        states = self.ops.concat([node.state.rnn_states[node.number] for node in nodes], 0)
+        shortlists = [job.state.context.shortlist for job in jobs]
+        logits = apply_head(self, self._network.predict(hidden, states), shortlists, [len(job.nodes) for job in jobs])
+        return DraftPass(logits, rows=len(nodes))
 
     def _dummy_pass(self, features: Matrix, rows: int, context: int) -> Matrix:
         state = self._network.advance(features, self.ops.embed(self.target.embedding, [0] * rows))

@@ -1,20 +1,20 @@
 """SpecDec's drafter: a shallow decoder that fills a block of masks in one pass. The target is its deep encoder."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from drafttree.backends.ops import PAGE_TOKENS, AttentionOptions, KvShape, Matrix, Ops, Row, Span, Weight
 from drafttree.cache.paged import PagedCache, PagedState, pages_for
-from drafttree.drafters.base import DrafterStatus, Job, apply_head
-from drafttree.drafters.heads.base import Follower, Shape, TrainedHead
-from drafttree.drafters.trim import Shortlist
+from drafttree.drafters.base import DrafterContext, DrafterStatus, DraftPass, ScoreJob, apply_head
+from drafttree.drafters.heads.base import HeadState, Shape, TrainedHead
+from drafttree.drafters.hidden import HiddenNeed, HiddenStates
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.drafter import HeadConfig
-from drafttree.models.base import State, chain
+from drafttree.models.base import chain
 from drafttree.models.decoder import Decoder
 from drafttree.models.encoder_decoder import as_cached
+from drafttree.tree import ROOT
 
 HEAD_SIZE = 64
 SCORE_SCALE = HEAD_SIZE**-0.5
@@ -64,37 +64,65 @@ class MaskFiller:
         return ops.linear(x, self._weights["output"])
 
 
-@dataclass(eq=False, kw_only=True)
-class SpecDecState(Follower):
-    """The keys and values that were made of the target's states: those of a source, if any, and those after it."""
+class SpecDecState(HeadState):
+    """Keys and values made from the target's hidden states: those of the text, and of an encoder's source."""
 
-    drafter: "SpecDrafter"
-    source: Sequence[int]
-    source_state: PagedState
-    state: PagedState
-    block: list[Row] = field(default_factory=list)  # This step's logits, by depth.
-    whole = True
+    def __init__(self, drafter: "SpecDrafter", context: DrafterContext) -> None:
+        super().__init__(drafter.target, context)
+        self._drafter = drafter
+        self.source = context.prompt[:-1] if self.target.max_source else []
+        self.block: list[Row] = []  # This step's logits, one row for each depth.
 
-    def read(self, state: State, text: Sequence[int], hidden: Matrix, rows: Sequence[int]) -> None:
-        super().read(state, text, hidden, rows)
-        target, known = self.target, len(self.source) + self.state.length
-        if rows and self.source and not self.source_state.length:
-            features = target.source_features(state)
+        cache = drafter.cache
+        source_key = as_cached(self.source) if self.source else []
+        has_source = cache.cached(source_key) == len(source_key)
+        reusable = context.text[: super().cached_tokens] if has_source else []
+        self.source_pages = cache.open(source_key if reusable else ())
+        self.text_pages = cache.open(_text_key(self.source, reusable))
+        self._cached_tokens = min(len(reusable), len(self.source) + self.text_pages.length)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._cached_tokens
+
+    def status(self) -> DrafterStatus:
+        return DrafterStatus(len(self.context.text), max_scored_depth=self._drafter.head_config.depth)
+
+    def commit(self, path: Sequence[int], hidden: HiddenStates | None) -> None:
+        assert hidden
+        super().commit(path, hidden)
+        self.block = []
+        target, text = self.target, self.context.text
+        if hidden.rows and self.source and not self.source_pages.length:
+            features = target.source_features(hidden.state)
             assert features is not None
-            self.drafter.remember(self.source_state, as_cached(self.source), features, len(self.source), "source")
-        if (count := state.length - known) > 0:
-            features = target.features(target.ops.take(hidden, rows[-count:]))
-            tokens = text[known : state.length] if self.state.length else _after(self.source, text[: state.length])
-            self.drafter.remember(self.state, tokens, features, count, "hidden")
+            self._drafter.remember(self.source_pages, as_cached(self.source), features, len(self.source), "source")
+        start, end = len(self.source) + self.text_pages.length, hidden.state.length
+        if start < end:
+            features = target.features(target.ops.take(hidden.last, hidden.rows[start - end :]))
+            key = text[start:end] if self.text_pages.length else _text_key(self.source, text[:end])
+            self._drafter.remember(self.text_pages, key, features, end - start, "hidden")
+
+    def close(self) -> None:
+        self._drafter.cache.free(self.text_pages)
+        self._drafter.cache.free(self.source_pages)
 
 
-def _after(source: Sequence[int], text: Sequence[int]) -> Sequence[int]:
-    """What follows the source, as the cache knows it: a decoder's start token stands for the whole source."""
-    return [-as_cached(source)[0], *text[len(source) + 1 :]] if 0 < len(source) < len(text) else text[len(source) :]
+def _text_key(source: Sequence[int], text: Sequence[int]) -> Sequence[int]:
+    """The prefix cache's key for the text after a source.
+
+    That text's hidden states depend on the whole source, so the decoder's start token is replaced by the one integer
+    that stands for the source. It is negated, so that it cannot match the key of the source's own pages.
+    """
+    if 0 < len(source) < len(text):
+        return [-as_cached(source)[0], *text[len(source) + 1 :]]
+    return text[len(source) :]
 
 
 class SpecDrafter(TrainedHead):
-    kind, whole = "specdec", True
+    kind = "specdec"
+    needs_hidden = HiddenNeed.ALL
+    one_shot = True
     cache: PagedCache
 
     @staticmethod
@@ -123,24 +151,8 @@ class SpecDrafter(TrainedHead):
         self.token_bytes = self.cache.store.page_bytes // PAGE_TOKENS
         self.state_bytes = (1 + head_config.target.has_encoder) * self.cache.store.page_bytes
 
-    def open(
-        self, shortlist: Shortlist | None, text: Sequence[int], prompt: Sequence[int], window: int | None
-    ) -> SpecDecState:
-        source = prompt[:-1] if self.target.max_source else []
-        padded = as_cached(source) if source else []
-        text = self._reusable(text, prompt) if self.cache.cached(padded) == len(padded) else []
-        source_state, state = self.cache.open(padded if text else ()), self.cache.open(_after(source, text))
-        position = min(len(text), len(source) + state.length)
-        return SpecDecState(
-            self.target, shortlist, position, drafter=self, source=source, source_state=source_state, state=state
-        )
-
-    def free(self, draft_state: SpecDecState) -> None:
-        self.cache.free(draft_state.state)
-        self.cache.free(draft_state.source_state)
-
-    def view(self, draft_state: SpecDecState, length: int, window: int | None) -> DrafterStatus:
-        return DrafterStatus(length, reach=self.head_config.depth)
+    def open(self, context: DrafterContext) -> SpecDecState:
+        return SpecDecState(self, context)
 
     def remember(self, state: PagedState, tokens: Sequence[int], features: Matrix, count: int, side: str) -> None:
         ops, pages = self.ops, self.cache.extend(state, tokens, chain(len(tokens))).pages
@@ -167,35 +179,23 @@ class SpecDrafter(TrainedHead):
         masks = self._network.masks(features, ops.embed(self.target.embedding, roots), len(roots))
         return self._network.fill(masks, attend)
 
-    def score(self, jobs: Sequence[Job]) -> int:
+    def score(self, jobs: Sequence[ScoreJob[SpecDecState]]) -> DraftPass:
         """A mask's logits serve every node of its depth, so only a step's first call runs the network."""
-        fresh, depth = (
-            [(draft_state, draft) for draft_state, draft, _ in jobs if not draft_state.block],
-            self.head_config.depth,
-        )
-        if fresh:
-            draft_states = [draft_state for draft_state, _ in fresh]
+        depth = self.head_config.depth
+        first_calls = [job for job in jobs if not job.state.block]
+        if states := [job.state for job in first_calls]:
             outputs = self._fill(
-                self.ops.concat([draft_state.features for draft_state in draft_states], 0),
-                [draft.tree.tokens[0] for _, draft in fresh],
-                [self.cache.extend(draft_state.state, [0] * depth, chain(depth)) for draft_state in draft_states],
-                [
-                    Span(draft_state.source_state.pages, len(draft_state.source), [], depth)
-                    for draft_state in draft_states
-                ],
+                self.ops.concat([state.features for state in states], 0),
+                [job.tree.tokens[ROOT] for job in first_calls],
+                [self.cache.extend(state.text_pages, [0] * depth, chain(depth)) for state in states],
+                [Span(state.source_pages.pages, len(state.source), [], depth) for state in states],
             )
-            blocks = apply_head(
-                self, outputs, [draft_state.shortlist for draft_state in draft_states], [depth] * len(fresh)
-            )
-            for (draft_state, draft), block in zip(fresh, blocks, strict=True):
-                self.cache.commit(draft_state.state, [])
-                draft_state.block, draft.passes, draft.one_shot = block, 1, True
-        for draft_state, draft, nodes in jobs:
-            draft.rows.update((node, draft_state.block[draft.tree.depth(node)]) for node in nodes)
-        return len(fresh)
-
-    def keep(self, draft_state: SpecDecState, path: Sequence[int]) -> None:
-        draft_state.block = []
+            blocks = apply_head(self, outputs, [state.context.shortlist for state in states], [depth] * len(states))
+            for state, block in zip(states, blocks, strict=True):
+                self.cache.commit(state.text_pages, [])  # The masks' keys are not kept.
+                state.block = block
+        logits = [[job.state.block[job.tree.depth(node)] for node in job.nodes] for job in jobs]
+        return DraftPass(logits, rows=len(states))
 
     def _dummy_pass(self, features: Matrix, rows: int, context: int) -> Matrix:
         state, depth = self.cache.open(), self.head_config.depth

@@ -1,100 +1,135 @@
-"""Puts the guesses of several makers into one tree. Guesses that share a prefix share its nodes."""
+"""Merges the guesses of the drafter and of the proposers into one tree."""
 
 import heapq
 from collections.abc import Container, Sequence
+from typing import NamedTuple
 
-from drafttree.speculation.control.acceptance import SURE, RequestAcceptance, bucket
+from drafttree.speculation.control.acceptance import MAX_ACCEPT_PROB, RequestAcceptance, bucket
 from drafttree.speculation.draft import DRAFTER, GRAMMAR, Draft, Guess, Proposer
 from drafttree.tree import ROOT
 
-AGREEMENT = 2.0  # How much more a source's guess counts when the drafter makes it too.
-NOTABLE_ODDS = 0.5  # A trace credits a source beside the drafter from these odds on.
-LEAST_CHANCE = 0.01
-LIKELY = 0.5  # Guesses this likely are followed whatever the next row costs: rows come cheaper by the tile.
+# A merged guess counts as one more proposer's, so that the merging rule's own errors are learned and corrected too.
+MERGED = "merged with the drafter"
+MERGED_WITHOUT_DRAFTER = "merged"
+
+AGREEMENT = 2.0  # The weight of a proposer's guess where the drafter makes it too.
+NOTABLE_ODDS = 0.5  # A trace credits a proposer beside the drafter from these odds on.
+
+# Proposers are asked about a node if its path probability would pay for a row, but within these bounds. A likely node
+# is followed even if the next row is dear, since the rows after that one fill the same register tile and are cheap.
+FOLLOW_NEVER_BELOW, FOLLOW_ALWAYS_ABOVE = 0.01, 0.5
+REPRICE_EVERY = 3  # Nodes. Pricing sorts the whole tree.
+
+
+class Support(NamedTuple):
+    """The proposers' evidence for one token."""
+
+    odds: float = 0.0  # The sum of p / (1 - p) over their guesses of it.
+    origin: str = ""  # The proposer that gave most of that.
+
+
+NO_SUPPORT = Support()
 
 
 class Fusion:
-    """Evidence for a token is kept as odds, which add up over sources. They are then normalised among siblings."""
-
-    def __init__(self, draft: Draft, proposers: Sequence[Proposer], odds: RequestAcceptance | None) -> None:
+    def __init__(self, draft: Draft, proposers: Sequence[Proposer], acceptance: RequestAcceptance | None) -> None:
+        """Without `acceptance`, each guess's prior is taken as it is."""
         self._draft = draft
         self._proposers = proposers
-        self._odds = odds
-        self._proposals: dict[int, dict[int, tuple[float, str]]] = {}  # Node, token: the odds, and the surest source.
-        self._drafted: dict[int, dict[int, float]] = {}  # Node, token: the drafter's rate.
+        self._acceptance = acceptance
+        self._supports: dict[int, dict[int, Support]] = {}  # By node, then by the token after it.
+        self._drafted: dict[int, dict[int, float]] = {}  # Likewise, the drafter's probability of acceptance.
 
-    def _rate(self, guess: Guess) -> float:
-        return self._odds.rate(guess) if self._odds else min(SURE, guess.prior)
+    def _accept_prob(self, guess: Guess) -> float:
+        return self._acceptance.accept_prob(guess) if self._acceptance else min(MAX_ACCEPT_PROB, guess.prior)
 
-    def add_drafted(self, node: int, tokens: Sequence[int], shares: Sequence[float]) -> None:
+    def add_drafted(self, node: int, tokens: Sequence[int], probs: Sequence[float]) -> None:
+        """Gives a node the drafter's top tokens as children."""
         if self._draft.forced.get(node):
             return
-        guesses = [Guess(token, share, bucket(share)) for token, share in zip(tokens, shares, strict=True)]
-        self._draft.evidence[node] += guesses
-        self._drafted[node] = {guess.token: self._rate(guess) for guess in guesses}
+        guesses = [Guess(token, prob, DRAFTER, bucket(prob)) for token, prob in zip(tokens, probs, strict=True)]
+        self._draft.guesses[node] += guesses
+        self._drafted[node] = {guess.token: self._accept_prob(guess) for guess in guesses}
         self._merge(node)
 
     def query_proposers(self, node: int, allowed: Container[int] | None = None) -> None:
-        """Asks the sources what follows a node."""
+        """Gives a node the proposers' guesses as children, if they are `allowed` and fit the grammar."""
         draft = self._draft
-        proposals = self._proposals[node] = {}
-        draft.force(node)
+        supports = self._supports[node] = {}
+        draft.add_forced(node)
         if draft.forced.get(node):
-            proposals.update(dict.fromkeys(draft.tree.children[node], (0.0, GRAMMAR)))
+            supports.update(dict.fromkeys(draft.tree.children[node], Support(0.0, GRAMMAR)))
             return
-        tail, path, constraint = draft.tail(node), draft.tree.paths[node], draft.sampler.constraint
+        path, constraint = draft.tree.paths[node], draft.sampler.constraint
         for proposer in self._proposers:
-            for guess in proposer.guess(tail, len(path)):
-                plausible = allowed is None or guess.token in allowed
-                if plausible and (not constraint or constraint.allows(path, guess.token)):
-                    draft.evidence[node].append(guess)
-                    rate = self._rate(guess)
-                    odds = rate / (1 - rate)
-                    before, name = proposals.get(guess.token, (0.0, ""))
-                    proposals[guess.token] = before + odds, proposer.name if odds >= before else name
-        if proposals:
+            for guess in proposer.guess(draft.sampler.tokens, path):
+                if allowed is not None and guess.token not in allowed:
+                    continue
+                if constraint and not constraint.allows(path, guess.token):
+                    continue
+                draft.guesses[node].append(guess)
+                prob = self._accept_prob(guess)
+                odds = prob / (1 - prob)
+                before = supports.get(guess.token, NO_SUPPORT)
+                origin = proposer.name if odds >= before.odds else before.origin
+                supports[guess.token] = Support(before.odds + odds, origin)
+        if supports:
             self._merge(node)
 
     def expand_best_first(self, starts: Sequence[int] | None = None) -> None:
-        """Follows the sources best-first, below `starts` or below any node, for as long as that could be of use."""
+        """Queries the proposers at the likeliest node that they have not seen, for as long as its children could pay.
+
+        It begins at `starts`, or at any node.
+        """
         if not self._proposers:
             return
         draft = self._draft
-        heap = [(-draft.path_probs[node], node) for node in ((ROOT, *draft.best()) if starts is None else starts)]
-        heap = sorted(entry for entry in heap if entry[1] not in self._proposals)
-        min_path_prob = 0.0
-        for count in range(draft.budget):
-            if count % 3 == 0:
-                min_path_prob = max(LEAST_CHANCE, min(LIKELY, draft.min_path_prob()))
-            if not heap or -heap[0][0] <= min_path_prob:
+        nodes = (ROOT, *draft.best()) if starts is None else starts
+        heap = sorted((-draft.path_probs[node], node) for node in nodes if node not in self._supports)
+        threshold = 0.0
+        for count in range(draft.limits.budget):
+            if count % REPRICE_EVERY == 0:
+                threshold = max(FOLLOW_NEVER_BELOW, min(FOLLOW_ALWAYS_ABOVE, draft.min_path_prob()))
+            if not heap or -heap[0][0] <= threshold:
                 return
             _, node = heapq.heappop(heap)
-            if node not in self._proposals and draft.can_grow(node):
+            if node not in self._supports and draft.can_grow(node):
                 self.query_proposers(node)
                 for child in self.proposed(node):
                     heapq.heappush(heap, (-draft.path_probs[child], child))
 
     def proposed(self, node: int) -> list[int]:
-        """The children that a source guessed."""
-        return [self._draft.tree.children[node][token] for token in self._proposals.get(node, ())]
+        """The children of a node that a proposer guessed."""
+        return [self._draft.tree.children[node][token] for token in self._supports.get(node, ())]
 
     def _merge(self, node: int) -> None:
-        draft, drafted, proposals = self._draft, self._drafted.get(node, {}), self._proposals.get(node)
-        if not proposals:
-            for token, rate in drafted.items():
-                draft.add(node, token, rate)
+        """Sets the children of a node from all that is known about it.
+
+        Let d be the drafter's probability for a token, and `other` its probability for all that it did not guess. A
+        token's weight is d + odds * (AGREEMENT * d + other). The weights and `other` are then scaled to add up to 1.
+        With no drafter and one guess, that gives odds / (odds + 1), which is the guess's own probability.
+        """
+        draft = self._draft
+        drafted = self._drafted.get(node, {})
+        supports = self._supports.get(node)
+        if not supports:
+            for token, prob in drafted.items():
+                draft.add(node, token, prob)
             return
-        rest = max(1 - SURE, 1 - sum(drafted.values()))  # The drafter's chance of being wrong altogether.
+
+        other = max(1 - MAX_ACCEPT_PROB, 1 - sum(drafted.values()))
         weights = dict(drafted)
-        for token, (odds, _) in proposals.items():
-            own = drafted.get(token, 0.0)
-            weights[token] = own + odds * (AGREEMENT * own + rest)
-        total, guesses = rest + sum(weights.values()), []
+        for token, support in supports.items():
+            prob = drafted.get(token, 0.0)
+            weights[token] = prob + support.odds * (AGREEMENT * prob + other)
+        total = other + sum(weights.values())
+
+        proposer = MERGED if drafted else MERGED_WITHOUT_DRAFTER
         for token, weight in weights.items():
-            makers = token in drafted, token in proposals
-            guesses.append(Guess(token, weight / total, (bool(drafted), *makers, bucket(weight / total))))
-            odds, origin = proposals.get(token, (0.0, ""))
+            prior = weight / total
+            guess = Guess(token, prior, proposer, kind=(token in drafted, token in supports, bucket(prior)))
+            odds, origin = supports.get(token, NO_SUPPORT)
             if token in drafted:
                 origin = f"{origin} and {DRAFTER}" if odds >= NOTABLE_ODDS else DRAFTER
-            draft.add(node, token, self._rate(guesses[-1]), origin)
-        draft.evidence[node] += guesses
+            draft.guesses[node].append(guess)
+            draft.add(node, token, self._accept_prob(guess), origin)

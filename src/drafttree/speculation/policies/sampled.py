@@ -29,7 +29,7 @@ class Drawing:
 
     @property
     def room(self) -> int:
-        return self.draft.budget + 1 - len(self.draft.tree)
+        return self.draft.limits.budget + 1 - len(self.draft.tree)
 
     def score(self, level: Sequence[Draw]) -> Growth:
         """Has the drafter score those of these draws that can have children."""
@@ -37,7 +37,7 @@ class Drawing:
         if nodes := [node for node in dict.fromkeys(draw.node for draw in level) if draft.can_score(node)]:
             yield nodes
         for node in nodes:
-            probs = draft.sampler.probabilities(draft.rows[node], draft.tree.paths[node], self._temperature)
+            probs = draft.sampler.probabilities(draft.logits[node], draft.tree.paths[node], self._temperature)
             if probs.any():
                 self.draws.draft_probs[node] = probs
 
@@ -56,9 +56,9 @@ def sampled(grow: Callable[[Drawing], Growth], replacement: bool, temperature: f
 
     def policy(draft: Draft) -> Growth:
         sampler = draft.sampler
-        own = temperature or sampler.params.temperature
-        rng = StepRng(sampler.ops, sampler.seed, len(sampler.tokens), greedy=not own)
-        return grow(Drawing(draft, Draws(rng, replacement), own or SCORE_TEMPERATURE))
+        draw_temperature = temperature or sampler.params.temperature
+        rng = StepRng(sampler.ops, sampler.seed, len(sampler.tokens), greedy=not draw_temperature)
+        return grow(Drawing(draft, Draws(rng, replacement), draw_temperature or SCORE_TEMPERATURE))
 
     return policy
 
@@ -92,15 +92,15 @@ def grow_beam(drawing: Drawing, width: int) -> Growth:
     beam = {drawing.draws.root: (0.0, 0.0)}  # Each draw's log-probability, and its perturbed score.
     while beam:
         yield from drawing.score(list(beam))
-        offers = []
+        candidates = []
         for draw, probs in drawing.parents(list(beam)):
             logprob, bound = beam[draw]
             tokens, noisy = drawing.rng.top(probs, width)
-            for token, own in zip(tokens, noisy, strict=True):
-                score = _truncated(logprob + own, logprob + noisy[0], bound)
-                offers.append((score, logprob + math.log(probs[token]), draw, token))
-        offers.sort(key=lambda offer: -offer[0])
-        beam = {drawing.add(draw, token): (logprob, score) for score, logprob, draw, token in offers[:width]}
+            for token, perturbed in zip(tokens, noisy, strict=True):
+                score = _truncated(logprob + perturbed, logprob + noisy[0], bound)
+                candidates.append((score, logprob + math.log(probs[token]), draw, token))
+        candidates.sort(key=lambda candidate: -candidate[0])
+        beam = {drawing.add(draw, token): (logprob, score) for score, logprob, draw, token in candidates[:width]}
 
 
 class Slot(NamedTuple):
@@ -112,7 +112,7 @@ class Slot(NamedTuple):
 
 
 class Slots:
-    """DySpec's rule: a draw takes its probability's share of its slot's value, and leaves the rest to its sibling."""
+    """DySpec's rule: a draw takes its probability times its slot's value, and leaves the rest to its sibling."""
 
     def __init__(self, drawing: Drawing) -> None:
         self._drawing = drawing

@@ -10,7 +10,7 @@ import numpy as np
 from drafttree.backends.ops import Ids
 from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.control.acceptance import bucket
-from drafttree.speculation.draft import Guess
+from drafttree.speculation.draft import Guess, last_tokens
 
 ORDER = 3
 RELIABLE = 5  # Counts above this are not discounted.
@@ -106,18 +106,18 @@ class Katz:
 
 
 class NGrams:
-    """A source over a fixed model and, if one is given, a second model that it fits to the request's own text."""
+    """Proposes from a fixed model and, if one is given, from a second that it fits to the request's own text."""
 
     name = "n-gram"
 
-    def __init__(self, fixed: Katz, own: Katz | None = None) -> None:
-        self._models = [fixed, own] if own else [fixed]
+    def __init__(self, fixed: Katz, growing: Katz | None = None) -> None:
+        self._models = [fixed, growing] if growing else [fixed]
         self._read = 0
 
-    def guess(self, tail: tuple[int, ...], depth: int) -> list[Guess]:
-        history = tail[1 - ORDER :]
+    def guess(self, text: Sequence[int], path: tuple[int, ...]) -> list[Guess]:
+        history = last_tokens(text, path, ORDER - 1)
         guesses = [
-            Guess(token, probability, (self.name, model.known(history), bucket(probability)))
+            Guess(token, probability, self.name, kind=(model.known(history), bucket(probability)))
             for model in self._models
             for probability, token in model.top(history)
         ]

@@ -6,11 +6,18 @@ from collections.abc import Hashable, Iterable, Sequence
 from drafttree.backends.ops import LogitParams
 from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.control.acceptance import bucket
-from drafttree.speculation.draft import Guess
+from drafttree.speculation.draft import Guess, last_tokens
 
 KEPT = 8
 GUESSES = 4
-BLEND = 0.5  # The share of a token's row that its latest occurrence overwrites.
+BLEND = 0.5  # How much of a token's row its latest occurrence overwrites.
+
+# A guess's prior is its stored probability times the trust in its table. `AcceptanceStats` soon corrects these.
+PAIR_TRUST, TOKEN_TRUST, COUSIN_TRUST, RUNNER_UP_TRUST = 0.6, 0.5, 0.5, 0.3
+MIN_PRIOR = 0.004
+# A rejected node's weight among the cousins is the target's probability for it, plus the first of these. The second is
+# the weight of "none of them".
+COUSIN_FLOOR, NO_COUSIN_WEIGHT = 0.02, 0.05
 
 Top = dict[int, float]  # Tokens with their probabilities, likeliest first.
 Successors = dict[int | tuple[int, int], Top]  # After a token, and after a pair of tokens.
@@ -29,19 +36,25 @@ class Recycling:
 
     def __init__(self, successors: Successors) -> None:
         self._successors = successors
-        self._cousins: Top = {}  # After the wrong guesses at the root: a near miss often goes on in the same way.
-        self._runners_up: Top = {}  # Instead of the root: a word that was put off often comes next.
+        # Two more guesses at what follows the root, from the pass that produced it. Cousins came after the rejected
+        # siblings of the root: a near miss often goes on in the same way. Runners-up nearly became the root: a word
+        # that was put off often comes next.
+        self._cousins: Top = {}
+        self._runners_up: Top = {}
 
-    def guess(self, tail: tuple[int, ...], depth: int) -> list[Guess]:
-        def offer(label: Hashable, top: Top, trust: float) -> list[Guess]:
-            items = list(top.items())[:GUESSES]
-            return [Guess(token, trust * p, (self.name, label, bucket(p))) for token, p in items if trust * p > 0.004]
+    def _guesses(self, table: Hashable, top: Top, trust: float) -> list[Guess]:
+        best = list(top.items())[:GUESSES]
+        return [Guess(token, trust * p, self.name, (table, bucket(p))) for token, p in best if trust * p > MIN_PRIOR]
 
-        pair = self._successors.get((tail[-2], tail[-1])) if len(tail) > 1 else None
-        single = self._successors.get(tail[-1], {})
-        guesses = offer("pair", pair or {}, 0.6) + offer(("token", bool(pair)), single, 0.5)
-        if depth == 0:
-            guesses += offer("cousin", self._cousins, 0.5) + offer("runner-up", self._runners_up, 0.3)
+    def guess(self, text: Sequence[int], path: tuple[int, ...]) -> list[Guess]:
+        tail = last_tokens(text, path, 2)
+        after_pair = self._successors.get((tail[0], tail[1]), {}) if len(tail) > 1 else {}
+        after_token = self._successors.get(tail[-1], {})
+        guesses = self._guesses("pair", after_pair, PAIR_TRUST)
+        guesses += self._guesses(("token", bool(after_pair)), after_token, TOKEN_TRUST)
+        if not path:
+            guesses += self._guesses("cousin", self._cousins, COUSIN_TRUST)
+            guesses += self._guesses("runner-up", self._runners_up, RUNNER_UP_TRUST)
         return guesses
 
     def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
@@ -59,8 +72,9 @@ class Recycling:
 
         last = tops[path[-1]]
         wrong = [node for node in tree.children[path[-1]].values() if node in tops]
-        weights = [0.02 + last.get(tree.tokens[node], 0.0) for node in wrong]
+        weights = [COUSIN_FLOOR + last.get(tree.tokens[node], 0.0) for node in wrong]
         self._cousins = _mixed(
-            (weight / (0.05 + sum(weights)), tops[node]) for weight, node in zip(weights, wrong, strict=True)
+            (weight / (NO_COUSIN_WEIGHT + sum(weights)), tops[node])
+            for weight, node in zip(weights, wrong, strict=True)
         )
         self._runners_up = {token: p for token, p in last.items() if token != tokens[-1]}

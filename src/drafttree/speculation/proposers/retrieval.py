@@ -11,11 +11,12 @@ import numpy as np
 import drafttree.backends._native as _native
 from drafttree.backends.ops import Ids
 from drafttree.sampling.verify import ScoredTree
-from drafttree.speculation.draft import TAIL, Guess
+from drafttree.speculation.draft import Guess, last_tokens
 
+TAIL = 32  # The longest suffix that is matched.
 # The lengths of suffix that are indexed, each with a first estimate of how often its continuation is right.
-RATES = {1: 0.2, 2: 0.45, 3: 0.6, 4: 0.7, 6: 0.76, 9: 0.85, 16: 0.93, TAIL: 0.97}
-LENGTHS = tuple(RATES)
+PRIORS = {1: 0.2, 2: 0.45, 3: 0.6, 4: 0.7, 6: 0.76, 9: 0.85, 16: 0.93, TAIL: 0.97}
+LENGTHS = tuple(PRIORS)
 OCCURRENCES = 6  # Remembered per suffix: the latest.
 GUESSES = 4
 BREAK = -1  # Between the texts of a corpus.
@@ -39,24 +40,24 @@ class TextIndex:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._followers: dict[int, tuple[int, ...]] = {}
+        self._next_tokens: dict[int, tuple[int, ...]] = {}
 
     def __len__(self) -> int:
-        return len(self._followers)
+        return len(self._next_tokens)
 
     def add(self, text: Sequence[int], start: int) -> None:
-        """Records each token from `start` on as a follower. The text's own last suffix has none yet."""
-        followers = self._followers
+        """Records each token from `start` on as the next after the suffixes that end just before it."""
+        next_tokens = self._next_tokens
         for position in range(start, len(text)):
             tail, token = tuple(text[max(0, position - TAIL) : position]), text[position]
             for length in LENGTHS[: bisect(LENGTHS, len(tail))]:
                 key = hash(tail[-length:])
-                followers[key] = (token, *followers.get(key, ())[: OCCURRENCES - 1])
+                next_tokens[key] = (token, *next_tokens.get(key, ())[: OCCURRENCES - 1])
 
     def matches(self, tail: tuple[int, ...]) -> Iterator[Match]:
         for length in LENGTHS[: bisect(LENGTHS, len(tail))][::-1]:
-            if followers := self._followers.get(hash(tail[-length:])):
-                yield length, followers
+            if next_tokens := self._next_tokens.get(hash(tail[-length:])):
+                yield length, next_tokens
 
 
 class CorpusIndex:
@@ -134,26 +135,29 @@ def _reversed_bytes(tokens: Ids) -> bytearray:
 
 
 class Retrieval:
-    """One request's source over one index."""
+    """One request's proposer over one index."""
 
     def __init__(self, index: Index, min_match: int) -> None:
         self.name = index.name
         self._index = index
         self._min_match = min_match
 
-    def guess(self, tail: tuple[int, ...], depth: int) -> list[Guess]:
+    def guess(self, text: Sequence[int], path: tuple[int, ...]) -> list[Guess]:
+        """Longer matches come first. Each shorter one divides what probability they have left among its new tokens."""
         guesses: dict[int, Guess] = {}
-        left = 1.0  # The chance that the longer matches are all wrong.
-        for length, followers in self._index.matches(tail):
+        left = 1.0
+        for length, next_tokens in self._index.matches(last_tokens(text, path, TAIL)):
             if length < self._min_match or len(guesses) >= GUESSES:
                 break
-            longest, claimed = not guesses, 0.0
-            counts = Counter(followers).most_common(GUESSES) if len(followers) > 1 else [(followers[0], 1)]
+            is_longest = not guesses
+            claimed = 0.0
+            counts = Counter(next_tokens).most_common(GUESSES) if len(next_tokens) > 1 else [(next_tokens[0], 1)]
             for token, count in counts:
                 if token not in guesses:
-                    kind = self.name, length, longest, min(count, 3), count == len(followers)
-                    guesses[token] = Guess(token, left * RATES[length] * count / len(followers), kind)
-                    claimed += guesses[token].prior
+                    prior = left * PRIORS[length] * count / len(next_tokens)
+                    kind = length, is_longest, min(count, 3), count == len(next_tokens)
+                    guesses[token] = Guess(token, prior, self.name, kind)
+                    claimed += prior
             left -= claimed
         return list(guesses.values())[:GUESSES]
 
