@@ -51,3 +51,7 @@ def submit(llm, request):
 
 def step(llm):
     llm._runtime.engine.step()
+
+
+def preemptions(llm):
+    return llm._runtime.engine.scheduler.preemptions

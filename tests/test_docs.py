@@ -8,12 +8,10 @@ from pathlib import Path
 
 import pytest
 import typer.main
-from driving import with_costs
 from tiny import edited_copy, outcome
 
 import drafttree
 from drafttree import LLM, SamplingParams, Speculation, cli
-from drafttree.speculation import methods
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -39,6 +37,7 @@ def tiny_models(checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("prompts.jsonl", "answers.jsonl"):
         (tmp_path / name).write_text("".join(blocks(ROOT / "docs/usage.md", "json")))
+    (tmp_path / "counting.py").write_text(blocks(ROOT / "docs/adding-a-drafter.md", "python")[0])
     (tmp_path / "manual.txt").write_text("A manual.")
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
 
@@ -47,17 +46,17 @@ def tiny_models(checkpoint, tmp_path, monkeypatch):
     "page", [p for p in PAGES if blocks(p, "python") and "adding" not in p.name], ids=lambda p: p.name
 )
 def test_python_examples_run(page, tiny_models, monkeypatch):
-    run, ran = LLM._run, []
+    run, ran = drafttree.llm._run, []
 
-    def eager_to_finish(self, requests):
+    def eager_to_finish(loop, requests):
         """Random weights would never close a string."""
         for request in requests:
-            closing = dict.fromkeys(self.encode('"}'), 30.0) if request.sampler.constraint else None
+            closing = dict.fromkeys(given.encode('"}'), 30.0) if request.sampler.constraint else None
             object.__setattr__(request.sampler.params, "logit_bias", closing)
         ran.extend(requests)
-        return run(self, requests)
+        return run(loop, requests)
 
-    monkeypatch.setattr(LLM, "_run", eager_to_finish)
+    monkeypatch.setattr("drafttree.llm._run", eager_to_finish)
     names = {name: getattr(drafttree, name) for name in drafttree.__all__} | {"json": json, "model": "tiny"}
     names |= {"chat": list(CHAT), "prompt": "Hi", "params": SamplingParams(), "weather": lambda city: "Sunny"}
     names["llm"] = given = LLM("tiny", "tiny")
@@ -83,18 +82,15 @@ def test_commands_parse_and_the_quick_ones_run(page, tiny_models, monkeypatch, c
             assert not stopped.value.code, capsys.readouterr().err
 
 
-def test_the_example_drafter_drafts(checkpoint, monkeypatch):
-    monkeypatch.setattr(methods, "METHODS", dict(methods.METHODS))
-    names = {"METHODS": methods.METHODS, "guessing": methods.guessing}
-    source, registration = blocks(ROOT / "docs/adding-a-drafter.md", "python")
-    exec(source + registration, names)
+def test_the_example_drafter_drafts(tiny_models):
+    use = blocks(ROOT / "docs/adding-a-drafter.md", "python")[1]
     params = SamplingParams(
         temperature=0, max_tokens=30, logit_bias={t: 1e4 - 100.0 * t for t in range(5, 45)}, repetition_penalty=100.0
     )
-    llm = with_costs(LLM(checkpoint()), 8)
-    result = llm.generate([3, 4], params, Speculation("counting"))
-    assert outcome(result) == outcome(llm.generate([3, 4], params, Speculation("plain")))
-    assert len(registration.splitlines()) == 1 and result.stats.tokens_per_pass > 4
+    names = {"LLM": LLM, "Speculation": Speculation, "model": "tiny", "prompt": [3, 4], "params": params}
+    exec(use, names)
+    assert outcome(names["result"]) == outcome(names["llm"].generate([3, 4], params, Speculation("plain")))
+    assert names["result"].stats.tokens_per_pass > 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from driving import preemptions, with_costs
 from scripted import KINDS, run_scripted, scripted
 from test_faults import BASE, PLAIN, PROMPT, REJECTING, check_against_plain, vary
 from test_models import PARENTS, load, path_to
@@ -45,20 +46,18 @@ def test_a_drafter_equal_to_the_target_guesses_every_sample(checkpoint, family):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend):
-    engine = pair_of(family)._runtime.engine
-    room = sum(model.token_bytes * 32 * 11 + model.state_bytes * 4 for model in engine.networks)
-    room *= 1 + (backend == "torch" and family != "mamba2")  # Its cache is fp32.
-    small, cold = (
-        pair_of(family, backend=backend, cache_bytes=room),
-        pair_of(family, backend=backend, prefix_cache=False),
-    )
+def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, monkeypatch):
+    small = with_costs(pair_of(family, backend=backend), 12)
+    cold = pair_of(family, backend=backend, prefix_cache=False)
+    scheduler, before = small._runtime.engine.scheduler, preemptions(small)
+    monkeypatch.setattr(scheduler, "pages", 3 * scheduler._state_pages + 10)
     prompts = [random_tokens(length, length) for length in (1, 2, 33, 200, 64, 7)]
     params = [vary(seed=n, max_tokens=45, logprobs=1 if backend == "native" else None) for n in range(len(prompts))]
     batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
     assert list(map(outcome, batch)) == [
         outcome(cold.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)
     ]
+    assert preemptions(small) > before
     assert pages_in_use(small) == 0
 
 

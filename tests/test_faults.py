@@ -6,7 +6,7 @@ import json
 import math
 
 import pytest
-from driving import with_costs
+from driving import preemptions, with_costs
 from scripted import COUPLED, KINDS, SAMPLED, TRAINED, run_scripted, scripted
 from tiny import END, VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
 from training import load_student
@@ -35,7 +35,10 @@ OPTIONS = {
     "ignore_eos": {"ignore_eos": True, "logit_bias": {END: 4.0}},
 }
 
-_load = functools.cache(LLM)
+
+@functools.cache
+def _load(*models, **options):
+    return with_costs(LLM(*models, **options), 12, draft_seconds=0.01)
 
 
 def vary(**changes):
@@ -70,6 +73,7 @@ def llm(pair):
 def check_against_plain(llm, params, answer=None, prompt=PROMPT):
     """Runs every scripted drafter and every method, and returns plain decoding's result."""
     coupled, rejecting = speculations_for(llm)
+    with_costs(llm, 12, draft_seconds=0.01)
     plain = llm.generate(prompt, params, PLAIN)
     for kind in KINDS if coupled is SPECULATIONS else ():  # They use no drafter, so once is enough.
         result, pieces = run_scripted(llm, prompt, params, scripted(kind, answer or plain.token_ids))
@@ -83,6 +87,8 @@ def check_against_plain(llm, params, answer=None, prompt=PROMPT):
         assert outcome(chunks[-1].result) == outcome(plain), speculation
         assert "".join(chunk.text for chunk in chunks) == plain.text
         assert [token for chunk in chunks for token in chunk.token_ids] == plain.token_ids
+        if speculation.method == "auto" and len(plain.token_ids) > 2:
+            assert chunks[-1].result.stats.drafted_tokens > 0, speculation
     assert pages_in_use(llm) == 0
     return plain
 
@@ -167,13 +173,12 @@ def test_a_request_is_the_same_alone_and_in_a_batch(llm, pair, options):
     assert pages_in_use(pair(**options)) == 0
 
 
-def test_preempted_requests_resume_with_the_same_tokens(llm, pair, monkeypatch):
-    small, released = pair(cache_bytes=220_000), []
-    release = small._runtime.engine.scheduler._release
-    monkeypatch.setattr(small._runtime.engine.scheduler, "_release", lambda r: (released.append(r.closed), release(r)))
+def test_preempted_requests_resume_with_the_same_tokens(llm, pair):
+    small = pair(cache_bytes=220_000)
+    before = preemptions(small)
     params = [vary(seed=seed, max_tokens=200) for seed in range(4)]
     batch = small.generate_batch([PROMPT] * 4, params, Speculation("tree", 7))
-    assert False in released
+    assert preemptions(small) > before
     assert [outcome(result) for result in batch] == [outcome(llm.generate(PROMPT, own, PLAIN)) for own in params]
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import pytest
-from driving import chunks_of, make_request
+from driving import chunks_of, make_request, preemptions, with_costs
 from scripted import SAMPLED, UNTRAINED
 from tiny import END, outcome, pages_in_use, random_tokens
 
@@ -21,11 +21,12 @@ LOOPING = dataclasses.replace(GREEDY, max_tokens=150, logit_bias=dict.fromkeys(r
 @pytest.mark.parametrize("method", [name for name in UNTRAINED if name != "plain"])
 @pytest.mark.parametrize(("budget", "depth"), [(None, None), (1, None), (7, None), (None, 3), (9, 2), (2, 5)])
 def test_budget_and_depth_alone_pick_a_shape_within_them(llm, method, budget, depth):
+    with_costs(llm, 12, draft_seconds=0.01)
     chunks = list(llm.stream(PROMPT, dataclasses.replace(LOOPING, max_tokens=40), Speculation(method, budget, depth)))
     stats = chunks[-1].result.stats
     assert stats.drafted_tokens <= (budget or math.inf) * stats.decode_passes
     assert max(len(chunk.token_ids) for chunk in chunks) <= 1 + (depth or math.inf)
-    assert stats.accepted_tokens > 0 or method == "auto"  # On a tiny model, auto may find that nothing pays.
+    assert stats.accepted_tokens > 0
 
 
 def test_default_shapes():
@@ -64,7 +65,9 @@ def test_bad_pairings_and_settings_are_refused(llm, speculation, pattern):
 def test_a_seed_repeats_a_sampled_run_alone_and_in_a_batch(llm, pair, options):
     speculations = [Speculation(name, trim=trim) for name in SAMPLED for trim in (None, 200)]
     params = [dataclasses.replace(PARAMS, seed=seed, max_tokens=120, logprobs=1) for seed in range(len(speculations))]
+    before = preemptions(pair(**options))
     batch = pair(**options).generate_batch([PROMPT] * len(params), params, speculations)
+    assert (preemptions(pair(**options)) > before) == bool(options)
     alone = [llm.generate(PROMPT, *own) for own in zip(params, speculations, strict=True)]
     assert list(map(outcome, batch)) == list(map(outcome, alone))
     assert pages_in_use(pair(**options)) == 0
@@ -138,8 +141,10 @@ def test_rasd_prunes_by_the_drafters_top_tokens(checkpoint):
     assert lax.tokens_per_pass > 2 * strict.tokens_per_pass
 
 
-def test_trimming_to_the_whole_vocabulary_changes_nothing(llm):
-    whole, trimmed = (llm.generate(PROMPT, PARAMS, Speculation("rsd-s", trim=trim)) for trim in (False, 258))
+def test_trimming_only_a_token_that_cannot_come_changes_nothing(llm):
+    params = dataclasses.replace(PARAMS, logit_bias={257: -math.inf})
+    assert llm._runtime.resources.heads.shortlist(257).head.kept.tolist() == list(range(257))
+    whole, trimmed = (llm.generate(PROMPT, params, Speculation("rsd-s", trim=trim)) for trim in (False, 257))
     assert (outcome(whole), whole.stats.accepted_tokens) == (outcome(trimmed), trimmed.stats.accepted_tokens)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from driving import with_costs
+from driving import make_request, step, submit, with_costs
 from scripted import UNTRAINED
 from tiny import outcome, pages_in_use, random_tokens, reference_logprobs, reference_model
 
@@ -35,7 +35,11 @@ def count_rows(model, monkeypatch):
 def test_a_repeated_prompt_hits_the_cache_and_equals_a_cold_run(llm, cold, method):
     prompt = random_tokens(70, 5)
     llm.reset()
-    first, second, expected = (own.generate(prompt, PARAMS, Speculation(method)) for own in (llm, llm, cold))
+    first, second, expected = (
+        with_costs(own, 12, draft_seconds=0.01).generate(prompt, PARAMS, Speculation(method))
+        for own in (llm, llm, cold)
+    )
+    assert second.stats.drafted_tokens > 0 or method in ("plain", "lookup")
     assert [result.stats.cached_tokens for result in (first, second, expected)] == [0, 69, 0]
     assert outcome(first) == outcome(second) == outcome(expected)
 
@@ -135,8 +139,7 @@ def test_prompt_logprobs_are_the_models_own_whatever_is_cached(llm, pair, checkp
 
 def test_a_long_prompt_does_not_hold_up_a_short_one(checkpoint):
     llm = LLM(checkpoint(max_position_embeddings=4096), None)
-    long, short = (llm._runtime.intake.request(prompt, PARAMS, PLAIN, None) for prompt in (random_tokens(2000), [1, 2]))
-    llm._runtime.engine.submit([long, short])
+    long, short = (submit(llm, make_request(llm, prompt, PARAMS, PLAIN)) for prompt in (random_tokens(2000), [1, 2]))
     for _ in range(2):
-        llm._runtime.engine.advance()
-    assert (bool(long.outbox), bool(short.outbox)) == (False, True)
+        step(llm)
+    assert (bool(long), bool(short)) == (False, True)

@@ -21,20 +21,12 @@ class Work(NamedTuple):
     request: Request
     start: int
     end: int
+    samples: bool  # It reaches the end of the text, and so yields a token.
+    decodes: bool  # It is only the last token of the request's own output, so that a tree can hang from it.
 
     @property
     def rows(self) -> int:
         return self.end - self.start
-
-    @property
-    def samples(self) -> bool:
-        """Whether the pass reaches the end of the text, and so yields a token."""
-        return self.end == len(self.request.tokens)
-
-    @property
-    def decodes(self) -> bool:
-        """Whether the target has read all but the last token of its own output, so that a tree can hang from that."""
-        return self.samples and self.rows == 1 and self.request.sampler.generated > 0
 
 
 class Plan(NamedTuple):
@@ -132,16 +124,22 @@ class Scheduler:
                 self._states.open(request)
             if not request.state:
                 continue
-            start, end = request.state.length, len(request.tokens)
-            if request.sampler.generated and start < end - 1:
-                end -= 1  # Back from preemption. It stops short, to resume with the very step that it would have taken.
-            work = Work(request, start, min(end, start + max(rows, 1)))
+            work = _next_work(request, request.state.length, rows)
             if work.decodes:
                 planned.append(work)
             elif rows:
                 planned.append(work)
                 rows -= work.rows
         return Plan(planned, drafter_rows)
+
+
+def _next_work(request: Request, start: int, max_rows: int) -> Work:
+    length = end = len(request.tokens)
+    has_output = request.sampler.generated > 0
+    if has_output and start < length - 1:
+        end -= 1  # Back from preemption. It stops short, to resume with the very step that it would have taken.
+    end = min(end, start + max(max_rows, 1))
+    return Work(request, start, end, samples=end == length, decodes=has_output and start == length - 1)
 
 
 def _caches_text_of(work: Work, request: Request) -> bool:
