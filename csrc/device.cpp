@@ -33,9 +33,9 @@ double read_bandwidth(Device& device, size_t size) {
 
 double multiply_rate(Device& device, Format format) {
   constexpr int kRounds = 1 << 14;
-  const auto exercise = device.kernels.matmul[int(format)].exercise;
+  const auto peak_throughput = device.kernels.matmul[int(format)].peak_throughput;
   const int tasks = 64 * device.pool.threads();
-  return tasks * exercise(kRounds) / median_seconds(device, tasks, [&](int, int) { exercise(kRounds); });
+  return tasks * peak_throughput(kRounds) / median_seconds(device, tasks, [&](int, int) { peak_throughput(kRounds); });
 }
 
 }  // namespace drafttree

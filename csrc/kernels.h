@@ -19,12 +19,12 @@ constexpr int kSlice = 16;  // Columns of a recurrent state that go through a tr
 enum class Activation { none, silu, relu, gelu, gelu_tanh };
 
 // What happens to a sum on its way out, in this order.
-struct Finish {
+struct Epilogue {
   const float* bias = nullptr;
   Activation activation = Activation::none;
   float scale = 1;
-  const float* times = nullptr;  // Laid out like the output.
-  const float* plus = nullptr;   // Laid out like the output.
+  const float* multiply = nullptr;  // Laid out like the output.
+  const float* residual = nullptr;  // Laid out like the output.
 };
 
 // A few rows of activations against one panel of output columns.
@@ -40,7 +40,7 @@ struct Tile {
   size_t prefetch_step;       // ...and how many bytes of them to ask for per group.
   float* out;
   size_t out_stride;
-  Finish finish;
+  Epilogue epilogue;
 };
 
 // The format and the instruction set decide how activations are encoded. The number of rows never does.
@@ -52,7 +52,7 @@ struct Matmul {
   // Makes a block from [kGroup][panel_columns] values. Null for the formats that we only read.
   void (*quantize)(const float* values, std::byte* block);
   // Runs the tile's multiplying instruction alone, and returns the number of multiply-adds.
-  double (*exercise)(int rounds);
+  double (*peak_throughput)(int rounds);
 };
 
 // out[r][c] += sum over i, in order, of left[r][i] * right[i][c]. `right` is part of a cache page.

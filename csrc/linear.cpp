@@ -30,33 +30,34 @@ class Inputs {
     }
   }
 
-  // One panel for all rows. `finish` points at column 0 of row 0.
-  void multiply(const Weight& weight, int panel, Matrix& out, const Finish& finish) const {
+  // One panel for all rows. `epilogue` points at column 0 of row 0.
+  void multiply(const Weight& weight, int panel, Matrix& out, const Epilogue& epilogue) const {
     const Matmul& matmul = device_.kernels.matmul[int(weight.format)];
     const Tiling tiling(x_.rows(), matmul.max_rows);
     const int groups = weight.groups(), column = panel * weight.panel_columns;
     const size_t row_bytes = groups * matmul.encoded_bytes;
     // One tile looks a little way ahead. Several share out the next panel, while they read this one from the cache.
     const size_t first_block = size_t(panel) * groups, step = (weight.block_bytes + tiling.tiles - 1) / tiling.tiles;
-    const size_t share = groups * step / kStreams, lead = tiling.tiles == 1 ? kLeadBytes : tiling.tiles * share;
+    const size_t tile_prefetch_bytes = groups * step / kStreams,
+                 lead = tiling.tiles == 1 ? kLeadBytes : tiling.tiles * tile_prefetch_bytes;
     const std::byte* next = weight.data.get() + first_block / kStreams * weight.block_bytes + lead;
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       const int row = tiling.start(tile);
       const size_t at = size_t(row) * out.stride() + column;
-      matmul.tile(
-          {.weights = weight.data.get(),
-           .stream_bytes = weight.stream_bytes(),
-           .first_block = first_block,
-           .outer = weight.outer(panel),
-           .inputs = device_.encoded[int(weight.format)].data() + row * row_bytes,
-           .rows = tiling.start(tile + 1) - row,
-           .groups = groups,
-           .prefetch = next + tile * share,
-           .prefetch_step = step,
-           .out = out.row(0) + at,
-           .out_stride = size_t(out.stride()),
-           .finish = {weight.bias.empty() ? nullptr : weight.bias.data() + column, finish.activation, finish.scale,
-                      finish.times ? finish.times + at : nullptr, finish.plus ? finish.plus + at : nullptr}});
+      matmul.tile({.weights = weight.data.get(),
+                   .stream_bytes = weight.stream_bytes(),
+                   .first_block = first_block,
+                   .outer = weight.outer(panel),
+                   .inputs = device_.encoded[int(weight.format)].data() + row * row_bytes,
+                   .rows = tiling.start(tile + 1) - row,
+                   .groups = groups,
+                   .prefetch = next + tile * tile_prefetch_bytes,
+                   .prefetch_step = step,
+                   .out = out.row(0) + at,
+                   .out_stride = size_t(out.stride()),
+                   .epilogue = {weight.bias.empty() ? nullptr : weight.bias.data() + column, epilogue.activation,
+                                epilogue.scale, epilogue.multiply ? epilogue.multiply + at : nullptr,
+                                epilogue.residual ? epilogue.residual + at : nullptr}});
     }
   }
 
@@ -141,11 +142,11 @@ std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weig
     panels += weight->panels();
   }
   if (x.rows() == 0) return outs;
-  const Finish finish{.activation = activation, .scale = scale, .plus = residual ? residual->row(0) : nullptr};
+  const Epilogue epilogue{.activation = activation, .scale = scale, .residual = residual ? residual->row(0) : nullptr};
   device.pool.run(panels, [&](int panel, int) {
     size_t index = 0;
     while (panel >= weights[index]->panels()) panel -= weights[index++]->panels();
-    inputs.multiply(*weights[index], panel, outs[index], finish);
+    inputs.multiply(*weights[index], panel, outs[index], epilogue);
   });
   return outs;
 }
@@ -159,7 +160,7 @@ Matrix gated(Device& device, const Matrix& x, const Weight& gate, const Weight& 
   if (x.rows() == 0) return out;
   device.pool.run(gate.panels(), [&](int panel, int) {
     inputs.multiply(gate, panel, out, {.activation = activation});
-    inputs.multiply(up, panel, out, {.times = out.row(0)});
+    inputs.multiply(up, panel, out, {.multiply = out.row(0)});
   });
   return out;
 }

@@ -8,7 +8,7 @@ namespace drafttree {
 namespace {
 
 // Longer than the Python work between two passes, and too short to matter when idle.
-constexpr auto kPatience = std::chrono::milliseconds(2);
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kSpinsBeforeYield = 512;
 
 // Spins briefly, then offers the core to any thread that wants it.
@@ -24,7 +24,7 @@ void relax(int spins) {
 }  // namespace
 
 Pool::Pool(int threads)
-    : threads_(threads), owner_(getpid()), shares_(threads), workers_(std::make_unique<std::vector<std::thread>>()) {
+    : threads_(threads), owner_(getpid()), ranges_(threads), workers_(std::make_unique<std::vector<std::thread>>()) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_->emplace_back([this, thread] { serve(thread); });
   } catch (...) {
@@ -56,8 +56,8 @@ void Pool::launch(int tasks, const void* body, Call call) {
   body_ = body;
   call_ = call;
   for (int thread = 0; thread < threads_; ++thread) {
-    shares_[thread].next.store(int(int64_t{tasks} * thread / threads_), std::memory_order_relaxed);
-    shares_[thread].end = int(int64_t{tasks} * (thread + 1) / threads_);
+    ranges_[thread].next.store(int(int64_t{tasks} * thread / threads_), std::memory_order_relaxed);
+    ranges_[thread].end = int(int64_t{tasks} * (thread + 1) / threads_);
   }
   ++epoch_;
   if (sleeping_ > 0) epoch_.notify_all();
@@ -68,17 +68,17 @@ void Pool::launch(int tasks, const void* body, Call call) {
 
 void Pool::drain(int thread) {
   for (int offset = 0; offset < threads_; ++offset) {
-    Share& share = shares_[(thread + offset) % threads_];
-    while (share.next.load(std::memory_order_relaxed) < share.end) {
-      const int task = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < share.end) call_(body_, task, thread);
+    TaskRange& range = ranges_[(thread + offset) % threads_];
+    while (range.next.load(std::memory_order_relaxed) < range.end) {
+      const int task = range.next.fetch_add(1, std::memory_order_relaxed);
+      if (task < range.end) call_(body_, task, thread);
     }
   }
 }
 
 void Pool::serve(int thread) {
   for (uint32_t seen = 0; !stopping_;) {
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     for (int spins = 0; epoch_ == seen; ++spins) {
       relax(spins);
       if (spins >= kSpinsBeforeYield && std::chrono::steady_clock::now() > deadline) {

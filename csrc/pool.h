@@ -29,7 +29,7 @@ class Pool {
 
  private:
   using Call = void (*)(const void*, int, int);
-  struct alignas(128) Share {
+  struct alignas(128) TaskRange {
     std::atomic<int> next{0};
     int end = 0;
   };
@@ -41,7 +41,7 @@ class Pool {
 
   const int threads_;
   const int owner_;  // The process that has the workers.
-  std::vector<Share> shares_;
+  std::vector<TaskRange> ranges_;
   std::unique_ptr<std::vector<std::thread>> workers_;
   alignas(128) std::atomic<uint32_t> epoch_{0};  // Odd while a job is open.
   const void* body_ = nullptr;

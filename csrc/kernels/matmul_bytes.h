@@ -53,7 +53,7 @@ struct ByteKernel {
     for (int group = 0; group < tile.groups; ++group, inputs += Rows) {
       const std::byte *block = find_block(tile, group, kBlockBytes),
                       *outer = tile.outer + unsigned(group) / kOuterGroups * 4 * kPanel;
-      prefetch_share(tile, group);
+      prefetch_group(tile, group);
       if constexpr (T::kOuter) __builtin_prefetch(outer + 512);
       UNROLL for (int span = 0; span < kSpans; ++span) {
         Words dots[Rows][kPanelVectors];
@@ -90,6 +90,6 @@ struct ByteKernel {
         }
       }
     }
-    finish_tile(tile, sums);
+    store_tile(tile, sums);
   }
 };

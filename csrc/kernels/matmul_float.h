@@ -85,7 +85,7 @@ struct FloatKernel : Pairs {
     const size_t step = tile.prefetch_step / (kGroup / 2);
     for (int group = 0; group < tile.groups; ++group, inputs += Rows * kGroup * Pairs::kInputBytes) {
       const std::byte *weights = find_block(tile, group, kGroup / 2 * Pairs::kPairBytes),
-                      *ahead = find_share(tile, group);
+                      *ahead = prefetch_address(tile, group);
       _Pragma("GCC unroll 2") for (int i = 0; i < kGroup; i += 2, weights += Pairs::kPairBytes, ahead += step) {
         UNROLL for (size_t line = 0; line < Pairs::kPairBytes; line += 64)
           __builtin_prefetch(ahead + line);
@@ -97,6 +97,6 @@ struct FloatKernel : Pairs {
       UNROLL for (int c = 0; c < kPanelVectors; ++c)
         done[r * kPanelVectors + c] = sums[r][c];
     }
-    finish_tile(tile, done);
+    store_tile(tile, done);
   }
 };

@@ -21,27 +21,27 @@ INLINE const std::byte* find_block(const Tile& tile, size_t group, size_t block_
   return tile.weights + block % kStreams * tile.stream_bytes + block / kStreams * block_bytes;
 }
 
-INLINE const std::byte* find_share(const Tile& tile, size_t group) {
+INLINE const std::byte* prefetch_address(const Tile& tile, size_t group) {
   const size_t turn = tile.first_block % kStreams + group;
   return tile.prefetch + turn % kStreams * tile.stream_bytes + turn / kStreams * tile.prefetch_step;
 }
 
 // Asks for one group's share of the weights that come next, so that memory and arithmetic overlap.
-INLINE void prefetch_share(const Tile& tile, int group) {
-  const std::byte* start = find_share(tile, group);
+INLINE void prefetch_group(const Tile& tile, int group) {
+  const std::byte* start = prefetch_address(tile, group);
   for (size_t i = 0; i < tile.prefetch_step; i += 64) __builtin_prefetch(start + i);
 }
 
-__attribute__((noinline)) void finish_tile(const Tile& tile, const Floats* sums) {
-  const Finish& finish = tile.finish;
+__attribute__((noinline)) void store_tile(const Tile& tile, const Floats* sums) {
+  const Epilogue& epilogue = tile.epilogue;
   for (int r = 0; r < tile.rows; ++r) {
     for (int c = 0; c < kPanelVectors; ++c) {
       const size_t at = r * tile.out_stride + c * kLanes;
       Floats value = *sums++;
-      if (finish.bias) value += load<Floats>(finish.bias + c * kLanes);
-      value = activate(finish.activation, value) * finish.scale;
-      if (finish.times) value *= load<Floats>(finish.times + at);
-      if (finish.plus) value += load<Floats>(finish.plus + at);
+      if (epilogue.bias) value += load<Floats>(epilogue.bias + c * kLanes);
+      value = activate(epilogue.activation, value) * epilogue.scale;
+      if (epilogue.multiply) value *= load<Floats>(epilogue.multiply + at);
+      if (epilogue.residual) value += load<Floats>(epilogue.residual + at);
       store(tile.out + at, value);
     }
   }
@@ -58,9 +58,9 @@ void run_tile(const Tile& tile) {
 
 // The sums are arguments, which stay in registers where an array's elements do not.
 template <class Kernel, class... Sums>
-INLINE double exercise_on(int rounds, Sums... sums) {
+INLINE double peak_throughput_loop(int rounds, Sums... sums) {
   if constexpr (sizeof...(sums) < 10) {
-    return exercise_on<Kernel>(rounds, sums..., (typename Kernel::Sum)splat(uint32_t(sizeof...(sums)) << 26));
+    return peak_throughput_loop<Kernel>(rounds, sums..., (typename Kernel::Sum)splat(uint32_t(sizeof...(sums)) << 26));
   } else {
     Words factor = splat(uint32_t(rounds) | 0x30003000u);
     for (int round = 0; round < rounds; ++round) ((pin(factor), sums = Kernel::multiply_add(sums, factor)), ...);
@@ -70,13 +70,13 @@ INLINE double exercise_on(int rounds, Sums... sums) {
 }
 
 template <class Kernel>
-double exercise(int rounds) {
-  return exercise_on<Kernel>(rounds);
+double peak_throughput(int rounds) {
+  return peak_throughput_loop<Kernel>(rounds);
 }
 
 template <class Kernel>
 constexpr Matmul matmul_of(decltype(Matmul::quantize) quantize = nullptr) {
   using Encoding = typename Kernel::Encoding;
-  return {run_tile<Kernel>, Kernel::kRows,   encode<Encoding>, sizeof(typename Encoding::Group),
-          quantize,         exercise<Kernel>};
+  return {run_tile<Kernel>, Kernel::kRows,          encode<Encoding>, sizeof(typename Encoding::Group),
+          quantize,         peak_throughput<Kernel>};
 }
