@@ -3,7 +3,7 @@
 
 namespace drafttree {
 
-// The quantized ones are GGUF's. Their values are kept exactly, and their bytes rearranged: see `share.h`.
+// The quantized ones are GGUF's. Their values are kept exactly, and their bytes rearranged: see `ggml_blocks.h`.
 enum class Format { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q6_0, Q4_K, Q5_K, Q6_K };
 constexpr int kFormats = 12;
 
@@ -12,11 +12,11 @@ enum class Scaling {
   None,
   Symmetric,  // scale * (level - middle)
   Affine,     // scale * level + offset
-  Nested,     // outer scale * scale * level - outer offset * offset, where the inner two are bytes
-  Split,      // outer scale * scale * (level - middle), with a signed byte of scale for each half of the group
+  KScaleMin,  // outer scale * scale * level - outer offset * offset, where the inner two are bytes
+  KScale16,   // outer scale * scale * (level - middle), with a signed byte of scale for each half of the group
 };
 
-constexpr int kOuterGroups = 8;  // The groups that share an outer scale and offset.
+constexpr int kSuperblockGroups = 8;  // The groups that share an outer scale and offset.
 
 struct FormatInfo {
   const char* name;
@@ -26,12 +26,12 @@ struct FormatInfo {
 };
 
 constexpr FormatInfo kFormatInfo[kFormats] = {
-    {"f32", 32, Scaling::None, 1, 4},        {"f16", 16, Scaling::None, 1, 2},
-    {"bf16", 16, Scaling::None, 1, 2},       {"q8_0", 8, Scaling::Symmetric, 32, 34},
-    {"q4_0", 4, Scaling::Symmetric, 32, 18}, {"q4_1", 4, Scaling::Affine, 32, 20},
-    {"q5_0", 5, Scaling::Symmetric, 32, 22}, {"q5_1", 5, Scaling::Affine, 32, 24},
-    {"q6_0", 6, Scaling::Symmetric, 32, 26}, {"q4_k", 4, Scaling::Nested, 256, 144},
-    {"q5_k", 5, Scaling::Nested, 256, 176},  {"q6_k", 6, Scaling::Split, 256, 210},
+    {"f32", 32, Scaling::None, 1, 4},          {"f16", 16, Scaling::None, 1, 2},
+    {"bf16", 16, Scaling::None, 1, 2},         {"q8_0", 8, Scaling::Symmetric, 32, 34},
+    {"q4_0", 4, Scaling::Symmetric, 32, 18},   {"q4_1", 4, Scaling::Affine, 32, 20},
+    {"q5_0", 5, Scaling::Symmetric, 32, 22},   {"q5_1", 5, Scaling::Affine, 32, 24},
+    {"q6_0", 6, Scaling::Symmetric, 32, 26},   {"q4_k", 4, Scaling::KScaleMin, 256, 144},
+    {"q5_k", 5, Scaling::KScaleMin, 256, 176}, {"q6_k", 6, Scaling::KScale16, 256, 210},
 };
 
 // One column's share of a group is `kUnits` 32-bit units, and then `kHalves` 16-bit fields.
@@ -39,14 +39,14 @@ template <Format F>
 struct Traits {
   static constexpr int kBits = kFormatInfo[int(F)].bits;
   static constexpr Scaling kScaling = kFormatInfo[int(F)].scaling;
-  static constexpr bool kOuter = kScaling == Scaling::Nested || kScaling == Scaling::Split;
+  static constexpr bool kHasSuperblock = kScaling == Scaling::KScaleMin || kScaling == Scaling::KScale16;
   static constexpr int kMiddle = kScaling == Scaling::None ? 0 : 1 << (kBits - 1);
   static constexpr int kUnits = F == Format::F16 ? 0 : kBits;
   static constexpr int kHalves = F == Format::F16              ? 32
                                  : kScaling == Scaling::None   ? 0
                                  : kScaling == Scaling::Affine ? 2
                                                                : 1;
-  static constexpr int kShareBytes = 4 * kUnits + 2 * kHalves;
+  static constexpr int kColumnBlockBytes = 4 * kUnits + 2 * kHalves;
 };
 
 }  // namespace drafttree

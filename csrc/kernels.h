@@ -32,8 +32,8 @@ struct Tile {
   const std::byte* weights;  // The first stream.
   size_t stream_bytes;
   size_t first_block;
-  const std::byte* outer;   // The panel's outer scales, if its format has them.
-  const std::byte* inputs;  // [group][row], in the format's encoding
+  const std::byte* superblock;  // The panel's outer scales, if its format has them.
+  const std::byte* inputs;      // [group][row], in the format's encoding
   int rows;
   int groups;
   const std::byte* prefetch;  // In the first stream, the weights that will be needed next...

@@ -47,7 +47,7 @@ class Inputs {
       matmul.tile({.weights = weight.data.get(),
                    .stream_bytes = weight.stream_bytes(),
                    .first_block = first_block,
-                   .outer = weight.outer(panel),
+                   .superblock = weight.superblock(panel),
                    .inputs = device_.encoded[int(weight.format)].data() + row * row_bytes,
                    .rows = tiling.start(tile + 1) - row,
                    .groups = groups,

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "share.h"
+#include "ggml_blocks.h"
 
 namespace drafttree {
 namespace {
@@ -20,32 +20,35 @@ struct Place {
   Place(const Weight& weight, int panel, int group)
       : columns(weight.panel_columns),
         block(weight.block(panel, group)),
-        outer(weight.outer(panel) + size_t(group / kOuterGroups) * 4 * columns) {}
+        superblock(weight.superblock(panel) + size_t(group / kSuperblockGroups) * 4 * columns) {}
 
   // Calls copy(in the weight, in the share, size) for each piece.
   template <class Copy>
-  void for_each_piece(int column, Share& share, Copy copy) const {
+  void for_each_piece(int column, ColumnBlock& column_block, Copy copy) const {
     using T = Traits<F>;
-    for (int i = 0; i < T::kUnits; ++i) copy(block + 4 * (i * columns + column), share.units + i, 4);
+    for (int i = 0; i < T::kUnits; ++i) copy(block + 4 * (i * columns + column), column_block.units + i, 4);
     for (int i = 0; i < T::kHalves; ++i)
-      copy(block + 2 * ((2 * T::kUnits + i) * columns + column), share.halves + i, 2);
-    for (int i = 0; i < 2 * T::kOuter; ++i) copy(outer + 2 * (i * columns + column), share.outer + i, 2);
+      copy(block + 2 * ((2 * T::kUnits + i) * columns + column), column_block.halves + i, 2);
+    for (int i = 0; i < 2 * T::kHasSuperblock; ++i)
+      copy(superblock + 2 * (i * columns + column), column_block.superblock + i, 2);
   }
-  void put(int column, Share& share) const {
-    for_each_piece(column, share, [](void* placed, const void* own, size_t size) { std::memcpy(placed, own, size); });
+  void put(int column, ColumnBlock& column_block) const {
+    for_each_piece(column, column_block,
+                   [](void* placed, const void* own, size_t size) { std::memcpy(placed, own, size); });
   }
-  void get(int column, Share& share) const {
-    for_each_piece(column, share, [](const void* placed, void* own, size_t size) { std::memcpy(own, placed, size); });
+  void get(int column, ColumnBlock& column_block) const {
+    for_each_piece(column, column_block,
+                   [](const void* placed, void* own, size_t size) { std::memcpy(own, placed, size); });
   }
 
   size_t columns;
-  std::byte *block, *outer;
+  std::byte *block, *superblock;
 };
 
 template <Format F>
-void gather(const Weight& weight, int output, int group, Share& share) {
+void gather(const Weight& weight, int output, int group, ColumnBlock& column_block) {
   require(output >= 0 && output < weight.outputs, "a token id is outside the weight");
-  Place<F>(weight, output / weight.panel_columns, group).get(output % weight.panel_columns, share);
+  Place<F>(weight, output / weight.panel_columns, group).get(output % weight.panel_columns, column_block);
 }
 
 size_t check_source(const Source& source) {
@@ -64,20 +67,20 @@ void pack_panel(const Kernels& kernels, const Source& source, size_t row_bytes, 
   const std::byte* rows = source.bytes.data() + size_t(std::min(panel * columns, source.outputs)) * row_bytes;
   alignas(64) float values[kGroup * kGroup] = {};   // No panel is wider than a group.
   const std::byte* next = rows + used * row_bytes;  // The next panel's rows are fetched in the order of the file.
-  const size_t share_bytes = row_bytes / weight.groups();
-  Share share;
+  const size_t group_bytes = row_bytes / weight.groups();
+  ColumnBlock column_block;
   for (int group = 0; group < weight.groups(); ++group) {
     if (weight.format == Stored) {
       const Place<Stored> place(weight, panel, group);
       for (int column = 0; column < used; ++column) {
-        __builtin_prefetch(next + (size_t(group) * columns + column) * share_bytes);
-        read_share<Stored>(rows + column * row_bytes, row_bytes, group, share);
-        place.put(column, share);
+        __builtin_prefetch(next + (size_t(group) * columns + column) * group_bytes);
+        read_column_block<Stored>(rows + column * row_bytes, row_bytes, group, column_block);
+        place.put(column, column_block);
       }
     } else {
       for (int column = 0; column < used; ++column) {
-        read_share<Stored>(rows + column * row_bytes, row_bytes, group, share);
-        decode_share<Stored>(share, values + column, columns);
+        read_column_block<Stored>(rows + column * row_bytes, row_bytes, group, column_block);
+        decode_column_block<Stored>(column_block, values + column, columns);
       }
       kernels.matmul[int(weight.format)].quantize(values, weight.block(panel, group));
     }
@@ -100,8 +103,9 @@ Weight pack_weight(Device& device, const Source& source, Format format, std::spa
 
   Weight weight{format, source.outputs, source.inputs, device.kernels.panel_columns};
   with_format(format, [&]<Format F> {
-    weight.block_bytes = size_t{Traits<F>::kShareBytes} * weight.panel_columns;
-    weight.outer_bytes = Traits<F>::kOuter ? size_t(weight.groups() / kOuterGroups) * 4 * weight.panel_columns : 0;
+    weight.block_bytes = size_t{Traits<F>::kColumnBlockBytes} * weight.panel_columns;
+    weight.superblock_bytes =
+        Traits<F>::kHasSuperblock ? size_t(weight.groups() / kSuperblockGroups) * 4 * weight.panel_columns : 0;
   });
   weight.data = device.arena.take(weight.bytes());
   weight.bias.assign(bias.begin(), bias.end());
@@ -117,11 +121,11 @@ Matrix decode(const Source& source) {
   const size_t row_bytes = check_source(source);
   Matrix out(source.outputs, source.inputs);
   with_format(source.format, [&]<Format F> {
-    Share share;
+    ColumnBlock column_block;
     for (int r = 0; r < out.rows(); ++r) {
       for (int group = 0; group < out.stride() / kGroup; ++group) {
-        read_share<F>(source.bytes.data() + r * row_bytes, row_bytes, group, share);
-        decode_share<F>(share, out.row(r) + group * kGroup);
+        read_column_block<F>(source.bytes.data() + r * row_bytes, row_bytes, group, column_block);
+        decode_column_block<F>(column_block, out.row(r) + group * kGroup);
       }
     }
   });
@@ -131,11 +135,11 @@ Matrix decode(const Source& source) {
 Matrix embed(const Weight& weight, std::span<const int> ids) {
   Matrix out(int(ids.size()), weight.inputs);
   with_format(weight.format, [&]<Format F> {
-    Share share;
+    ColumnBlock column_block;
     for (int r = 0; r < out.rows(); ++r) {
       for (int group = 0; group < weight.groups(); ++group) {
-        gather<F>(weight, ids[r], group, share);
-        decode_share<F>(share, out.row(r) + group * kGroup);
+        gather<F>(weight, ids[r], group, column_block);
+        decode_column_block<F>(column_block, out.row(r) + group * kGroup);
       }
     }
   });
@@ -150,11 +154,11 @@ Weight subset(const Weight& weight, std::span<const int> ids) {
   part.data = {buffer, buffer->reserve(part.bytes())};
   std::memset(part.data.get(), 0, part.bytes());
   with_format(weight.format, [&]<Format F> {
-    Share share;
+    ColumnBlock column_block;
     for (int r = 0; r < part.outputs; ++r) {
       for (int group = 0; group < weight.groups(); ++group) {
-        gather<F>(weight, ids[r], group, share);
-        Place<F>(part, r / part.panel_columns, group).put(r % part.panel_columns, share);
+        gather<F>(weight, ids[r], group, column_block);
+        Place<F>(part, r / part.panel_columns, group).put(r % part.panel_columns, column_block);
       }
     }
   });

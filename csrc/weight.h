@@ -2,8 +2,8 @@
 //
 // Outputs are cut into panels of Kernels::panel_columns, and a panel's inputs into blocks of one group. Blocks are
 // dealt in turn to kStreams far-apart regions: Zen 3 reads four sequential streams 10 to 30% faster than one. Within a
-// block the columns' shares (`share.h`) are interleaved piece by piece, so that one vector load serves one output per
-// lane. Outer scales and offsets, where a format has them, follow the streams, interleaved in the same way.
+// block the columns' shares (`ggml_blocks.h`) are interleaved piece by piece, so that one vector load serves one output
+// per lane. Outer scales and offsets, where a format has them, follow the streams, interleaved in the same way.
 #pragma once
 
 #include <span>
@@ -19,15 +19,15 @@ struct Weight {
   int outputs, inputs;
   int panel_columns;
   size_t block_bytes;
-  size_t outer_bytes;  // Per panel.
+  size_t superblock_bytes;  // Per panel.
   std::shared_ptr<std::byte> data;
   std::vector<float> bias;  // Empty, or padded like the outputs.
 
   int groups() const { return round_up(inputs, kGroup) / kGroup; }
   int panels() const { return round_up(outputs, kGroup) / panel_columns; }
   size_t stream_bytes() const { return round_up((size_t(panels()) * groups() / kStreams + 1) * block_bytes, 64); }
-  size_t bytes() const { return kStreams * stream_bytes() + panels() * outer_bytes; }
-  std::byte* outer(int panel) const { return data.get() + kStreams * stream_bytes() + panel * outer_bytes; }
+  size_t bytes() const { return kStreams * stream_bytes() + panels() * superblock_bytes; }
+  std::byte* superblock(int panel) const { return data.get() + kStreams * stream_bytes() + panel * superblock_bytes; }
   std::byte* block(int panel, int group) const {
     const size_t index = size_t(panel) * groups() + group;
     return data.get() + index % kStreams * stream_bytes() + index / kStreams * block_bytes;

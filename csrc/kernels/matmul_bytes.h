@@ -6,9 +6,9 @@ struct ByteKernel {
   using T = Traits<F>;
   using Sum = Words;
   static constexpr int kRows = kByteRows, kBits = T::kBits, kProducts = 4;
-  static constexpr size_t kBlockBytes = T::kShareBytes * kPanel;
-  static constexpr bool kOffset = T::kScaling == Scaling::Affine || T::kScaling == Scaling::Nested;
-  static constexpr int kSpans = T::kScaling == Scaling::Split || (Dot::kNarrow && kBits > 5) ? 2 : 1;
+  static constexpr size_t kBlockBytes = T::kColumnBlockBytes * kPanel;
+  static constexpr bool kOffset = T::kScaling == Scaling::Affine || T::kScaling == Scaling::KScaleMin;
+  static constexpr int kSpans = T::kScaling == Scaling::KScale16 || (Dot::kNarrow && kBits > 5) ? 2 : 1;
   // Four-bit sums fit without centring, so their middle is taken off later, for free.
   static constexpr int kCentre = kBits == 4 || (Dot::kSigned && kBits == 8) ? 0 : T::kMiddle;
   static constexpr bool kLateCentre = kBits == 4 && !kOffset;
@@ -31,16 +31,16 @@ struct ByteKernel {
     Floats scale, offset;
   };
 
-  static INLINE Scales read_scales(const std::byte* block, const std::byte* outer, int span, int c) {
+  static INLINE Scales read_scales(const std::byte* block, const std::byte* superblock, int span, int c) {
     const std::byte* first = block + 4 * T::kUnits * kPanel + c * sizeof(Halves);
-    if constexpr (T::kOuter) {
-      outer += c * sizeof(Halves);
+    if constexpr (T::kHasSuperblock) {
+      superblock += c * sizeof(Halves);
       const Words bytes = load_shorts(first);
-      if constexpr (T::kScaling == Scaling::Split) {
-        return {load_half(outer) * to_floats((Ints)(bytes << (24 - 8 * span)) >> 24), Floats{}};
+      if constexpr (T::kScaling == Scaling::KScale16) {
+        return {load_half(superblock) * to_floats((Ints)(bytes << (24 - 8 * span)) >> 24), Floats{}};
       }
-      return {load_half(outer) * to_floats((Ints)(bytes & 255u)),
-              -(load_half(outer + 2 * kPanel) * to_floats((Ints)(bytes >> 8)))};
+      return {load_half(superblock) * to_floats((Ints)(bytes & 255u)),
+              -(load_half(superblock + 2 * kPanel) * to_floats((Ints)(bytes >> 8)))};
     }
     return {load_half(first), kOffset ? load_half(first + 2 * kPanel) : Floats{}};
   }
@@ -52,9 +52,9 @@ struct ByteKernel {
     const auto* inputs = reinterpret_cast<const typename Encoding::Group*>(tile.inputs);
     for (int group = 0; group < tile.groups; ++group, inputs += Rows) {
       const std::byte *block = find_block(tile, group, kBlockBytes),
-                      *outer = tile.outer + unsigned(group) / kOuterGroups * 4 * kPanel;
+                      *superblock = tile.superblock + unsigned(group) / kSuperblockGroups * 4 * kPanel;
       prefetch_group(tile, group);
-      if constexpr (T::kOuter) __builtin_prefetch(outer + 512);
+      if constexpr (T::kHasSuperblock) __builtin_prefetch(superblock + 512);
       UNROLL for (int span = 0; span < kSpans; ++span) {
         Words dots[Rows][kPanelVectors];
         UNROLL for (int quad = span * quads; quad < (span + 1) * quads; ++quad) {
@@ -72,13 +72,13 @@ struct ByteKernel {
           if constexpr (Rows > 2) forget_loads();
         }
         UNROLL for (int c = 0; c < kPanelVectors; ++c) {
-          auto [scale, offset] = read_scales(block, outer, span, c);
+          auto [scale, offset] = read_scales(block, superblock, span, c);
           if constexpr (kOffset && kCentre) offset = fma(scale, splat(float(kCentre)), offset);
           UNROLL for (int r = 0; r < Rows; ++r) {
             const auto& input = inputs[r].spans[span];
             const Floats dot = to_floats((Ints)Dot::widen(dots[r][c])), step = splat(input.scale);
             Floats &sum = sums[r * kPanelVectors + c], &held = early[r * kPanelVectors + c];
-            if constexpr (kSpans == 2 && !T::kOuter) {  // Both spans have the same scale.
+            if constexpr (kSpans == 2 && !T::kHasSuperblock) {  // Both spans have the same scale.
               span ? sum = fma(fma(dot, step, held), scale, sum) : held = dot * step;
             } else if constexpr (kOffset) {
               sum = fma(dot * step, scale, fma(splat(input.total), offset, sum));

@@ -17,10 +17,10 @@
 
 namespace drafttree {
 
-struct Share {
+struct ColumnBlock {
   uint32_t units[kGroup];
   uint16_t halves[kGroup];
-  uint16_t outer[2];
+  uint16_t superblock[2];
 };
 
 template <class T>
@@ -33,43 +33,44 @@ T read_at(const std::byte* source, size_t index = 0) {
 constexpr uint32_t kEachByte = 0x01010101;
 
 template <int Bits>
-uint32_t get_quad(const Share& share, int quad) {
-  if constexpr (Bits == 8) return share.units[quad];
+uint32_t get_quad(const ColumnBlock& column_block, int quad) {
+  if constexpr (Bits == 8) return column_block.units[quad];
   constexpr int high = Bits - 4;
-  const uint32_t low = share.units[quad % 4] >> quad / 4 * 4 & 15 * kEachByte;
+  const uint32_t low = column_block.units[quad % 4] >> quad / 4 * 4 & 15 * kEachByte;
   if constexpr (high == 0) return low;
-  return low | (share.units[4 + quad * high / 8] >> quad * high % 8 & ((1 << high) - 1) * kEachByte) << 4;
+  return low | (column_block.units[4 + quad * high / 8] >> quad * high % 8 & ((1 << high) - 1) * kEachByte) << 4;
 }
 
 // `low(quad)` and `high(quad)` give four levels' bits at the bottom of each byte. Other bits are ignored.
 template <int Bits, class Low, class High>
-void set_quads(Share& share, Low low, High high) {
+void set_quads(ColumnBlock& column_block, Low low, High high) {
   constexpr int extra = Bits - 4;
-  std::fill_n(share.units, Bits, 0);
+  std::fill_n(column_block.units, Bits, 0);
 #pragma GCC unroll 8
   for (int quad = 0; quad < 8; ++quad) {
-    share.units[quad % 4] |= (low(quad) & 15 * kEachByte) << quad / 4 * 4;
+    column_block.units[quad % 4] |= (low(quad) & 15 * kEachByte) << quad / 4 * 4;
     if constexpr (extra > 0) {
-      share.units[4 + quad * extra / 8] |= (high(quad) & ((1 << extra) - 1) * kEachByte) << quad * extra % 8;
+      column_block.units[4 + quad * extra / 8] |= (high(quad) & ((1 << extra) - 1) * kEachByte) << quad * extra % 8;
     }
   }
 }
 
 // A block is [scale][offset, if any][high bits, if any][levels].
 template <class T>
-void read_plain_block(const std::byte* block, Share& share) {
-  std::memcpy(share.halves, block, 2 * T::kHalves);
+void read_plain_block(const std::byte* block, ColumnBlock& column_block) {
+  std::memcpy(column_block.halves, block, 2 * T::kHalves);
   const std::byte* levels = block + 2 * T::kHalves + 4 * (T::kBits % 4);
   const auto low = [&](int quad) { return read_at<uint32_t>(levels, quad % 4) >> quad / 4 * 4; };
   if constexpr (T::kBits == 8) {
-    for (int quad = 0; quad < 8; ++quad) share.units[quad] = read_at<uint32_t>(levels, quad) ^ 128 * kEachByte;
+    for (int quad = 0; quad < 8; ++quad) column_block.units[quad] = read_at<uint32_t>(levels, quad) ^ 128 * kEachByte;
   } else if constexpr (T::kBits == 4) {
-    std::memcpy(share.units, levels, 16);
+    std::memcpy(column_block.units, levels, 16);
   } else if constexpr (T::kBits == 5) {
     const auto fifths = read_at<uint32_t>(levels - 4);
-    set_quads<5>(share, low, [&](int quad) { return (fifths >> 4 * quad & 15) * 0x00204081u; });  // Bit i to byte i.
+    set_quads<5>(column_block, low,
+                 [&](int quad) { return (fifths >> 4 * quad & 15) * 0x00204081u; });  // Bit i to byte i.
   } else {
-    set_quads<6>(share, low, [&](int quad) {
+    set_quads<6>(column_block, low, [&](int quad) {
       return read_at<uint32_t>(levels - 8, quad % 2) >> (quad % 4 / 2 * 4 + quad / 4 * 2);
     });
   }
@@ -78,73 +79,73 @@ void read_plain_block(const std::byte* block, Share& share) {
 // A block is [outer scale][outer offset][12 bytes of 6-bit scales and offsets][fifth bits, if any][levels].
 // Two groups share 32 bytes of levels, and all eight the 32 bytes of fifth bits.
 template <class T>
-void read_nested_block(const std::byte* block, int group, Share& share) {
-  std::memcpy(share.outer, block, 4);
+void read_k_scale_min_block(const std::byte* block, int group, ColumnBlock& column_block) {
+  std::memcpy(column_block.superblock, block, 4);
   const auto six_bits = [&](int which) {
     const int first = int(block[4 + 4 * which + group % 4]);
     return group < 4 ? first & 63 : first >> 6 << 4 | (int(block[12 + group % 4]) >> 4 * which & 15);
   };
-  share.halves[0] = uint16_t(six_bits(0) | six_bits(1) << 8);
+  column_block.halves[0] = uint16_t(six_bits(0) | six_bits(1) << 8);
   const std::byte *fifths = block + 16, *levels = fifths + (T::kBits == 5 ? 32 : 0) + group / 2 * 32;
   set_quads<T::kBits>(
-      share, [&](int quad) { return read_at<uint32_t>(levels, quad) >> group % 2 * 4; },
+      column_block, [&](int quad) { return read_at<uint32_t>(levels, quad) >> group % 2 * 4; },
       [&](int quad) { return read_at<uint32_t>(fifths, quad) >> group; });
 }
 
 // A block is [128 bytes of low nibbles][64 bytes of high bits][16 scales][outer scale]. Four groups share half of each.
-inline void read_split_block(const std::byte* block, int group, Share& share) {
-  share.outer[0] = read_at<uint16_t>(block + 208);
-  share.outer[1] = 0;
-  share.halves[0] = read_at<uint16_t>(block + 192, group);
+inline void read_k_scale16_block(const std::byte* block, int group, ColumnBlock& column_block) {
+  column_block.superblock[0] = read_at<uint16_t>(block + 208);
+  column_block.superblock[1] = 0;
+  column_block.halves[0] = read_at<uint16_t>(block + 192, group);
   const std::byte *low = block + group / 4 * 64 + group % 2 * 32, *high = block + 128 + group / 4 * 32;
   set_quads<6>(
-      share, [&](int quad) { return read_at<uint32_t>(low, quad) >> group % 4 / 2 * 4; },
+      column_block, [&](int quad) { return read_at<uint32_t>(low, quad) >> group % 4 / 2 * 4; },
       [&](int quad) { return read_at<uint32_t>(high, quad) >> group % 4 * 2; });
 }
 
 // Only a row of floats can end inside a group. It is padded with zeros.
 template <Format F>
-void read_share(const std::byte* row, size_t row_bytes, int group, Share& share) {
+void read_column_block(const std::byte* row, size_t row_bytes, int group, ColumnBlock& column_block) {
   using T = Traits<F>;
   constexpr size_t stored = kFormatInfo[int(F)].stored_bytes;
   if constexpr (T::kScaling == Scaling::None) {
-    constexpr size_t size = T::kShareBytes;
-    void* target = F == Format::F16 ? static_cast<void*>(share.halves) : share.units;
+    constexpr size_t size = T::kColumnBlockBytes;
+    void* target = F == Format::F16 ? static_cast<void*>(column_block.halves) : column_block.units;
     if (const size_t left = row_bytes - group * size; left < size) {
       std::memcpy(std::memset(target, 0, size), row + group * size, left);
     } else {
       std::memcpy(target, row + group * size, size);
     }
-  } else if constexpr (T::kScaling == Scaling::Nested) {
-    read_nested_block<T>(row + group / kOuterGroups * stored, group % kOuterGroups, share);
-  } else if constexpr (T::kScaling == Scaling::Split) {
-    read_split_block(row + group / kOuterGroups * stored, group % kOuterGroups, share);
+  } else if constexpr (T::kScaling == Scaling::KScaleMin) {
+    read_k_scale_min_block<T>(row + group / kSuperblockGroups * stored, group % kSuperblockGroups, column_block);
+  } else if constexpr (T::kScaling == Scaling::KScale16) {
+    read_k_scale16_block(row + group / kSuperblockGroups * stored, group % kSuperblockGroups, column_block);
   } else {
-    read_plain_block<T>(row + group * stored, share);
+    read_plain_block<T>(row + group * stored, column_block);
   }
 }
 
 // Value i goes to values[i * stride].
 template <Format F>
-void decode_share(const Share& share, float* values, int stride = 1) {
+void decode_column_block(const ColumnBlock& column_block, float* values, int stride = 1) {
   using T = Traits<F>;
   if constexpr (T::kScaling == Scaling::None) {
     for (int i = 0; i < kGroup; ++i) {
-      values[i * stride] = F == Format::F32   ? from_bits(share.units[i])
-                           : F == Format::F16 ? from_half(share.halves[i])
-                                              : from_bfloat(uint16_t(share.units[i / 2] >> i % 2 * 16));
+      values[i * stride] = F == Format::F32   ? from_bits(column_block.units[i])
+                           : F == Format::F16 ? from_half(column_block.halves[i])
+                                              : from_bfloat(uint16_t(column_block.units[i / 2] >> i % 2 * 16));
     }
   } else {
-    const int bytes[] = {share.halves[0] & 255, share.halves[0] >> 8};
-    const float first = from_half(T::kOuter ? share.outer[0] : share.halves[0]);
-    const float offset = T::kScaling == Scaling::Affine   ? from_half(share.halves[1])
-                         : T::kScaling == Scaling::Nested ? -from_half(share.outer[1]) * float(bytes[1])
-                                                          : 0.0f;
-    constexpr int middle = T::kScaling == Scaling::Affine || T::kScaling == Scaling::Nested ? 0 : T::kMiddle;
+    const int bytes[] = {column_block.halves[0] & 255, column_block.halves[0] >> 8};
+    const float first = from_half(T::kHasSuperblock ? column_block.superblock[0] : column_block.halves[0]);
+    const float offset = T::kScaling == Scaling::Affine      ? from_half(column_block.halves[1])
+                         : T::kScaling == Scaling::KScaleMin ? -from_half(column_block.superblock[1]) * float(bytes[1])
+                                                             : 0.0f;
+    constexpr int middle = T::kScaling == Scaling::Affine || T::kScaling == Scaling::KScaleMin ? 0 : T::kMiddle;
     for (int quad = 0; quad < 8; ++quad) {
       const float scale =
-          T::kOuter ? first * float(int8_t(bytes[T::kScaling == Scaling::Split ? quad / 4 : 0])) : first;
-      const uint32_t levels = get_quad<T::kBits>(share, quad);
+          T::kHasSuperblock ? first * float(int8_t(bytes[T::kScaling == Scaling::KScale16 ? quad / 4 : 0])) : first;
+      const uint32_t levels = get_quad<T::kBits>(column_block, quad);
       for (int i = 0; i < 4; ++i)
         values[(4 * quad + i) * stride] = scale * float(int(levels >> 8 * i & 255) - middle) + offset;
     }
