@@ -20,13 +20,13 @@ struct Task {
 
 struct Pass {
   const Kernels& kernels;
-  const Matrix *queries, *keys, *values, *turns;
+  const Matrix *queries, *keys, *values, *cos_sin;
   Cache& cache;
   const Layout& layout;
   const Attention& options;
   Matrix& out;
   int size = cache.head_size, padded = cache.value_size();
-  int sharing = queries ? queries->columns() / (cache.heads * size) : 1;  // Query heads per cached head.
+  int gqa_ratio = queries ? queries->columns() / (cache.heads * size) : 1;  // Query heads per cached head.
 
   // `spare` and `result` hold `padded` floats.
   void prepare(const float* head, const Norm* norm, int row, float scale, float* spare, float* result) const {
@@ -35,7 +35,7 @@ struct Pass {
       norm->apply(kernels, spare, spare);
     }
     const float* source = norm ? spare : head;
-    if (turns) return kernels.rotate(source, turns->row(row), size / 2, scale, result);
+    if (cos_sin) return kernels.rotate(source, cos_sin->row(row), size / 2, scale, result);
     for (int i = 0; i < size; ++i) result[i] = source[i] * scale;
   }
 
@@ -97,26 +97,26 @@ struct Pass {
 
   size_t scratch_size(const Task& task) const {
     const int slots = layout.rows[task.first_row + task.rows - 1].slot + 1;
-    return size_t(task.rows) * sharing * (2 * padded + score_stride(slots) + 1) + 3 * padded + slots;
+    return size_t(task.rows) * gqa_ratio * (2 * padded + score_stride(slots) + 1) + 3 * padded + slots;
   }
 
   void read(const Task& task, float* scratch) const {
     const Layout::Row* rows = &layout.rows[task.first_row];
     const Span& span = layout.spans[rows->span];
-    const int count = task.rows * sharing, slots = rows[task.rows - 1].slot + 1, end = round_up(slots, kPageTokens);
+    const int count = task.rows * gqa_ratio, slots = rows[task.rows - 1].slot + 1, end = round_up(slots, kPageTokens);
     const size_t stride = score_stride(slots);
     float *query = scratch, *mixed = query + count * padded, *spare = mixed + count * padded;
     float *scores = spare + padded, *totals = scores + count * stride;
     int begin = slots;
     for (int r = 0; r < task.rows; ++r) begin = std::min(begin, first_visible(rows[r]) / kPageTokens * kPageTokens);
 
-    const auto column = [&](int q) { return (task.head * sharing + q % sharing) * size; };
+    const auto column = [&](int q) { return (task.head * gqa_ratio + q % gqa_ratio) * size; };
     const auto keys_at = [&](int slot) { return cache.keys(span.pages[slot / kPageTokens], options.layer, task.head); };
     const auto values_at = [&](int slot) {
       return cache.values(span.pages[slot / kPageTokens], options.layer, task.head);
     };
     for (int q = 0; q < count; ++q) {
-      const int r = task.first_row + q / sharing;
+      const int r = task.first_row + q / gqa_ratio;
       prepare(queries->row(r) + column(q), options.query_norm, r, options.scale, spare, query + q * padded);
     }
     for (int slot = begin; slot < end; slot += kPageTokens) {
@@ -125,7 +125,7 @@ struct Pass {
                        stride, true, next});
     }
     for (int q = 0; q < count; ++q) {
-      totals[q] = softmax(rows[q / sharing], task.head * sharing + q % sharing, scores + q * stride, begin, end,
+      totals[q] = softmax(rows[q / gqa_ratio], task.head * gqa_ratio + q % gqa_ratio, scores + q * stride, begin, end,
                           reinterpret_cast<int*>(totals + count));
     }
     for (int slot = begin; slot < end; slot += kPageTokens) {
@@ -133,23 +133,24 @@ struct Pass {
                        padded, mixed, size_t(padded), slot == begin, values_at(std::min(slot + kPageTokens, end - 1))});
     }
     for (int q = 0; q < count; ++q) {
-      float* target = out.row(task.first_row + q / sharing) + column(q);
+      float* target = out.row(task.first_row + q / gqa_ratio) + column(q);
       const float inverse = 1 / totals[q];
       for (int i = 0; i < size; ++i) target[i] = mixed[q * padded + i] * inverse;
     }
   }
 };
 
-std::vector<Task> cut_tasks(const Layout& layout, int heads, int sharing, int threads) {
+std::vector<Task> cut_tasks(const Layout& layout, int heads, int gqa_ratio, int threads) {
   std::vector<Task> tasks;
   const int busy = heads * int(layout.spans.size());
   const int splits = busy % threads && busy < 4 * threads ? threads : 1;  // Too few heads to share out evenly.
   for (int head = 0; head < heads; ++head) {
     int first = 0;
     for (const Span& span : layout.spans) {
-      const int rows = std::max(1, std::min(kQueriesPerTask / sharing, (span.fresh + splits - 1) / splits));
-      for (int r = 0; r < span.fresh; r += rows) tasks.push_back({first + r, std::min(rows, span.fresh - r), head});
-      first += span.fresh;
+      const int rows = std::max(1, std::min(kQueriesPerTask / gqa_ratio, (span.query_rows + splits - 1) / splits));
+      for (int r = 0; r < span.query_rows; r += rows)
+        tasks.push_back({first + r, std::min(rows, span.query_rows - r), head});
+      first += span.query_rows;
     }
   }
   return tasks;
@@ -159,29 +160,29 @@ std::vector<Task> cut_tasks(const Layout& layout, int heads, int sharing, int th
 
 Matrix rotation(const Layout& layout, std::span<const float> frequencies) {
   const int half = int(frequencies.size());
-  Matrix turns(int(layout.rows.size()), 2 * half);
-  for (int r = 0; r < turns.rows(); ++r) {
+  Matrix cos_sin(int(layout.rows.size()), 2 * half);
+  for (int r = 0; r < cos_sin.rows(); ++r) {
     for (int i = 0; i < half; ++i) {
       const float angle = float(layout.rows[r].position) * frequencies[i];
-      turns.row(r)[i] = std::cos(angle);
-      turns.row(r)[half + i] = std::sin(angle);
+      cos_sin.row(r)[i] = std::cos(angle);
+      cos_sin.row(r)[half + i] = std::sin(angle);
     }
   }
-  return turns;
+  return cos_sin;
 }
 
-Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* turns,
+Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* cos_sin,
               Cache& cache, const Layout& layout, const Attention& options) {
   const int width = cache.heads * cache.head_size;
-  for (const Matrix* matrix : {queries, keys, values, turns}) {
+  for (const Matrix* matrix : {queries, keys, values, cos_sin}) {
     require(!matrix || matrix->rows() == int(layout.rows.size()), "attention's inputs do not match the layout's rows");
   }
   require(keys ? values && keys->columns() == width && values->columns() == width : !values,
           "the keys and values do not match the cache");
-  require(!keys || !layout.has_readers, "readers have no slots to write to");
+  require(!keys || !layout.has_query_only, "readers have no slots to write to");
   require(!queries || (queries->columns() > 0 && queries->columns() % width == 0),
           "query heads must be a multiple of the cache's heads");
-  require(!turns || (turns->columns() == cache.head_size && cache.head_size % 2 == 0),
+  require(!cos_sin || (cos_sin->columns() == cache.head_size && cache.head_size % 2 == 0),
           "the rotation does not match the head size");
   require(!options.bias || (queries && options.bias->rows() == queries->columns() / cache.head_size &&
                             options.bias->columns() % 2 == 1),
@@ -194,15 +195,15 @@ Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const M
   }
 
   Matrix out(queries ? queries->rows() : 0, queries ? queries->columns() : width);
-  const Pass pass{device.kernels, queries, keys, values, turns, cache, layout, options, out};
-  const std::vector<Task> tasks = cut_tasks(layout, cache.heads, pass.sharing, device.pool.threads());
+  const Pass pass{device.kernels, queries, keys, values, cos_sin, cache, layout, options, out};
+  const std::vector<Task> tasks = cut_tasks(layout, cache.heads, pass.gqa_ratio, device.pool.threads());
   size_t scratch = 0;
   for (const Task& task : tasks) scratch = std::max(scratch, pass.scratch_size(task));
   device.reserve_scratch(round_up(scratch, 1 << 16));
 
   // A task that holds all of a sequence's rows needs no key from another task.
   const bool together = keys && queries && std::all_of(tasks.begin(), tasks.end(), [&](const Task& task) {
-                          return task.rows == layout.spans[layout.rows[task.first_row].span].fresh;
+                          return task.rows == layout.spans[layout.rows[task.first_row].span].query_rows;
                         });
   if (keys && !together) {
     device.pool.run(int(tasks.size()),

@@ -18,8 +18,8 @@ struct Attention {
 // Each row's cosines, then its sines.
 Matrix rotation(const Layout& layout, std::span<const float> frequencies);
 
-// Without queries it only writes, and without keys and values it only reads. Without `turns`, nothing rotates.
-Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* turns,
+// Without queries it only writes, and without keys and values it only reads. Without `cos_sin`, nothing rotates.
+Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* cos_sin,
               Cache& cache, const Layout& layout, const Attention& options);
 
 }  // namespace drafttree

@@ -107,31 +107,31 @@ void bind_records(nb::module_& module) {
   nb::class_<Layout>(module, "Layout")
       .def("__init__", [](Layout* self, std::vector<std::tuple<Ids, int, Ids, int>> given) {
         std::vector<Span> spans;
-        for (auto& [pages, committed, parents, fresh] : given) {
-          spans.push_back({std::move(pages), committed, std::move(parents), fresh});
+        for (auto& [pages, committed, parents, query_rows] : given) {
+          spans.push_back({std::move(pages), committed, std::move(parents), query_rows});
         }
         new (self) Layout(std::move(spans));
       });
 
-  nb::class_<Rule>(module, "Rule")
+  nb::class_<LogitParams>(module, "Rule")
       .def(
           "__init__",
-          [](Rule* self, int vocabulary, Ids repeated, float penalty, Ids biased, Values biases, float temperature,
-             int top_k, float top_p, float min_p, const nb::bytes& allowed,
+          [](LogitParams* self, int vocabulary, Ids repeated, float penalty, Ids biased, Values biases,
+             float temperature, int top_k, float top_p, float min_p, const nb::bytes& allowed,
              const std::optional<PenaltyArrays>& shared) {
             std::vector<uint32_t> words((allowed.size() + 3) / 4);
             std::copy_n(allowed.c_str(), allowed.size(), reinterpret_cast<char*>(words.data()));
-            new (self) Rule{vocabulary,
-                            std::move(repeated),
-                            penalty,
-                            std::move(biased),
-                            std::move(biases),
-                            temperature,
-                            top_k,
-                            top_p,
-                            min_p,
-                            std::move(words),
-                            shared ? penalties_of(*shared) : SharedPenalties{}};
+            new (self) LogitParams{vocabulary,
+                                   std::move(repeated),
+                                   penalty,
+                                   std::move(biased),
+                                   std::move(biases),
+                                   temperature,
+                                   top_k,
+                                   top_p,
+                                   min_p,
+                                   std::move(words),
+                                   shared ? penalties_of(*shared) : SharedPenalties{}};
           },
           "vocabulary"_a, "repeated"_a, "repetition_penalty"_a, "biased"_a, "biases"_a, "temperature"_a, "top_k"_a,
           "top_p"_a, "min_p"_a, "allowed"_a, "shared"_a.none());
@@ -156,7 +156,7 @@ void bind_device(nb::module_& module) {
              std::vector<Piece> pieces;
              for (const auto& [first_row, ids, logits] : given)
                pieces.push_back({first_row, {ids.data(), ids.size()}, logits});
-             return spread(rows, vocabulary, pieces);
+             return scatter_logits(rows, vocabulary, pieces);
            }))
       .def("take", op(+[](Device&, const Matrix& x, const Ids& rows) { return take_rows(x, rows); }))
       .def("linear",
@@ -197,10 +197,10 @@ void bind_device(nb::module_& module) {
       .def("rotation",
            op(+[](Device&, const Layout& layout, const Values& frequencies) { return rotation(layout, frequencies); }))
       .def("attend",
-           op(+[](Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* turns,
-                  Cache& cache, const Layout& layout, int layer, float scale, int window, const Norm* query_norm,
-                  const Norm* key_norm, const Matrix* bias) {
-             return attend(device, queries, keys, values, turns, cache, layout,
+           op(+[](Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values,
+                  const Matrix* cos_sin, Cache& cache, const Layout& layout, int layer, float scale, int window,
+                  const Norm* query_norm, const Norm* key_norm, const Matrix* bias) {
+             return attend(device, queries, keys, values, cos_sin, cache, layout,
                            {layer, scale, window, query_norm, key_norm, bias});
            }),
            "queries"_a.none(), "keys"_a.none(), "values"_a.none(), "turns"_a.none(), "cache"_a, "layout"_a, "layer"_a,

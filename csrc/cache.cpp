@@ -57,8 +57,8 @@ Layout::Layout(std::vector<Span> given) : spans(std::move(given)) {
   for (int index = 0; index < int(spans.size()); ++index) {
     const Span& span = spans[index];
     const int count = int(span.parents.size());
-    const bool readers = count == 0 && span.committed > 0 && span.fresh > 0;
-    require(span.committed >= 0 && span.fresh >= 0 && span.fresh <= (readers ? 1 << 24 : count),
+    const bool query_only = count == 0 && span.committed > 0 && span.query_rows > 0;
+    require(span.committed >= 0 && span.query_rows >= 0 && span.query_rows <= (query_only ? 1 << 24 : count),
             "a span's counts are out of range");
     require(size_t(span.committed) + count <= span.pages.size() * kPageTokens, "a span has too few pages");
     for (int page : span.pages) {
@@ -66,8 +66,8 @@ Layout::Layout(std::vector<Span> given) : spans(std::move(given)) {
       pages_needed = std::max(pages_needed, page + 1);
     }
     nodes.clear();
-    has_readers |= readers;
-    for (int r = 0; readers && r < span.fresh; ++r) {
+    has_query_only |= query_only;
+    for (int r = 0; query_only && r < span.query_rows; ++r) {
       nodes.push_back({index, span.committed - 1, span.committed - 1, span.committed, r});
     }
     for (int node = 0; node < count; ++node) {
@@ -77,7 +77,7 @@ Layout::Layout(std::vector<Span> given) : spans(std::move(given)) {
       const int position = above.position + 1;
       nodes.push_back({index, slot, position, slot == position ? slot + 1 : above.straight, position});
     }
-    rows.insert(rows.end(), nodes.end() - span.fresh, nodes.end());
+    rows.insert(rows.end(), nodes.end() - span.query_rows, nodes.end());
   }
 }
 

@@ -45,7 +45,7 @@ class Cache {
 };
 
 // One sequence's part in a pass. Its first `committed` slots are plain text. Tentative nodes follow, parents before
-// children, and the last `fresh` of them are this pass's rows. With 5 committed and parents [-1, 0, 0, 1]:
+// children, and the last `query_rows` of them are this pass's rows. With 5 committed and parents [-1, 0, 0, 1]:
 //
 //   slot       5  6  7  8
 //   position   5  6  6  7      slot 8 sees slots 0 to 6, and itself
@@ -55,7 +55,7 @@ struct Span {
   std::vector<int> pages;
   int committed;
   std::vector<int> parents;
-  int fresh;
+  int query_rows;
 
   int parent(int slot) const { return committed + parents[slot - committed]; }
   int cache_slot(int slot) const { return pages[slot / kPageTokens] * kPageTokens + slot % kPageTokens; }
@@ -73,7 +73,7 @@ struct Layout {
   std::vector<Span> spans;
   std::vector<Row> rows;
   int pages_needed = 0;
-  bool has_readers = false;
+  bool has_query_only = false;
 };
 
 }  // namespace drafttree

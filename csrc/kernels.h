@@ -64,7 +64,7 @@ struct Product {
   int rows, inner, columns;
   float* out;
   size_t out_stride;
-  bool fresh;                 // Start from zero rather than from `out`.
+  bool overwrite;             // Start from zero rather than from `out`.
   const std::byte* prefetch;  // The next `right`.
 };
 
@@ -96,8 +96,8 @@ struct Kernels {
   // values *= silu(gates)
   void (*gate)(const float* gates, int size, float* values);
   void (*recur)(const Recurrence&);
-  // Rotates pairs (i, i + half) and scales them. `turn` holds `half` cosines, then `half` sines. Any size.
-  void (*rotate)(const float* head, const float* turn, int half, float scale, float* out);
+  // Rotates pairs (i, i + half) and scales them. `cos_sin` holds `half` cosines, then `half` sines. Any size.
+  void (*rotate)(const float* head, const float* cos_sin, int half, float scale, float* out);
   void (*to_half)(const float* values, int size, uint16_t* out);
   void (*product)(const Product&);
   float (*maximum)(const float* values, int size);

@@ -24,7 +24,7 @@ class Walk {
     const int count = int(span.parents.size());
     std::vector<int> sizes(count);
     for (int node = count - 1; node >= 0; --node) {
-      if (node < count - span.fresh && !sizes[node]) continue;
+      if (node < count - span.query_rows && !sizes[node]) continue;
       const int parent = span.parents[node];
       ++sizes[node];
       if (parent >= 0) sizes[parent] += sizes[node];
@@ -149,7 +149,7 @@ Matrix scan(Device& device, const Matrix& gates, const Matrix& inputs, const Mat
   require(gates.rows() == rows && inputs.rows() == rows && steps.rows() == rows && gates.columns() == shape.inner() &&
               inputs.columns() == shape.channels() && steps.columns() == shape.heads,
           "the scan's inputs do not match the mixer and the layout");
-  require(states.size() == layout.spans.size() && !layout.has_readers, "each span needs a state and a tree");
+  require(states.size() == layout.spans.size() && !layout.has_query_only, "each span needs a state and a tree");
 
   std::vector<Walk> walks;
   std::vector<int> first_rows;  // Where each span's node 0 would lie among the rows.
@@ -160,12 +160,12 @@ Matrix scan(Device& device, const Matrix& gates, const Matrix& inputs, const Mat
     require(states[i] && states[i]->shape == shape && layer >= 0 && layer < int(states[i]->layers.size()),
             "a state does not match the mixer");
     Recurrent::Layer& own = states[i]->layers[layer];
-    require(own.steps.size() == (nodes - span.fresh) * shape.heads, "a state has other nodes than its span");
-    own.inputs.insert(own.inputs.end(), inputs.row(row), inputs.row(row + span.fresh));
+    require(own.steps.size() == (nodes - span.query_rows) * shape.heads, "a state has other nodes than its span");
+    own.inputs.insert(own.inputs.end(), inputs.row(row), inputs.row(row + span.query_rows));
     own.mixed.resize(nodes * shape.stride());
     own.steps.resize(nodes * shape.heads);
     slices = std::max(slices, walks.emplace_back(span).slices);
-    row += span.fresh;
+    row += span.query_rows;
     first_rows.push_back(row - int(nodes));
   }
 
@@ -176,7 +176,7 @@ Matrix scan(Device& device, const Matrix& gates, const Matrix& inputs, const Mat
     prepare(device.kernels, mixer, states[i]->layers[layer], layout.spans[i], r - first_rows[i], steps.row(r));
   });
   device.pool.run(int(states.size()) * shape.heads, [&](int task, int thread) {
-    const int i = task / shape.heads, old = int(layout.spans[i].parents.size()) - layout.spans[i].fresh;
+    const int i = task / shape.heads, old = int(layout.spans[i].parents.size()) - layout.spans[i].query_rows;
     const auto scratch = [&](int index) { return device.scratch[thread].data<float>() + index * shape.slice_floats(); };
     for (int index = 0; index < shape.slices(); ++index) {
       const Slice slice{device.kernels, mixer, states[i]->layers[layer], task % shape.heads, index};

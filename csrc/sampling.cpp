@@ -27,19 +27,19 @@ class Scores {
     std::fill(std::copy_n(logits.row(row), std::min(vocabulary, logits.columns()), values), values + size, -INFINITY);
   }
 
-  Scores(Device& device, const Matrix& logits, int row, const Rule& rule)
-      : Scores(device, logits, row, rule.vocabulary) {
-    require(rule.biased.size() == rule.biases.size() && rule.shared.biased.size() == rule.shared.biases.size(),
+  Scores(Device& device, const Matrix& logits, int row, const LogitParams& params)
+      : Scores(device, logits, row, params.vocabulary) {
+    require(params.biased.size() == params.biases.size() && params.shared.biased.size() == params.shared.biases.size(),
             "each biased token needs one bias");
-    require(rule.temperature >= 0 && rule.top_k >= 0, "temperature and top_k must not be negative");
-    for (const auto* ids : {&rule.repeated, &rule.biased, &rule.shared.repeated, &rule.shared.biased}) {
-      check_ids(*ids, rule.vocabulary);
+    require(params.temperature >= 0 && params.top_k >= 0, "temperature and top_k must not be negative");
+    for (const auto* ids : {&params.repeated, &params.biased, &params.shared.repeated, &params.shared.biased}) {
+      check_ids(*ids, params.vocabulary);
     }
-    penalize(rule.shared.repeated, rule.repetition_penalty);
-    penalize(rule.repeated, rule.repetition_penalty);
-    add_biases(rule);
-    if (!rule.allowed.empty()) mask(rule.allowed);
-    if (rule.temperature > 0) filter(rule);
+    penalize(params.shared.repeated, params.repetition_penalty);
+    penalize(params.repeated, params.repetition_penalty);
+    add_biases(params);
+    if (!params.allowed.empty()) mask(params.allowed);
+    if (params.temperature > 0) filter(params);
   }
 
   float peak() const { return kernels_.maximum(values, size); }
@@ -81,11 +81,11 @@ class Scores {
   }
 
   // Each token gets one addition. Adding a shared bias and then a correction would round twice.
-  void add_biases(const Rule& rule) {
-    std::vector<float> own(rule.biased.size());
-    for (size_t i = 0; i < own.size(); ++i) own[i] = values[rule.biased[i]] + rule.biases[i];
-    for (size_t i = 0; i < rule.shared.biased.size(); ++i) values[rule.shared.biased[i]] += rule.shared.biases[i];
-    for (size_t i = 0; i < own.size(); ++i) values[rule.biased[i]] = own[i];
+  void add_biases(const LogitParams& params) {
+    std::vector<float> own(params.biased.size());
+    for (size_t i = 0; i < own.size(); ++i) own[i] = values[params.biased[i]] + params.biases[i];
+    for (size_t i = 0; i < params.shared.biased.size(); ++i) values[params.shared.biased[i]] += params.shared.biases[i];
+    for (size_t i = 0; i < own.size(); ++i) values[params.biased[i]] = own[i];
   }
 
   void keep(const std::vector<int>& ids) {
@@ -117,11 +117,11 @@ class Scores {
     return ids;
   }
 
-  void filter(const Rule& rule) {
-    if (rule.top_k > 0 && rule.top_k < rule.vocabulary) keep(best(rule.top_k));
-    if (rule.top_p < 1) keep(nucleus(rule.temperature, rule.top_p));
-    if (rule.min_p > 0) {
-      const float least = peak() + rule.temperature * std::log(rule.min_p);
+  void filter(const LogitParams& params) {
+    if (params.top_k > 0 && params.top_k < params.vocabulary) keep(best(params.top_k));
+    if (params.top_p < 1) keep(nucleus(params.temperature, params.top_p));
+    if (params.min_p > 0) {
+      const float least = peak() + params.temperature * std::log(params.min_p);
       for (int id = 0; id < size; ++id) values[id] = values[id] >= least ? values[id] : -INFINITY;
     }
   }
@@ -131,34 +131,36 @@ class Scores {
 
 }  // namespace
 
-Ranking rank(Device& device, const Matrix& logits, int row, const Rule& rule, uint64_t key, int count, float softness) {
-  Scores scores(device, logits, row, rule);
-  if (rule.temperature > 0) {
+Ranking rank(Device& device, const Matrix& logits, int row, const LogitParams& params, uint64_t key, int count,
+             float score_temperature) {
+  Scores scores(device, logits, row, params);
+  if (params.temperature > 0) {
     // A token this far down cannot come first whatever its noise, so a plain sample need not draw it.
     const float floor =
-        count == 1 ? std::nextafter(scores.peak() - kNoiseRange * rule.temperature, -INFINITY) : -INFINITY;
-    device.kernels.add_noise(scores.values, scores.size, key, rule.temperature, floor);
+        count == 1 ? std::nextafter(scores.peak() - kNoiseRange * params.temperature, -INFINITY) : -INFINITY;
+    device.kernels.add_noise(scores.values, scores.size, key, params.temperature, floor);
   }
   Ranking ranking{scores.best(count), {}};
-  const float total = softness > 0 ? scores.weigh(softness) : 0;
-  for (int id : ranking.first) ranking.second.push_back(softness > 0 ? scores.weights[id] / total : scores.values[id]);
+  const float total = score_temperature > 0 ? scores.weigh(score_temperature) : 0;
+  for (int id : ranking.first)
+    ranking.second.push_back(score_temperature > 0 ? scores.weights[id] / total : scores.values[id]);
   return ranking;
 }
 
-Matrix probabilities(Device& device, const Matrix& logits, int row, const Rule& rule) {
-  Scores scores(device, logits, row, rule);
-  Matrix out(1, rule.vocabulary);
+Matrix probabilities(Device& device, const Matrix& logits, int row, const LogitParams& params) {
+  Scores scores(device, logits, row, params);
+  Matrix out(1, params.vocabulary);
   float* result = out.row(0);
-  std::fill_n(result, rule.vocabulary, 0.0f);
-  if (rule.temperature == 0) {
+  std::fill_n(result, params.vocabulary, 0.0f);
+  if (params.temperature == 0) {
     for (int id : scores.best(1)) result[id] = 1;
-  } else if (const float total = scores.weigh(rule.temperature); total > 0) {
-    for (int id = 0; id < rule.vocabulary; ++id) result[id] = scores.weights[id] / total;
+  } else if (const float total = scores.weigh(params.temperature); total > 0) {
+    for (int id = 0; id < params.vocabulary; ++id) result[id] = scores.weights[id] / total;
   }
   return out;
 }
 
-Matrix spread(int rows, int vocabulary, std::span<const Piece> pieces) {
+Matrix scatter_logits(int rows, int vocabulary, std::span<const Piece> pieces) {
   Matrix out(rows, vocabulary);
   for (int r = 0; r < rows; ++r) std::fill_n(out.row(r), vocabulary, -INFINITY);
   for (const auto& [first_row, ids, logits] : pieces) {

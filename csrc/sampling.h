@@ -17,7 +17,7 @@ struct SharedPenalties {
 };
 
 // Applied in the order of the fields.
-struct Rule {
+struct LogitParams {
   int vocabulary;  // A row is cut or padded to this many tokens.
   std::vector<int> repeated;
   float repetition_penalty;
@@ -34,11 +34,13 @@ struct Rule {
 using Ranking = std::pair<std::vector<int>, std::vector<float>>;
 
 // The `count` best tokens by logit + temperature * gumbel(key, token), best first; fewer if fewer are possible.
-// The first is a sample. Each comes with that score or, given a `softness`, its share of softmax(score / softness).
-Ranking rank(Device& device, const Matrix& logits, int row, const Rule& rule, uint64_t key, int count, float softness);
+// The first is a sample. Each comes with that score or, given a `score_temperature`, its share of softmax(score /
+// softness).
+Ranking rank(Device& device, const Matrix& logits, int row, const LogitParams& params, uint64_t key, int count,
+             float score_temperature);
 
 // The distribution that `rank` samples from. All zeros if no token is possible.
-Matrix probabilities(Device& device, const Matrix& logits, int row, const Rule& rule);
+Matrix probabilities(Device& device, const Matrix& logits, int row, const LogitParams& params);
 
 // The model's own log-probabilities: of `token`, then of the `count` likeliest tokens.
 Ranking logprobs(Device& device, const Matrix& logits, int row, int token, int count);
@@ -51,6 +53,6 @@ struct Piece {
 };
 
 // Logits over the whole vocabulary: -inf for the tokens that no piece has.
-Matrix spread(int rows, int vocabulary, std::span<const Piece> pieces);
+Matrix scatter_logits(int rows, int vocabulary, std::span<const Piece> pieces);
 
 }  // namespace drafttree

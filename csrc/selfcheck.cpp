@@ -86,8 +86,10 @@ Outcome try_attention(Device& device, bool half) {
     Cache cache(1, 1, kHeadSize, half);
     cache.grow(2);
     const Layout layout({{{1, 0}, 0, parents, int(rows.size())}});
-    const Matrix asking = take_rows(queries, rows), own = take_rows(keys, rows), turns = rotation(layout, frequencies);
-    return flatten(attend(device, &asking, &own, &own, &turns, cache, layout, {0, 0.5f, 30, nullptr, nullptr, &bias}));
+    const Matrix asking = take_rows(queries, rows), own = take_rows(keys, rows),
+                 cos_sin = rotation(layout, frequencies);
+    return flatten(
+        attend(device, &asking, &own, &own, &cos_sin, cache, layout, {0, 0.5f, 30, nullptr, nullptr, &bias}));
   };
   std::vector<int> parents = first(kRows, -1), path = first(kRows - 4);
   parents.back() = path.back();  // The last row skips three slots.
@@ -123,10 +125,10 @@ Outcome try_scan(Device& device) {
 }
 
 Outcome try_sampling(Device& device) {
-  const Rule rule{kWidth, {3}, 1.5f, {5}, {0.5f}, 0.7f, 50, 0.9f, 0.01f};
-  auto [ids, shares] = rank(device, random_matrix(1, kWidth, 7), 0, rule, 0x123456789abcdef, 8, 1.0f);
-  for (int id : ids) shares.push_back(float(id) / kWidth);
-  return {shares, 1e-4f};
+  const LogitParams params{kWidth, {3}, 1.5f, {5}, {0.5f}, 0.7f, 50, 0.9f, 0.01f};
+  auto [ids, probs] = rank(device, random_matrix(1, kWidth, 7), 0, params, 0x123456789abcdef, 8, 1.0f);
+  for (int id : ids) probs.push_back(float(id) / kWidth);
+  return {probs, 1e-4f};
 }
 
 Outcomes try_all(const Kernels& kernels) {

@@ -9,7 +9,7 @@ INLINE void product_block(const Product& job, int row, int column) {
   Floats sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int c = 0; c < Vectors; ++c) {
-      sums[r][c] = job.fresh ? Floats{} : load<Floats>(out + r * job.out_stride + c * kLanes);
+      sums[r][c] = job.overwrite ? Floats{} : load<Floats>(out + r * job.out_stride + c * kLanes);
     }
   }
   size_t offset = column * size;

@@ -20,10 +20,11 @@ void add(const float* row, float scale, const float* plus, int size, float* out)
   for (int i = 0; i < size; i += kLanes) store(out + i, load<Floats>(row + i) * scale + load<Floats>(plus + i));
 }
 
-void rotate(const float* __restrict head, const float* __restrict turn, int half, float scale, float* __restrict out) {
+void rotate(const float* __restrict head, const float* __restrict cos_sin, int half, float scale,
+            float* __restrict out) {
   for (int i = 0; i < half; ++i) {
-    out[i] = (head[i] * turn[i] - head[half + i] * turn[half + i]) * scale;
-    out[half + i] = (head[half + i] * turn[i] + head[i] * turn[half + i]) * scale;
+    out[i] = (head[i] * cos_sin[i] - head[half + i] * cos_sin[half + i]) * scale;
+    out[half + i] = (head[half + i] * cos_sin[i] + head[i] * cos_sin[half + i]) * scale;
   }
 }
 
