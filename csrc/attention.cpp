@@ -11,13 +11,16 @@
 namespace drafttree {
 namespace {
 
-constexpr int kQueriesPerTask = 48;  // They share each read of a page, and their scores stay near the core.
+// Enough to amortize reading a page, and few enough for their scores to stay in the CPU's cache.
+constexpr int kQueriesPerTask = 48;
 constexpr int kMostLanes = 16;
 
+// Consecutive rows of one span, for one KV head and all of its query heads.
 struct Task {
   int first_row, rows, head;
 };
 
+// The arguments of one `attend` call, and the work of its tasks.
 struct Pass {
   const Kernels& kernels;
   const Matrix *queries, *keys, *values, *cos_sin;
@@ -28,7 +31,7 @@ struct Pass {
   int size = cache.head_size, padded = cache.value_size();
   int gqa_ratio = queries ? queries->columns() / (cache.heads * size) : 1;  // Query heads per cached head.
 
-  // `spare` and `result` hold `padded` floats.
+  // Normalizes, rotates and scales one query or key head. `spare` and `result` hold `padded` floats.
   void prepare(const float* head, const Norm* norm, int row, float scale, float* spare, float* result) const {
     if (norm) {
       std::fill(std::copy_n(head, size, spare), spare + padded, 0.0f);
@@ -39,6 +42,7 @@ struct Pass {
     for (int i = 0; i < size; ++i) result[i] = source[i] * scale;
   }
 
+  // Stores the task's keys and values in the cache.
   void write(const Task& task, float* scratch) const {
     float *key = scratch, *value = key + padded, *spare = value + padded;
     std::fill(key, spare, 0.0f);
@@ -60,14 +64,16 @@ struct Pass {
     return options.window ? std::max(0, row.position - options.window + 1) : 0;
   }
 
-  // Turns the scores of slots [begin, end) into weights, and returns their sum. `path` has room for the ancestors.
+  // Turns the scores of slots [begin, end) into weights, and returns their sum. Masked slots get zero.
+  // `path` is scratch: path[i] becomes the slot of the row's ancestor i positions back, as far as the straight prefix.
   float softmax(const Layout::Row& row, int head, float* scores, int begin, int end, int* path) const {
     const Span& span = layout.spans[row.span];
     const int first = first_visible(row), straight = std::max(row.straight, first);
     int ancestors = 0, hidden_from = end;
     for (int slot = row.slot; row.position - ancestors >= straight; slot = span.parent(slot)) {
       std::fill(scores + slot + 1, scores + hidden_from, -INFINITY);
-      path[ancestors++] = hidden_from = slot;
+      hidden_from = slot;
+      path[ancestors++] = slot;
     }
     std::fill(scores + straight, scores + hidden_from, -INFINITY);
     std::fill(scores + begin, scores + first, -INFINITY);
@@ -93,13 +99,15 @@ struct Pass {
     return total;
   }
 
-  static size_t score_stride(int slots) { return round_up(slots, kPageTokens) + 16; }  // Off the same cache sets.
+  // The 16 keeps rows of scores from mapping to the same sets of the CPU's cache.
+  static size_t score_stride(int slots) { return round_up(slots, kPageTokens) + 16; }
 
   size_t scratch_size(const Task& task) const {
     const int slots = layout.rows[task.first_row + task.rows - 1].slot + 1;
     return size_t(task.rows) * gqa_ratio * (2 * padded + score_stride(slots) + 1) + 3 * padded + slots;
   }
 
+  // Computes softmax(Q K^T) V for the task's queries, a page at a time.
   void read(const Task& task, float* scratch) const {
     const Layout::Row* rows = &layout.rows[task.first_row];
     const Span& span = layout.spans[rows->span];
@@ -143,7 +151,8 @@ struct Pass {
 std::vector<Task> cut_tasks(const Layout& layout, int heads, int gqa_ratio, int threads) {
   std::vector<Task> tasks;
   const int busy = heads * int(layout.spans.size());
-  const int splits = busy % threads && busy < 4 * threads ? threads : 1;  // Too few heads to share out evenly.
+  // When a few (head, span) pairs do not divide evenly among the threads, their rows are split too.
+  const int splits = busy % threads && busy < 4 * threads ? threads : 1;
   for (int head = 0; head < heads; ++head) {
     int first = 0;
     for (const Span& span : layout.spans) {
@@ -179,7 +188,7 @@ Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const M
   }
   require(keys ? values && keys->columns() == width && values->columns() == width : !values,
           "the keys and values do not match the cache");
-  require(!keys || !layout.has_query_only, "readers have no slots to write to");
+  require(!keys || !layout.has_query_only, "query-only rows have no slots to write to");
   require(!queries || (queries->columns() > 0 && queries->columns() % width == 0),
           "query heads must be a multiple of the cache's heads");
   require(!cos_sin || (cos_sin->columns() == cache.head_size && cache.head_size % 2 == 0),
@@ -201,7 +210,7 @@ Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const M
   for (const Task& task : tasks) scratch = std::max(scratch, pass.scratch_size(task));
   device.reserve_scratch(round_up(scratch, 1 << 16));
 
-  // A task that holds all of a sequence's rows needs no key from another task.
+  // Writing and reading can be one job if each task holds all of its span's rows, and so needs no other task's keys.
   const bool together = keys && queries && std::all_of(tasks.begin(), tasks.end(), [&](const Task& task) {
                           return task.rows == layout.spans[layout.rows[task.first_row].span].query_rows;
                         });

@@ -6,19 +6,24 @@
 
 namespace drafttree {
 
+// One layer's options.
 struct Attention {
   int layer;
   float scale;
   int window;  // How many positions a row sees, its own included; 0 for all.
   const Norm* query_norm;
   const Norm* key_norm;
-  const Matrix* bias = nullptr;  // [query head][key's position - query's], around the middle. The ends go on for ever.
+  // Relative position bias, [query heads][2R + 1]. A score gains bias[head][R + clamp(key position - origin, -R, R)],
+  // where `origin` is Layout::Row's.
+  const Matrix* bias = nullptr;
 };
 
-// Each row's cosines, then its sines.
+// RoPE's table for a pass, [rows][2 * frequencies]: each row's cosines, then its sines.
 Matrix rotation(const Layout& layout, std::span<const float> frequencies);
 
-// Without queries it only writes, and without keys and values it only reads. Without `cos_sin`, nothing rotates.
+// Writes `keys` and `values`, [rows][cache heads * head size], to the cache, and then attends over it. `queries` and
+// the result are [rows][query heads * head size]. With null queries it only writes, and with null keys and values it
+// only reads. A null `cos_sin` skips RoPE.
 Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* cos_sin,
               Cache& cache, const Layout& layout, const Attention& options);
 

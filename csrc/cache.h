@@ -49,8 +49,8 @@ class Cache {
 //
 //   slot       5  6  7  8
 //   position   5  6  6  7      slot 8 sees slots 0 to 6, and itself
-//
-// With rows but no nodes, the rows are readers: they have no slots, and each sees all of the committed ones.
+// A span with rows but no nodes is query-only, as in cross-attention: its rows have no slots of their own, and each
+// sees all of the committed ones.
 struct Span {
   std::vector<int> pages;
   int committed;
@@ -61,11 +61,12 @@ struct Span {
   int cache_slot(int slot) const { return pages[slot / kPageTokens] * kPageTokens + slot % kPageTokens; }
 };
 
+// The spans of one pass, and where each of its rows lies in them.
 struct Layout {
   struct Row {
     int span, slot, position;
     int straight;  // The row sees slots [0, straight), and then only its ancestors.
-    int origin;    // What relative positions count from: its position or, for a reader, its number in the span.
+    int origin;    // The query position for a relative bias: `position`, or a query-only row's index in its span.
   };
 
   explicit Layout(std::vector<Span> spans);

@@ -7,16 +7,17 @@ namespace drafttree {
 enum class Format { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q6_0, Q4_K, Q5_K, Q6_K };
 constexpr int kFormats = 12;
 
-// How a group's unsigned levels become values. `middle` is half of the levels' range.
+// How a group's unsigned integer levels become values. `middle` is half of the levels' range.
+// K-quants have two tiers of scales: an fp16 `d` and `dmin` per superblock, and a byte of `scale` and `min` per group.
 enum class Scaling {
-  None,
+  None,       // Floats.
   Symmetric,  // scale * (level - middle)
   Affine,     // scale * level + offset
-  KScaleMin,  // outer scale * scale * level - outer offset * offset, where the inner two are bytes
-  KScale16,   // outer scale * scale * (level - middle), with a signed byte of scale for each half of the group
+  KScaleMin,  // d * scale * level - dmin * min
+  KScale16,   // d * scale * (level - middle), with a signed `scale` for every 16 values
 };
 
-constexpr int kSuperblockGroups = 8;  // The groups that share an outer scale and offset.
+constexpr int kSuperblockGroups = 8;  // Groups in a K-quant's superblock of 256 values.
 
 struct FormatInfo {
   const char* name;
@@ -34,7 +35,8 @@ constexpr FormatInfo kFormatInfo[kFormats] = {
     {"q5_k", 5, Scaling::KScaleMin, 256, 176}, {"q6_k", 6, Scaling::KScale16, 256, 210},
 };
 
-// One column's share of a group is `kUnits` 32-bit units, and then `kHalves` 16-bit fields.
+// A format's constants at compile time. Its column block (`ggml_blocks.h`) is `kUnits` 32-bit units of levels or
+// values, and then `kHalves` 16-bit fields of scales or fp16 values.
 template <Format F>
 struct Traits {
   static constexpr int kBits = kFormatInfo[int(F)].bits;

@@ -1,12 +1,14 @@
-// One column's share of a group of 32 weights: how it is read from a file's row, and what its values are.
+// Reads GGML's block formats into column blocks, and decodes those to floats.
+//
+// A column block is one group of 32 weights of one output column, arranged for the kernels. A level is a quantized
+// weight as an unsigned integer, and a quad is four consecutive levels: what one lane of a dot product takes.
 //
 //   F32, BF16  the values in order, one or two to a unit
 //   F16        the values in order, one to a field
 //   8 bits     unit q holds quad q: levels 4q to 4q + 3, a byte each
 //   4 bits     unit u holds quad u in its low nibbles and quad u + 4 in its high ones
 //   5, 6 bits  the low four bits likewise; further units hold the high bits, quad after quad within each byte
-//
-// The fields of a quantized format are its fp16 scale and offset, or its two bytes of them.
+// A quantized format's fields are its fp16 scale and offset. A K-quant has one field, with two bytes of scales.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +22,7 @@ namespace drafttree {
 struct ColumnBlock {
   uint32_t units[kGroup];
   uint16_t halves[kGroup];
-  uint16_t superblock[2];
+  uint16_t superblock[2];  // A K-quant's d and dmin, in fp16.
 };
 
 template <class T>
@@ -32,6 +34,7 @@ T read_at(const std::byte* source, size_t index = 0) {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
+// The four levels of a quad, one to a byte.
 template <int Bits>
 uint32_t get_quad(const ColumnBlock& column_block, int quad) {
   if constexpr (Bits == 8) return column_block.units[quad];
@@ -41,7 +44,8 @@ uint32_t get_quad(const ColumnBlock& column_block, int quad) {
   return low | (column_block.units[4 + quad * high / 8] >> quad * high % 8 & ((1 << high) - 1) * kEachByte) << 4;
 }
 
-// `low(quad)` and `high(quad)` give four levels' bits at the bottom of each byte. Other bits are ignored.
+// Packs a group's levels. `low(quad)` gives their low four bits and `high(quad)` the rest, at the bottom of each byte.
+// Other bits are ignored.
 template <int Bits, class Low, class High>
 void set_quads(ColumnBlock& column_block, Low low, High high) {
   constexpr int extra = Bits - 4;
@@ -55,7 +59,7 @@ void set_quads(ColumnBlock& column_block, Low low, High high) {
   }
 }
 
-// A block is [scale][offset, if any][high bits, if any][levels].
+// Q4_0 to Q8_0. A file's block is [scale][offset, if any][high bits, if any][levels].
 template <class T>
 void read_plain_block(const std::byte* block, ColumnBlock& column_block) {
   std::memcpy(column_block.halves, block, 2 * T::kHalves);
@@ -76,11 +80,12 @@ void read_plain_block(const std::byte* block, ColumnBlock& column_block) {
   }
 }
 
-// A block is [outer scale][outer offset][12 bytes of 6-bit scales and offsets][fifth bits, if any][levels].
-// Two groups share 32 bytes of levels, and all eight the 32 bytes of fifth bits.
+// Q4_K and Q5_K. A superblock is [d][dmin][12 bytes of 6-bit scales and mins][fifth bits, if any][levels].
+// Each 32 bytes of levels hold two groups, and the 32 bytes of fifth bits hold all eight.
 template <class T>
 void read_k_scale_min_block(const std::byte* block, int group, ColumnBlock& column_block) {
   std::memcpy(column_block.superblock, block, 4);
+  // `which` is 0 for the scale and 1 for the min, as in GGML's get_scale_min_k4.
   const auto six_bits = [&](int which) {
     const int first = int(block[4 + 4 * which + group % 4]);
     return group < 4 ? first & 63 : first >> 6 << 4 | (int(block[12 + group % 4]) >> 4 * which & 15);
@@ -92,7 +97,8 @@ void read_k_scale_min_block(const std::byte* block, int group, ColumnBlock& colu
       [&](int quad) { return read_at<uint32_t>(fifths, quad) >> group; });
 }
 
-// A block is [128 bytes of low nibbles][64 bytes of high bits][16 scales][outer scale]. Four groups share half of each.
+// Q6_K. A superblock is [128 bytes of low nibbles][64 bytes of high bits][16 scales][d].
+// The first half of each part holds groups 0 to 3.
 inline void read_k_scale16_block(const std::byte* block, int group, ColumnBlock& column_block) {
   column_block.superblock[0] = read_at<uint16_t>(block + 208);
   column_block.superblock[1] = 0;
@@ -103,7 +109,7 @@ inline void read_k_scale16_block(const std::byte* block, int group, ColumnBlock&
       [&](int quad) { return read_at<uint32_t>(high, quad) >> group % 4 * 2; });
 }
 
-// Only a row of floats can end inside a group. It is padded with zeros.
+// Reads one group of a file's row. Only a row of floats can end inside a group, and is then padded with zeros.
 template <Format F>
 void read_column_block(const std::byte* row, size_t row_bytes, int group, ColumnBlock& column_block) {
   using T = Traits<F>;
@@ -125,7 +131,7 @@ void read_column_block(const std::byte* row, size_t row_bytes, int group, Column
   }
 }
 
-// Value i goes to values[i * stride].
+// Dequantizes a column block. Value i goes to values[i * stride].
 template <Format F>
 void decode_column_block(const ColumnBlock& column_block, float* values, int stride = 1) {
   using T = Traits<F>;

@@ -6,8 +6,8 @@
 namespace drafttree {
 namespace {
 
-constexpr size_t kLeadBytes = 1024;
-constexpr int kValuesWorthThreads = 8192;
+constexpr size_t kLeadBytes = 1024;        // How far ahead, in each stream, a lone tile prefetches.
+constexpr int kValuesWorthThreads = 8192;  // Fewer activations than this are encoded on one thread.
 
 // Rows are cut into register tiles of nearly equal size.
 struct Tiling {
@@ -30,16 +30,18 @@ class Inputs {
     }
   }
 
-  // One panel for all rows. `epilogue` points at column 0 of row 0.
+  // Computes one panel of `out`, for all rows. `epilogue` points at column 0 of row 0.
   void multiply(const Weight& weight, int panel, Matrix& out, const Epilogue& epilogue) const {
     const Matmul& matmul = device_.kernels.matmul[int(weight.format)];
     const Tiling tiling(x_.rows(), matmul.max_rows);
     const int groups = weight.groups(), column = panel * weight.panel_columns;
     const size_t row_bytes = groups * matmul.encoded_bytes;
-    // One tile looks a little way ahead. Several share out the next panel, while they read this one from the cache.
-    const size_t first_block = size_t(panel) * groups, step = (weight.block_bytes + tiling.tiles - 1) / tiling.tiles;
-    const size_t tile_prefetch_bytes = groups * step / kStreams,
-                 lead = tiling.tiles == 1 ? kLeadBytes : tiling.tiles * tile_prefetch_bytes;
+    const size_t first_block = size_t(panel) * groups;
+    // A lone tile prefetches just ahead of its own reads. With several tiles, this panel is soon in the CPU's cache,
+    // so each of them prefetches an equal part of the next panel.
+    const size_t step = (weight.block_bytes + tiling.tiles - 1) / tiling.tiles;
+    const size_t tile_prefetch_bytes = groups * step / kStreams;  // In each stream.
+    const size_t lead = tiling.tiles == 1 ? kLeadBytes : tiling.tiles * tile_prefetch_bytes;
     const std::byte* next = weight.data.get() + first_block / kStreams * weight.block_bytes + lead;
     for (int tile = 0; tile < tiling.tiles; ++tile) {
       const int row = tiling.start(tile);
@@ -144,6 +146,7 @@ std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weig
   if (x.rows() == 0) return outs;
   const Epilogue epilogue{.activation = activation, .scale = scale, .residual = residual ? residual->row(0) : nullptr};
   device.pool.run(panels, [&](int panel, int) {
+    // The tasks are the first weight's panels, then the second's, and so on.
     size_t index = 0;
     while (panel >= weights[index]->panels()) panel -= weights[index++]->panels();
     inputs.multiply(*weights[index], panel, outs[index], epilogue);

@@ -7,7 +7,7 @@
 namespace drafttree {
 namespace {
 
-// Longer than the Python work between two passes, and too short to matter when idle.
+// How long a worker spins before it sleeps: longer than the Python work between two passes, but negligible when idle.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kSpinsBeforeYield = 512;
 
@@ -59,11 +59,15 @@ void Pool::launch(int tasks, const void* body, Call call) {
     ranges_[thread].next.store(int(int64_t{tasks} * thread / threads_), std::memory_order_relaxed);
     ranges_[thread].end = int(int64_t{tasks} * (thread + 1) / threads_);
   }
-  ++epoch_;
+  ++epoch_;  // Opens the job, and publishes the writes above.
   if (sleeping_ > 0) epoch_.notify_all();
   drain(0);
   ++epoch_;  // A worker that arrives after this sees a closed job and touches nothing.
-  for (int spins = 0; working_ > 0; spins += spins < kSpinsBeforeYield) relax(spins);
+  int spins = 0;
+  while (working_ > 0) {
+    relax(spins);
+    if (spins < kSpinsBeforeYield) ++spins;
+  }
 }
 
 void Pool::drain(int thread) {
@@ -89,6 +93,8 @@ void Pool::serve(int thread) {
     }
     seen = epoch_;
     if (seen % 2 == 0) continue;
+    // Announce first, and then check that the job is still open. `launch` closes first, and then checks `working_`.
+    // Both are sequentially consistent, so either it waits for this worker, or this worker sees the job closed.
     ++working_;
     if (epoch_ == seen) drain(thread);
     --working_;

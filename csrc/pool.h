@@ -29,6 +29,7 @@ class Pool {
 
  private:
   using Call = void (*)(const void*, int, int);
+  // The tasks [next, end) that one thread starts on. Other threads steal from it when their own range is empty.
   struct alignas(128) TaskRange {
     std::atomic<int> next{0};
     int end = 0;
@@ -47,8 +48,8 @@ class Pool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};
-  alignas(128) std::atomic<int> working_{0};
-  alignas(128) std::atomic<int> sleeping_{0};
+  alignas(128) std::atomic<int> working_{0};   // Workers that may be inside the job.
+  alignas(128) std::atomic<int> sleeping_{0};  // Workers that may be blocked on `epoch_`.
 };
 
 }  // namespace drafttree

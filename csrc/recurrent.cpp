@@ -10,14 +10,14 @@ namespace {
 
 constexpr int kMostTaps = 16;
 constexpr int kCommitted = -1;
-constexpr size_t kNodesKept = 64;  // The room for more, which only a prompt needs, is given back.
+constexpr size_t kNodesKept = 64;  // `replay` frees buffers for more nodes than this: only prefill needs them.
 
 struct Visit {
   int node, from, to;  // The scratch slices that hold its parent's state and its own.
 };
 
-// The fresh nodes and their ancestors. A node's largest subtree comes last and overwrites it, so a tree of n nodes
-// needs at most 1 + log2(n) slices.
+// A depth-first order over this pass's nodes and their ancestors. A node's largest subtree comes last and overwrites
+// the node's state in place, so a tree of n nodes needs at most 1 + log2(n) scratch slices.
 class Walk {
  public:
   explicit Walk(const Span& span) : children_(span.parents.size() + 1) {
@@ -49,7 +49,7 @@ class Walk {
     }
   }
 
-  std::vector<std::vector<int>> children_;  // Of node i at i + 1.
+  std::vector<std::vector<int>> children_;  // Node i's children are at i + 1, and the roots at 0.
 };
 
 // One slice of one head's state.
@@ -65,7 +65,7 @@ struct Slice {
     return layer.state.data() + (size_t(head) * shape.slices() + index) * shape.slice_floats();
   }
 
-  // `out` is the node's row of results, or null.
+  // Advances the state over one node. `out` is the node's row of results, or null.
   void step(int node, const float* from, float* to, float* out) const {
     const float* row = layer.mixed.data() + node * shape.stride();
     const float* writes = row + shape.inner() + head / (shape.heads / shape.groups) * shape.state_size;
@@ -78,7 +78,7 @@ struct Slice {
   }
 };
 
-// A node's window is its nearest ancestors, continued into the committed rows.
+// Computes one node's convolution and dt. The window is its nearest ancestors, continued into the committed rows.
 void prepare(const Kernels& kernels, const Mixer& mixer, Recurrent::Layer& layer, const Span& span, int node,
              const float* steps) {
   const MixerShape& shape = mixer.shape;

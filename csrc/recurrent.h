@@ -13,7 +13,7 @@ struct MixerShape {
   int inner() const { return heads * head_size; }
   int channels() const { return inner() + 2 * groups * state_size; }  // x, then B, then C.
   size_t stride() const { return round_up(channels(), kGroup); }
-  int slices() const { return round_up(head_size, kSlice) / kSlice; }  // Of one head.
+  int slices() const { return round_up(head_size, kSlice) / kSlice; }  // Per head.
   size_t slice_floats() const { return size_t(state_size) * kSlice; }
 };
 
@@ -34,9 +34,9 @@ struct Mixer {
 struct Recurrent {
   struct Layer {
     std::vector<float> state;   // [head][slice][state_size][kSlice]
-    std::vector<float> inputs;  // Of the convolution: the last committed rows, then one per node.
-    std::vector<float> mixed;   // Its output for each node.
-    std::vector<float> steps;   // dt for each node and head.
+    std::vector<float> inputs;  // [taps - 1 + nodes][stride]: the convolution's last committed inputs, then the nodes'.
+    std::vector<float> mixed;   // [nodes][stride]: the convolution's outputs.
+    std::vector<float> steps;   // [nodes][heads]: dt.
   };
 
   Recurrent(const Mixer& mixer, int layers);
@@ -46,7 +46,9 @@ struct Recurrent {
   std::vector<Layer> layers;
 };
 
-// `states` has one entry for each of the layout's spans, and stays as committed.
+// Runs one layer's mixer over the layout's rows. `gates` (z) and the result are [rows][inner], `inputs` (x, B, C) is
+// [rows][channels], and `steps` (dt) is [rows][heads]. `states` has one entry per span. The rows are recorded there as
+// tentative nodes, and the committed state is left unchanged.
 Matrix scan(Device& device, const Matrix& gates, const Matrix& inputs, const Matrix& steps, const Mixer& mixer,
             const std::vector<Recurrent*>& states, const Layout& layout, int layer);
 

@@ -50,7 +50,7 @@ class Scores {
   }
 
   std::vector<int> best(int count) const {
-    std::vector<int> heap;  // The worst of the best is in front.
+    std::vector<int> heap;  // The best so far, with the worst of them in front.
     const auto order = [this](int a, int b) { return better(a, b); };
     float threshold = -INFINITY;
     for (int id = 0; count > 0 && (id = kernels_.find_above(values, id, size, threshold)) < size; ++id) {
@@ -88,6 +88,7 @@ class Scores {
     for (size_t i = 0; i < own.size(); ++i) values[params.biased[i]] = own[i];
   }
 
+  // Rules out all other tokens. `weights` serves as scratch.
   void keep(const std::vector<int>& ids) {
     for (size_t i = 0; i < ids.size(); ++i) weights[i] = values[ids[i]];
     std::fill_n(values, size, -INFINITY);
@@ -112,7 +113,8 @@ class Scores {
     for (int id = 0; (id = kernels_.find_above(weights, id, size, least)) < size; ++id) ids.push_back(id);
     std::sort(ids.begin(), ids.end(), [this](int a, int b) { return better(a, b); });
     size_t kept = 0;
-    for (double mass = 0; kept < ids.size() && (kept == 0 || mass < top_p * total);) mass += weights[ids[kept++]];
+    double mass = 0;
+    while (kept < ids.size() && (kept == 0 || mass < top_p * total)) mass += weights[ids[kept++]];
     ids.resize(kept);
     return ids;
   }

@@ -16,7 +16,7 @@ struct SharedPenalties {
   std::vector<float> biases;
 };
 
-// Applied in the order of the fields.
+// How a row of logits becomes a distribution. The steps apply in the order of the fields.
 struct LogitParams {
   int vocabulary;  // A row is cut or padded to this many tokens.
   std::vector<int> repeated;
@@ -27,15 +27,15 @@ struct LogitParams {
   int top_k;
   float top_p, min_p;
   std::vector<uint32_t> allowed = {};  // Unless empty: one bit per token. It applies before the temperature.
-  // Applied along with `repeated` and `biases`. A token that is biased in both takes only the rule's own bias.
+  // Applied along with `repeated` and `biases`. A token that is biased in both takes only `biases`.
   SharedPenalties shared = {};
 };
 
-using Ranking = std::pair<std::vector<int>, std::vector<float>>;
+using Ranking = std::pair<std::vector<int>, std::vector<float>>;  // Token ids, and a value for each.
 
 // The `count` best tokens by logit + temperature * gumbel(key, token), best first; fewer if fewer are possible.
-// The first is a sample. Each comes with that score or, given a `score_temperature`, its share of softmax(score /
-// softness).
+// The first is a sample. Each comes with that score or, if `score_temperature` is positive, with its probability under
+// softmax(score / score_temperature).
 Ranking rank(Device& device, const Matrix& logits, int row, const LogitParams& params, uint64_t key, int count,
              float score_temperature);
 
@@ -45,14 +45,14 @@ Matrix probabilities(Device& device, const Matrix& logits, int row, const LogitP
 // The model's own log-probabilities: of `token`, then of the `count` likeliest tokens.
 Ranking logprobs(Device& device, const Matrix& logits, int row, int token, int count);
 
-// Logits of some tokens, for the rows from `first_row` on.
+// Logits over a shortlist of tokens, [rows][ids], for the output rows from `first_row` on.
 struct Piece {
   int first_row;
   std::span<const int> ids;
   const Matrix* logits;
 };
 
-// Logits over the whole vocabulary: -inf for the tokens that no piece has.
+// Scatters the pieces into [rows][vocabulary] logits, with -inf for the tokens that no piece has.
 Matrix scatter_logits(int rows, int vocabulary, std::span<const Piece> pieces);
 
 }  // namespace drafttree

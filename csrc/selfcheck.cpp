@@ -44,7 +44,7 @@ std::vector<int> first(int count, int start = 0) {
   return numbers;
 }
 
-// Any bytes are a valid block, once those that may hold an exponent are tamed.
+// A weight of random bytes. Bytes that may hold a float's exponent are masked, to keep values finite and small.
 Weight random_weight(Device& device, Format format) {
   const FormatInfo& info = kFormatInfo[int(format)];
   const int inputs = round_up(kWidth, info.stored_values), size = info.stored_bytes;

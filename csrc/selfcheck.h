@@ -7,8 +7,8 @@
 
 namespace drafttree {
 
-// Empty if all is well. Otherwise it names the op that differs from the portable result, or that gives a row other
-// bits in company than alone.
+// Empty if all is well. Otherwise it names the op that differs from the portable result, or whose result for a row
+// depends on the other rows.
 std::string self_check(const Kernels& kernels);
 
 }  // namespace drafttree

@@ -14,7 +14,7 @@ void with_format(Format format, const Body& body) {
   if constexpr (Index + 1 < kFormats) with_format<Index + 1>(format, body);
 }
 
-// One column of one block, whose pieces lie `columns` apart.
+// Moves column blocks into and out of one packed block, where the pieces of a column lie `columns` pieces apart.
 template <Format F>
 struct Place {
   Place(const Weight& weight, int panel, int group)
@@ -22,15 +22,16 @@ struct Place {
         block(weight.block(panel, group)),
         superblock(weight.superblock(panel) + size_t(group / kSuperblockGroups) * 4 * columns) {}
 
-  // Calls copy(in the weight, in the share, size) for each piece.
+  // Calls copy(address in the weight, address in the column block, bytes) for each unit and field.
   template <class Copy>
   void for_each_piece(int column, ColumnBlock& column_block, Copy copy) const {
     using T = Traits<F>;
     for (int i = 0; i < T::kUnits; ++i) copy(block + 4 * (i * columns + column), column_block.units + i, 4);
     for (int i = 0; i < T::kHalves; ++i)
       copy(block + 2 * ((2 * T::kUnits + i) * columns + column), column_block.halves + i, 2);
-    for (int i = 0; i < 2 * T::kHasSuperblock; ++i)
-      copy(superblock + 2 * (i * columns + column), column_block.superblock + i, 2);
+    if constexpr (T::kHasSuperblock) {
+      for (int i = 0; i < 2; ++i) copy(superblock + 2 * (i * columns + column), column_block.superblock + i, 2);
+    }
   }
   void put(int column, ColumnBlock& column_block) const {
     for_each_piece(column, column_block,
@@ -51,6 +52,7 @@ void gather(const Weight& weight, int output, int group, ColumnBlock& column_blo
   Place<F>(weight, output / weight.panel_columns, group).get(output % weight.panel_columns, column_block);
 }
 
+// Returns the bytes in one row.
 size_t check_source(const Source& source) {
   const FormatInfo& info = kFormatInfo[int(source.format)];
   require(source.outputs > 0 && source.inputs > 0 && source.outputs <= 1 << 28 && source.inputs <= 1 << 28,

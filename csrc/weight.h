@@ -1,9 +1,8 @@
 // A weight matrix, repacked once for the kernels.
-//
-// Outputs are cut into panels of Kernels::panel_columns, and a panel's inputs into blocks of one group. Blocks are
-// dealt in turn to kStreams far-apart regions: Zen 3 reads four sequential streams 10 to 30% faster than one. Within a
-// block the columns' shares (`ggml_blocks.h`) are interleaved piece by piece, so that one vector load serves one output
-// per lane. Outer scales and offsets, where a format has them, follow the streams, interleaved in the same way.
+// Outputs are cut into panels of Kernels::panel_columns, and a panel's inputs into blocks of one group. A block holds
+// one column block (`ggml_blocks.h`) per output, interleaved piece by piece, so that one vector load serves one output
+// per lane. Block i lies in stream i % kStreams, one of several far-apart regions: Zen 3 reads four sequential streams
+// 10 to 30% faster than one. A K-quant's superblock scales follow the streams, interleaved in the same way.
 #pragma once
 
 #include <span>
@@ -43,9 +42,11 @@ struct Source {
   int outputs, inputs;
 };
 
+// Repacks a matrix for the device's kernels.
 // `format` is the source's own, which keeps its values exactly, or one to quantize to.
 Weight pack_weight(Device& device, const Source& source, Format format, std::span<const float> bias);
 
+// Dequantizes to [outputs][inputs] floats.
 Matrix decode(const Source& source);
 
 // The given rows of the original matrix: an embedding lookup. A tied output head needs no second copy.

@@ -17,7 +17,8 @@ struct AsBFloats {
   }
 };
 
-// Lane i ends with the sum of all lanes that feed the same 16-bit sum of a narrow dot product.
+// A narrow dot product keeps two 16-bit sums: one for inputs 0 and 1 of every quad, and one for inputs 2 and 3.
+// This adds up the lanes in the same way. Lane 0 ends with the first total, and lane 2 with the second.
 template <int Distance = kLanes / 2, class V>
 INLINE V sum_by_half(V values) {
   if constexpr (Distance < 4) {
@@ -27,23 +28,25 @@ INLINE V sum_by_half(V values) {
   }
 }
 
-// Signed bytes, with a scale for each of `Spans` equal parts of the group. A sum of products that begins at a span's
-// `start` comes out as if `Centre` had been taken from each weight. `total` is the sum of its values, times `Factor`.
+// Quantizes activations to signed bytes, with a scale for each of `Spans` equal parts of the group.
 //
-// Narrow sums have 16 bits. They may wrap on the way, but a pair of products must not saturate, and the end result must
-// fit. Fewer than eight bits of weight ensure that. With eight, the scale does: two neighbours sum to at most 128, and
-// the magnitudes behind one sum to at most 255. A scale for every 16 values wins back the precision that this costs.
+// Without VNNI, x86 sums products in 16 bits (Dot::kNarrow). A sum may wrap on the way, but a pair of products must not
+// saturate, and the final sum must fit. Weights of under eight bits ensure that. For eight-bit weights (Centre == 128)
+// the scale is widened until it holds: two neighbouring levels sum to at most 128, and the magnitudes that feed one sum
+// to at most 255. A scale for every 16 values wins back the precision that this costs.
 template <int Spans, int Centre, int Factor>
 struct AsBytes {
   static constexpr int kSize = kGroup / Spans;
   struct Group {
     int8_t values[kGroup];
     struct {
-      float scale, total;
-      uint32_t start;
+      float scale;
+      float total;     // Factor * the sum of the quantized values.
+      uint32_t start;  // -Centre * the sum of the levels. Starting a dot product here takes Centre from each weight.
     } spans[Spans];
   };
 
+  // The magnitude that becomes level 127 in one span.
   static INLINE float find_peak(const float* values) {
     Floats peaks{}, masses{};
     UNROLL for (int i = 0; i < kSize; i += kLanes) {
@@ -54,7 +57,7 @@ struct AsBytes {
         masses += magnitude(value);
       }
     }
-    // Rounding adds up to a half to each of eight magnitudes.
+    // 251 is 255 less 4: rounding adds up to a half to each of eight magnitudes.
     if constexpr (Dot::kNarrow && Centre == 128) peaks = larger(peaks, sum_by_half(masses) * (127.0f / 251));
     return max_lane(peaks);
   }

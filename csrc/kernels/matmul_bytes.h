@@ -1,21 +1,32 @@
 // Matmul over quantized weights, on integer dot products.
+//
+// Activations are quantized to bytes too (`AsBytes`). For each span of 32 or 16 inputs, an output gains
+//
+//   input scale * weight scale * dot(input levels, weight levels - middle)      or, for formats with an offset,
+//   input scale * weight scale * dot(input levels, weight levels) + weight offset * sum(inputs)
 #pragma once
 
 template <Format F>
 struct ByteKernel {
   using T = Traits<F>;
   using Sum = Words;
-  static constexpr int kRows = kByteRows, kBits = T::kBits, kProducts = 4;
+  static constexpr int kRows = kByteRows;
+  static constexpr int kBits = T::kBits;
+  static constexpr int kProducts = 4;  // Per lane and instruction.
   static constexpr size_t kBlockBytes = T::kColumnBlockBytes * kPanel;
   static constexpr bool kOffset = T::kScaling == Scaling::Affine || T::kScaling == Scaling::KScaleMin;
+  // Spans per group. Q6_K has a scale for each half, and 16-bit sums cannot hold 32 products of over five bits.
   static constexpr int kSpans = T::kScaling == Scaling::KScale16 || (Dot::kNarrow && kBits > 5) ? 2 : 1;
-  // Four-bit sums fit without centring, so their middle is taken off later, for free.
+  // What the integer sum subtracts from each weight level, through its start value. Four-bit sums cannot overflow, so
+  // they skip this. So do eight-bit levels where the instruction takes signed bytes: `read_quad` centres those.
   static constexpr int kCentre = kBits == 4 || (Dot::kSigned && kBits == 8) ? 0 : T::kMiddle;
+  // Q4_0 centres in floats instead: adding -middle * sum(inputs) only turns a multiply into a multiply-add.
   static constexpr bool kLateCentre = kBits == 4 && !kOffset;
   using Encoding = AsBytes<kSpans, kCentre, kLateCentre ? -T::kMiddle : 1>;
 
   static INLINE Words multiply_add(Words sums, Words x) { return Dot::add(sums, x, x); }
 
+  // One quad of levels for each column of the panel's vector `c`: `get_quad` in `ggml_blocks.h`, a column to a lane.
   static INLINE Words read_quad(const std::byte* block, int quad, int c) {
     const auto unit = [&](int index) { return load<Words>(block + (index * kPanelVectors + c) * kVectorBytes); };
     if constexpr (kBits == 8) return Dot::kSigned ? unit(quad) ^ 0x80808080u : unit(quad);
@@ -31,6 +42,7 @@ struct ByteKernel {
     Floats scale, offset;
   };
 
+  // The weight scale and offset of one span, for each column of the panel's vector `c`.
   static INLINE Scales read_scales(const std::byte* block, const std::byte* superblock, int span, int c) {
     const std::byte* first = block + 4 * T::kUnits * kPanel + c * sizeof(Halves);
     if constexpr (T::kHasSuperblock) {
@@ -48,11 +60,12 @@ struct ByteKernel {
   template <int Rows>
   static void run(const Tile& tile) {
     constexpr int quads = kGroup / 4 / kSpans;
-    Floats sums[Rows * kPanelVectors] = {}, early[Rows * kPanelVectors];
+    Floats sums[Rows * kPanelVectors] = {};
+    Floats first_spans[Rows * kPanelVectors];  // Scaled dot products that wait for the second span.
     const auto* inputs = reinterpret_cast<const typename Encoding::Group*>(tile.inputs);
     for (int group = 0; group < tile.groups; ++group, inputs += Rows) {
-      const std::byte *block = find_block(tile, group, kBlockBytes),
-                      *superblock = tile.superblock + unsigned(group) / kSuperblockGroups * 4 * kPanel;
+      const std::byte* block = find_block(tile, group, kBlockBytes);
+      const std::byte* superblock = tile.superblock + unsigned(group) / kSuperblockGroups * 4 * kPanel;
       prefetch_group(tile, group);
       if constexpr (T::kHasSuperblock) __builtin_prefetch(superblock + 512);
       UNROLL for (int span = 0; span < kSpans; ++span) {
@@ -73,17 +86,27 @@ struct ByteKernel {
         }
         UNROLL for (int c = 0; c < kPanelVectors; ++c) {
           auto [scale, offset] = read_scales(block, superblock, span, c);
+          // An offset applies to uncentred levels, so the centre is added back.
           if constexpr (kOffset && kCentre) offset = fma(scale, splat(float(kCentre)), offset);
           UNROLL for (int r = 0; r < Rows; ++r) {
             const auto& input = inputs[r].spans[span];
-            const Floats dot = to_floats((Ints)Dot::widen(dots[r][c])), step = splat(input.scale);
-            Floats &sum = sums[r * kPanelVectors + c], &held = early[r * kPanelVectors + c];
-            if constexpr (kSpans == 2 && !T::kHasSuperblock) {  // Both spans have the same scale.
-              span ? sum = fma(fma(dot, step, held), scale, sum) : held = dot * step;
+            const Floats dot = to_floats((Ints)Dot::widen(dots[r][c]));
+            const Floats input_scale = splat(input.scale);
+            Floats& sum = sums[r * kPanelVectors + c];
+            Floats& first_span = first_spans[r * kPanelVectors + c];
+            if constexpr (kSpans == 2 && !T::kHasSuperblock) {
+              // Both spans have the same weight scale, so it is applied once, to their sum.
+              if (span != 0) {
+                sum = fma(fma(dot, input_scale, first_span), scale, sum);
+              } else {
+                first_span = dot * input_scale;
+              }
             } else if constexpr (kOffset) {
-              sum = fma(dot * step, scale, fma(splat(input.total), offset, sum));
+              sum = fma(dot * input_scale, scale, fma(splat(input.total), offset, sum));
+            } else if constexpr (kLateCentre) {
+              sum = fma(fma(dot, input_scale, splat(input.total)), scale, sum);
             } else {
-              sum = fma(kLateCentre ? fma(dot, step, splat(input.total)) : dot * step, scale, sum);
+              sum = fma(dot * input_scale, scale, sum);
             }
           }
           forget_loads();

@@ -1,7 +1,8 @@
 // Matmul over fp32, fp16 and bf16 weights.
 #pragma once
 
-// A reader gives the weights of inner index `i` (within a pair that starts at `pair`) for vector `c` of the panel.
+// Weight loaders, one per format. Inner indices go in pairs, because a bf16 unit holds two of them.
+// `read` returns index `i` (0 or 1) of the pair at `pair`, as fp32, for each column of the panel's vector `c`.
 struct ReadF32 {
   static constexpr size_t kPairBytes = 8 * kPanel;
   static INLINE Floats read(const std::byte* pair, int i, int c) {
@@ -24,11 +25,12 @@ struct ReadBF16 {
   }
 };
 
-template <class Reader>
+// Accumulates a pair of inner indices in fp32, after widening the weights.
+template <class Loader>
 struct Widening {
   static constexpr int kRows = kFloatRows;
   using Encoding = AsFloats;
-  static constexpr size_t kPairBytes = Reader::kPairBytes, kInputBytes = 4;
+  static constexpr size_t kPairBytes = Loader::kPairBytes, kInputBytes = 4;
   static constexpr int kProducts = 1;
 
   static INLINE Floats multiply_add(Floats sums, Words x) { return fma((Floats)x, (Floats)x, sums); }
@@ -38,7 +40,7 @@ struct Widening {
     UNROLL for (int i = 0; i < 2; ++i) {
       Floats weights[kPanelVectors];
       UNROLL for (int c = 0; c < kPanelVectors; ++c)
-        weights[c] = Reader::read(pair, i, c);
+        weights[c] = Loader::read(pair, i, c);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats input = splat(load<float>(inputs + (r * kGroup + i) * kInputBytes));
         UNROLL for (int c = 0; c < kPanelVectors; ++c)
@@ -50,6 +52,7 @@ struct Widening {
 };
 
 #ifdef DRAFTTREE_BF16
+// Accumulates a pair of inner indices with one bf16 dot product. Activations are rounded to bf16 for it.
 struct BFloatPairs {
   static constexpr int kRows = kFloatRows;
   using Encoding = AsBFloats;
@@ -84,8 +87,8 @@ struct FloatKernel : Pairs {
     const std::byte* inputs = tile.inputs;
     const size_t step = tile.prefetch_step / (kGroup / 2);
     for (int group = 0; group < tile.groups; ++group, inputs += Rows * kGroup * Pairs::kInputBytes) {
-      const std::byte *weights = find_block(tile, group, kGroup / 2 * Pairs::kPairBytes),
-                      *ahead = prefetch_address(tile, group);
+      const std::byte* weights = find_block(tile, group, kGroup / 2 * Pairs::kPairBytes);
+      const std::byte* ahead = prefetch_address(tile, group);
       _Pragma("GCC unroll 2") for (int i = 0; i < kGroup; i += 2, weights += Pairs::kPairBytes, ahead += step) {
         UNROLL for (size_t line = 0; line < Pairs::kPairBytes; line += 64)
           __builtin_prefetch(ahead + line);

@@ -1,8 +1,9 @@
 // Quantizes a block of weights, one column to a lane. No operation is fused, so every instruction set agrees.
 #pragma once
 
-// Tries a few levels for the value of largest magnitude, fits a scale to each outcome, and keeps the closest.
-// At four bits, errors in large values count for more: the model suffers most when those are clipped.
+// Searches for each group's scale. An attempt maps the value of largest magnitude to level -reach, rounds the group,
+// and fits a scale to those levels by least squares. The fit with the least error wins. At four bits the errors of
+// large values get more weight: the model suffers most when those are clipped.
 template <Format F>
 void quantize(const float* values, std::byte* block) {
   using T = Traits<F>;

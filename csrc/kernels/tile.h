@@ -1,4 +1,4 @@
-// What every matmul tile shares. Each output has its own lane and sums in order of the inner index,
+// The parts common to all matmul kernels. Each output has its own lane and sums in order of the inner index,
 // so its bits depend neither on the rows beside it nor on the thread that runs it.
 #pragma once
 
@@ -13,25 +13,29 @@ INLINE void pin([[maybe_unused]] V& value) {
 #endif
 }
 
-// Makes the compiler read weights again for their other half: a full tile has no register to keep them in.
+// A compiler barrier. One load may hold two sets of weights, such as low and high nibbles. A full tile has no spare
+// register to keep it in, and loading it again is cheaper than a spill.
 INLINE void forget_loads() { asm("" ::: "memory"); }
 
+// The address of the tile's weights for one group.
 INLINE const std::byte* find_block(const Tile& tile, size_t group, size_t block_bytes) {
   const size_t block = tile.first_block + group;
   return tile.weights + block % kStreams * tile.stream_bytes + block / kStreams * block_bytes;
 }
 
+// Where to prefetch during one group. It rotates through the streams as `find_block` does.
 INLINE const std::byte* prefetch_address(const Tile& tile, size_t group) {
-  const size_t turn = tile.first_block % kStreams + group;
-  return tile.prefetch + turn % kStreams * tile.stream_bytes + turn / kStreams * tile.prefetch_step;
+  const size_t index = tile.first_block % kStreams + group;
+  return tile.prefetch + index % kStreams * tile.stream_bytes + index / kStreams * tile.prefetch_step;
 }
 
-// Asks for one group's share of the weights that come next, so that memory and arithmetic overlap.
+// Prefetches `prefetch_step` bytes of the coming weights, so that memory and arithmetic overlap.
 INLINE void prefetch_group(const Tile& tile, int group) {
   const std::byte* start = prefetch_address(tile, group);
   for (size_t i = 0; i < tile.prefetch_step; i += 64) __builtin_prefetch(start + i);
 }
 
+// Applies the epilogue to sums of shape [rows][kPanelVectors], and stores them.
 __attribute__((noinline)) void store_tile(const Tile& tile, const Floats* sums) {
   const Epilogue& epilogue = tile.epilogue;
   for (int r = 0; r < tile.rows; ++r) {
@@ -56,7 +60,8 @@ void run_tile(const Tile& tile) {
   Kernel::template run<Rows>(tile);
 }
 
-// The sums are arguments, which stay in registers where an array's elements do not.
+// Runs ten independent chains of multiply-adds, to hide the instruction's latency. The recursion builds their sums
+// as a parameter pack, because the compiler keeps arguments in registers and would keep an array in memory.
 template <class Kernel, class... Sums>
 INLINE double peak_throughput_loop(int rounds, Sums... sums) {
   if constexpr (sizeof...(sums) < 10) {

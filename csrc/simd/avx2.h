@@ -8,7 +8,7 @@ constexpr int kLanes = 8, kPanelVectors = 2, kFloatRows = 6, kByteRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
-// As a float, because Zen then needs no vector unit for it.
+// Broadcasts four bytes. Loaded as a float, because Zen does that in the load unit and leaves the vector units free.
 INLINE Words broadcast(const void* source) { return (Words)_mm256_set1_ps(load<float>(source)); }
 INLINE Words load_shorts(const void* source) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(source)); }
 INLINE Floats load_half(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }

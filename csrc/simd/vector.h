@@ -4,6 +4,8 @@
 //   kPanelVectors, kFloatRows, kByteRows   the register tile
 //   fma, any, load_shorts, load_half...    the primitives that C++ operators express badly or not at all
 //   Dot                                    sums of byte products, four to a lane
+//     kNarrow                              a lane holds two 16-bit sums, which `widen` adds into one of 32 bits
+//     kSigned                              weights are signed bytes; inputs always are
 #pragma once
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
