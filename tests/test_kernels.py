@@ -60,7 +60,8 @@ def test_fused_matmuls_match_numpy(ops, kernels, stored, format, outputs, inputs
     norm = ops.norm(scale, 1e-5)
     normed = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * scale
     first, second = (normed @ values.T + bias).astype(np.float64), normed @ other_values.T
-    tolerance = 0.02 if format not in FLOAT_TYPES else 0.005 if format in kernels else 1e-5
+    rounds_inputs = (format, kernels) == ("bf16", "avx512_bf16")
+    tolerance = 0.02 if format not in FLOAT_TYPES else 0.005 if rounds_inputs else 1e-5
 
     x, added = ops.from_numpy(x), ops.from_numpy(residual)
     assert relative_error(ops.to_numpy(ops.linear(x, weight, norm, added)), first + residual) < tolerance
