@@ -87,9 +87,17 @@ def test_guesses_do_not_depend_on_the_cache_or_the_batch(checkpoint, trained, ki
     assert tight._runtime.engine.scheduler.preemptions and pages_in_use(tight) == 0
 
 
-@pytest.mark.parametrize(("backend", "tolerance"), [("torch", 0.02), ("native", 0.25)])
+# Native logits measure up to 0.002 standard deviations off, or 0.07 once the drafter is rounded to int8.
+@pytest.mark.parametrize(
+    ("backend", "int8", "tolerance"), [("torch", False, 0.02), ("native", False, 0.01), ("native", True, 0.12)]
+)
 @pytest.mark.parametrize(("kind", "family"), [*CASES, ("specdec", "bart")])
-def test_training_logits_equal_drafting_logits(checkpoint, tmp_path, kind, family, backend, tolerance):
+def test_training_logits_equal_drafting_logits(
+    checkpoint, tmp_path, monkeypatch, kind, family, backend, int8, tolerance
+):
+    if not int8:
+        monkeypatch.setattr("drafttree.backends.native.NativeOps.formats", ())
+    torch.manual_seed(0)
     model = checkpoint(family, dtype="float32")  # Some processors round bf16's inputs, and the back ends would part.
     varied = SamplingParams(temperature=2.0, seed=0, max_tokens=100, ignore_eos=True)
     student, features = load_student(model, kind, tmp_path, [PROMPT, random_tokens(99, 1)], varied)

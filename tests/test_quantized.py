@@ -83,14 +83,17 @@ def test_the_forks_q6_0(ops, tmp_path):
     np.testing.assert_allclose(product(ops, x, weight), x @ values.T, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("format", "dtype"), [("int8", "q8_0"), ("int4", "q4_0")])
-def test_our_rounding_loses_less_than_ggufs(ops, stored, format, dtype):
+@pytest.mark.parametrize(("format", "dtype", "ratio"), [("int8", "q8_0", 0.85), ("int4", "q4_0", 0.98)])
+def test_our_rounding_loses_less_than_ggufs(ops, stored, format, dtype, ratio):
+    """The measured ratios are 0.80 and 0.97: int4 gives up some squared error to protect large values."""
     values = np.random.default_rng(0).standard_t(6, (64, 512)).astype(np.float32) / 20
     values[0], values[1, :32], values[2] = 0, 1e-38, 3.0
     ours = values_of(ops, ops.weight(stored(values, "f32")[0], format), 64)
     with np.errstate(all="ignore"):
         theirs = stored(gguf.quants.quantize(values, Type[dtype.upper()]), dtype)[1]
-    assert np.square(ours - values).sum() < np.square(theirs - values).sum()
+    assert np.square(ours - values).sum() < ratio * np.square(theirs - values).sum()
+    # With each error weighted by its value, int4's ratio is 0.81.
+    assert np.square(values * (ours - values)).sum() < 0.85 * np.square(values * (theirs - values)).sum()
 
 
 def test_a_tensor_is_requantized_only_to_shrink_it(stored):

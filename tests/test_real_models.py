@@ -66,7 +66,8 @@ def test_a_q8_0_file_has_the_same_tokenizer_and_nearly_the_same_logprobs(small, 
     assert all(llm.encode(prompt) == small.encode(prompt) for prompt in [*CHATS, "Steps:\n\n1. Add   42<|im_end|>"])
     tokens = llm.encode(CHATS[0]) + llm.generate(CHATS[0], SamplingParams(seed=0, max_tokens=40)).token_ids
     model = llm._runtime.target
-    assert divergence(reference_logprobs(reference, tokens), read_text(model, model.open(), tokens)).mean() < 0.01
+    # Our kernels also round activations to bytes. That measures 0.0031 to 0.0046, by kernels and by sampled text.
+    assert divergence(reference_logprobs(reference, tokens), read_text(model, model.open(), tokens)).mean() < 0.007
 
 
 @pytest.fixture(scope="module")
