@@ -103,20 +103,29 @@ def trees(toy, policy, budget, depth, replacement=False):
 
 
 def beam_by_definition(drawing, width):
-    """RSD-S's tree: draw whole sequences without replacement, and keep the first `width` prefixes of each length."""
+    """RSD-S's tree: draw whole sequences without replacement, and keep the first `width` prefixes of each length.
+
+    A prefix counts only if its parent was kept and is no end token, so an ended sequence gives up its place.
+    """
     draft, toy = drawing.draft, drawing.draft.sampler
     texts = list(itertools.product(range(TOKENS), repeat=draft.limits.depth))
     weights = np.array([toy.chance("draft", text) for text in texts])
     draws = {(): drawing.draws.root}
+
+    def next_prefix(text):
+        """The prefix that this sequence would add to the tree next, or None."""
+        prefix = next((text[:n] for n in range(1, len(text) + 1) if text[:n] not in draws), None)
+        if prefix is None or any(token in toy.end_tokens for token in prefix[:-1]):
+            return None
+        return prefix if sum(len(path) == len(prefix) for path in draws) < width else None
+
     while weights.any():
         text = texts[drawing.rng.pick(weights)]
-        for length in range(1, draft.limits.depth + 1):
-            if text[:length] not in draws and sum(len(path) == length for path in draws) < width:
-                yield from drawing.score([draws[text[: length - 1]]])
-                draws[text[:length]] = drawing.add(draws[text[: length - 1]], text[length - 1])
+        while prefix := next_prefix(text):
+            yield from drawing.score([draws[prefix[:-1]]])
+            draws[prefix] = drawing.add(draws[prefix[:-1]], prefix[-1])
         # A sequence that would add nothing need not be drawn.
-        unfilled = [n for n in range(1, draft.limits.depth + 1) if sum(len(path) == n for path in draws) < width]
-        weights = weights * [any(text[:n] not in draws for n in unfilled) for text in texts]
+        weights = weights * [next_prefix(text) is not None for text in texts]
 
 
 def bias(toy, found, verifier, depth):

@@ -35,13 +35,13 @@ def test_every_sampled_method_is_covered():
 
 
 KINDS = ["random", "zeros", "equal", "disjoint", "with an end token"]
-SLOW = {("beam 2x3", "equal"), ("beam 2x3", "with an end token")}  # The smaller beam has these.
+SLOW = {("beam 2x3", "equal")}  # The smaller beam has this.
 
 
 @pytest.mark.parametrize(("name", "kind"), [case for case in product(TREES, KINDS) if case not in SLOW])
 def test_verifiers_are_exact(name, kind):
     method, policy, budget, depth, replacement = TREES[name]
-    toy = Toy(kind, end_tokens={2} if kind == "with an end token" and method != "rsd-s" else ())
+    toy = Toy(kind, end_tokens={2} if kind == "with an end token" else ())
     found = trees(toy, policy, budget, depth, replacement)
     assert sum(tree.weight for tree in found.values()) == pytest.approx(1)
     for verifier in METHODS[method].verifiers:
@@ -50,9 +50,10 @@ def test_verifiers_are_exact(name, kind):
 
 
 @pytest.mark.parametrize("name", ["branching 2x2", "beam 2x2", "beam 2x3", "dyspec", "2 chains"])
-def test_the_real_dice_draw_the_enumerated_trees(name):
+@pytest.mark.parametrize("end_tokens", [(), (2,)])
+def test_the_real_dice_draw_the_enumerated_trees(name, end_tokens):
     _, policy, *size = TREES[name]
-    toy, ops = Toy("random"), NativeOps(1)
+    toy, ops = Toy("random", end_tokens=end_tokens), NativeOps(1)
     real = partial(sampled.grow_beam, width=2) if "beam" in name else policy
     found = trees(toy, policy, *size)
     drawn = Counter(shape(grow(toy, real, StepRng(ops, 1, position), *size).draws.root) for position in range(4000))
