@@ -1,9 +1,11 @@
 """Clients that leave, stall, crowd and send nonsense."""
 
+import gc
 import json
 import random
 import socket
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from urllib.error import HTTPError
@@ -15,6 +17,7 @@ from test_structure import CHAT, SCHEMA
 
 from drafttree import SamplingParams
 from drafttree.bench.remote import Server
+from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
 from drafttree.server.listen import serving_in_thread
 from drafttree.server.replica import Replica
@@ -178,7 +181,7 @@ def mutated(rng, body):
     return body | {rng.choice(names): rng.choice(values)}
 
 
-def test_two_thousand_mixed_requests_leak_nothing(checkpoint, llm, tmp_path):
+def test_two_thousand_mixed_requests_are_answered_and_free_their_slots_and_pages(checkpoint, llm, tmp_path):
     def one(number):
         rng = random.Random(number)
         text = "".join(rng.choices("ab ", k=rng.randrange(1, 90)))
@@ -210,6 +213,30 @@ def test_two_thousand_mixed_requests_leak_nothing(checkpoint, llm, tmp_path):
             assert 0 < server.metric("cache_pages", state="idle") <= server.metric("cache_pages", state="limit") + 8
         assert server.metric("requests_total", status="500") == 0
     assert " at\n" not in server.log
+
+
+def test_no_request_outlives_its_answer_or_its_client(llm, monkeypatch):
+    made, initialize = [], Request.__init__
+
+    def record(request, *arguments, **options):
+        made.append(weakref.ref(request))
+        initialize(request, *arguments, **options)
+
+    def all_are_freed():
+        gc.collect()
+        return not any(reference() for reference in made)
+
+    monkeypatch.setattr(Request, "__init__", record)
+    replica = Replica(llm, Defaults())
+    with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
+        made.clear()
+        for fields in ({}, {"n": 2, "stream": True}, {"response_format": SCHEMA}):
+            with urlopen(f"{url}/completions", json.dumps({"prompt": "Hi"} | fields).encode(), timeout=60) as answer:
+                answer.read()
+        abandoned = ENDLESS | {"max_tokens": 300, "stream": True}
+        urlopen(f"{url}/completions", json.dumps(abandoned).encode(), timeout=60).close()
+        assert len(made) >= 5
+        wait_for(all_are_freed)
 
 
 def test_a_fault_in_a_step_is_an_error_and_the_server_goes_on(llm, monkeypatch, caplog):
