@@ -76,4 +76,10 @@ if(DRAFTTREE_PYTHON)
 else()
   add_executable(check_kernels csrc/check_main.cpp)
   target_link_libraries(check_kernels PRIVATE core)
+
+  # ThreadSanitizer needs every access instrumented, so this compiles its own copy of the pool.
+  add_executable(check_pool EXCLUDE_FROM_ALL csrc/check_pool.cpp csrc/pool.cpp)
+  target_compile_options(check_pool PRIVATE ${strict} -fsanitize=thread -g1)
+  target_link_options(check_pool PRIVATE -fsanitize=thread)
+  target_link_libraries(check_pool PRIVATE Threads::Threads)
 endif()

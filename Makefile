@@ -2,7 +2,9 @@ PYTHON ?= python3
 PROMPT ?= Explain how a hash table works, with a short example in Python.
 FLAGS ?= --temperature 0 --max-tokens 256
 TIMES ?= 20
-SANITIZED ?= tests/test_kernels.py tests/test_quantized.py tests/test_shapes.py tests/test_traffic.py
+SANITIZED ?= tests/test_kernels.py tests/test_quantized.py tests/test_shapes.py \
+	tests/test_corpus.py::test_positions_are_sorted_by_the_tokens_before_them \
+	tests/test_corpus.py::test_the_sort_refuses_arrays_that_do_not_fit
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
@@ -17,13 +19,16 @@ unexport PYTHONDONTWRITEBYTECODE
 pytest_on = OMP_NUM_THREADS=1 PYTHONPATH=$(1):$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
 	$(BIN)/python -S -m pytest -q
 
-.PHONY: run test lint format check-neon check-avx512 check-sanitizers fuzz emulated
+.PHONY: run test test-slow lint format check-neon check-avx512 check-sanitizers check-pool fuzz emulated
 
 run: .venv/built
 	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
 
 test: .venv/built .venv/tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: .venv/built .venv/tools
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m slow
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .
@@ -47,12 +52,18 @@ check-neon:
 check-avx512: emulated .venv/built .venv/tools
 	$(call pytest_on,build/emulated) -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py
 
-# Runs the kernel, model and engine tests under AddressSanitizer and UBSan. Python's own leaks are not ours to find.
+# Runs the kernel, model and corpus tests under AddressSanitizer and UBSan. Python's own leaks are not ours to find.
 check-sanitizers: .venv/built .venv/tools
 	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized -Ccmake.define.DRAFTTREE_SANITIZE=ON \
 		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		$(call pytest_on,build/sanitized) --capture=sys $(SANITIZED)
+
+# Stresses the thread pool under ThreadSanitizer. Needs cmake.
+check-pool:
+	cmake -S . -B build/pool -DDRAFTTREE_PYTHON=OFF
+	cmake --build build/pool --target check_pool
+	TSAN_OPTIONS=halt_on_error=1 build/pool/check_pool
 
 # The property tests and the parsers' fuzzing, with this many times their usual examples.
 fuzz: .venv/built .venv/tools

@@ -14,8 +14,8 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
-#ifdef DRAFTTREE_EMULATE
-#define UNROLL  // Unrolled emulation takes minutes to compile.
+#if defined(DRAFTTREE_EMULATE) || defined(__SANITIZE_ADDRESS__)
+#define UNROLL  // Unrolled, emulated or instrumented kernels take minutes to compile.
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
