@@ -13,7 +13,7 @@ from drafttree.backends.machine import usable_cores
 from drafttree.errors import DrafttreeError, first_line, require_extra
 from drafttree.llm import LLM
 
-RESTARTS = 3  # Of each worker, and tries of each job.
+RESTARTS = 3  # How often a worker is restarted, and a job retried.
 KNOCK_SECONDS = 10
 LOCAL_STORE_BYTES = 256 << 20  # Only text passes through Ray's object store.
 
@@ -24,7 +24,7 @@ Done = TypeVar("Done")
 class Workers(NamedTuple):
     number: int
     load: Callable[[], LLM]
-    resources: dict[str, Any]  # Of each.
+    resources: dict[str, Any]  # What each worker asks Ray for.
 
 
 def _knock(address: str) -> None:

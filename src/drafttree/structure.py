@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from drafttree.errors import DrafttreeError, first_line
 
-MAX_SCHEMA_DEPTH = 32  # Of nested objects and arrays.
+MAX_SCHEMA_DEPTH = 32  # Levels of nested objects and arrays.
 MAX_SCHEMA_PARTS = 5000  # Objects and arrays, in a response_format or in one tool.
-MAX_KEYS = 500  # Of one object, and names in one `required`.
-MAX_VALUES = 100_000  # Of any type, in a response_format or in all tools.
+MAX_KEYS = 500  # Keys in one object, and names in one `required`.
+MAX_VALUES = 100_000  # JSON values of any type, in a response_format or in all tools.
 MAX_TOOLS = 512
 TOOL_NAME = r"[\w.-]{1,64}"
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -19,7 +19,7 @@ Schema = dict[str, Any]
 
 
 class Structure(NamedTuple):
-    schema: Schema | None  # Of an answer that calls no tool.
+    schema: Schema | None  # What an answer that calls no tool must fit.
     strict: bool | None  # That schema's "strict", if it has one.
     tools: list[dict[str, Any]]  # As the model is told of them.
     callable: dict[str, Schema]  # The tools that it may call, with their parameters.

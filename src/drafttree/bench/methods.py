@@ -11,9 +11,7 @@ from drafttree.bench.remote import Server
 from drafttree.errors import require_extra
 from drafttree.formats.prompts import Entry, as_asked
 from drafttree.llm import LLM, runtime_of
-from drafttree.measuring import WARM_UP, in_turn, summarize
-from drafttree.measuring import total as total
-from drafttree.measuring import warm_up as warm_up
+from drafttree.measuring import WARM_UP, in_turn, summarize, total, warm_up
 from drafttree.params import Result, SamplingParams, Speculation, check_choice, parse_setting
 from drafttree.speculation.methods import METHODS
 from drafttree.speculation.proposers.external import names_a_class

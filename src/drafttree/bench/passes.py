@@ -11,7 +11,7 @@ from drafttree.llm import LLM, runtime_of
 from drafttree.models.base import Feed, Model, chain
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)
-TREE_LEVELS = 4  # Of a binary tree: 15 nodes, and 8 paths.
+TREE_LEVELS = 4  # A binary tree this deep has 15 nodes and 8 paths.
 SWEEPS = 7
 BANDWIDTH_BYTES = 1 << 30  # Well past any cache.
 

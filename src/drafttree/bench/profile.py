@@ -8,10 +8,10 @@ from typing import Any
 from unittest.mock import patch
 
 from drafttree.bench import report_header
-from drafttree.bench.methods import total, warm_up
 from drafttree.drafters.model import DraftModelState
 from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM, runtime_of
+from drafttree.measuring import total, warm_up
 from drafttree.params import SamplingParams, Speculation
 
 KINDS = {

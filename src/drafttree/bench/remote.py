@@ -15,7 +15,7 @@ from drafttree.formats.prompts import Entry
 from drafttree.params import Prompt, Result, SamplingParams, Stats
 
 PATIENCE_SECONDS = 900  # Between two pieces of an answer. A long prompt on a CPU takes minutes.
-MOST_BYTES = 1 << 24  # Of one line.
+MOST_BYTES = 1 << 24  # The longest line that is read from a server.
 
 # Fields beyond the standard ones are sent only when they would change something: at neither their default nor these.
 IDLE = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -9,7 +9,7 @@ from drafttree.errors import DrafttreeError
 from drafttree.formats.export import as_table, is_table
 from drafttree.formats.writing import write_whole, writing
 
-OPENINGS = (b'{"format_version":', b"benchmark,", b"benchmark\t")  # Of our reports, without spaces and newlines.
+OPENINGS = (b'{"format_version":', b"benchmark,", b"benchmark\t")  # How our reports begin, spaces aside.
 
 
 def report_path(output: Path, kind: str) -> Path:

@@ -23,7 +23,7 @@ from drafttree.models.base import Feed, Model, chain
 from drafttree.tree import ROOT, Tree
 
 CHUNK_TOKENS = 192  # The most rows of plain text in one pass.
-OPENING_FRACTION = 1 / 16  # Of a window.
+OPENING_FRACTION = 1 / 16  # The part of a window that goes to the text's opening.
 WINDOW_SLACK = 3  # What it has read may grow to this many windows before it starts again, which takes a new prefill.
 GAPS_KEPT = 32
 

@@ -27,10 +27,14 @@ def kept_tokens(size: int, vocabulary: int, preferred: Sequence[int]) -> Ids:
 
 
 class TrimmedHead:
+    """The rows of an output head for the commonest tokens, which all requests use."""
+
     def __init__(self, model: Network, kept: Ids, weight: Weight | None = None) -> None:
         """`weight` has the rows of the kept tokens, in rising order. By default, they are cut from the whole head."""
         assert model.lm_head is not None
-        self.ops, self.whole, self.vocabulary = model.ops, model.lm_head, model.vocab_size
+        self.ops = model.ops
+        self.whole = model.lm_head
+        self.vocabulary = model.vocab_size
         self.kept = np.sort(kept)
         self.members = frozenset(kept.tolist())
         self._trimmed = self.whole.subset(self.kept) if weight is None else replace(self.whole, weight=weight)
@@ -41,8 +45,8 @@ class TrimmedHead:
         pieces = [(0, self.kept, self._trimmed(hidden))]
         for shortlist, count in zip(shortlists, counts, strict=True):
             if parts := shortlist.parts():
-                own = self.whole.call_subsets(ops.take(hidden, range(first, first + count)), [h for _, h in parts])
-                pieces += [(first, ids, logits) for (ids, _), logits in zip(parts, own, strict=True)]
+                extra = self.whole.call_subsets(ops.take(hidden, range(first, first + count)), [h for _, h in parts])
+                pieces += [(first, ids, logits) for (ids, _), logits in zip(parts, extra, strict=True)]
             first += count
         return ops.scatter_logits(first, self.vocabulary, pieces)
 

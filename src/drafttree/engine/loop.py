@@ -183,7 +183,7 @@ class RequestGroup:
         self._loop = loop
         self._on_output = on_output
         self._queue: deque[tuple[Request, Item]] = deque()
-        self._indices: dict[Request, int] = {}  # Of those whose last item has not been polled.
+        self._indices: dict[Request, int] = {}  # The number of each request whose last item has not been polled.
         self.submitted = 0
 
     def __len__(self) -> int:

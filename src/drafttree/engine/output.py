@@ -40,7 +40,7 @@ class OutputStream:
     sampler: Sampler
     text: TextStream
     parser: OutputParser
-    max_length: int  # Of the prompt and the output together.
+    max_length: int  # The most tokens, prompt included.
     ends_by_force: bool  # Whether an end token at that length is the checkpoint's rule, and so means "length".
     relaxed: bool
     started: float

@@ -34,7 +34,7 @@ LIKENESS = 0.9  # The cosine between two signatures of one model. Four-bit weigh
 class TargetFingerprint:
     name: str
     tokenizer: str  # Its fingerprint.
-    width: int  # Of the hidden states that the head reads.
+    width: int  # The target's hidden size.
     embedding_width: int
     has_encoder: bool
     signature: list[float]  # A few of the head's weights.

@@ -238,7 +238,7 @@ def _later_turns(turns: Any) -> list[Any]:
 
 
 def _prompt(key: str, value: Any, is_cell: bool) -> tuple[Prompt, str | None]:
-    """Of Spec-Bench's turns, the first. Of a ShareGPT conversation, all but its last answer, which comes second."""
+    """The prompt and the reference answer: Spec-Bench's first turn, or a ShareGPT chat less its last answer."""
     if is_cell and key not in ("prompt", "text"):
         try:
             value = json.loads(value)

@@ -22,7 +22,7 @@ class Penalties:
         self._penalizes_repeats = params.repetition_penalty != 1
         self._penalizes_counts = bool(params.presence_penalty or params.frequency_penalty)
         self._seen = set(prompt) if self._penalizes_repeats else set()
-        self._counts: Counter[int] = Counter()  # Of generated tokens.
+        self._counts: Counter[int] = Counter()  # How often each token was generated.
         self._bias_index = {token: index for index, token in enumerate(self._logit_bias)}
         self._shared = SharedPenalties(
             repeated=np.fromiter(self._seen, np.int32),

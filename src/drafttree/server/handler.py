@@ -38,7 +38,7 @@ class Admission:
     settings: Settings
     metrics: Metrics = field(default_factory=Metrics)
     choices: int = 0  # Accepted, and not yet sent.
-    body_bytes: int = 0  # Of the requests under way.
+    body_bytes: int = 0  # The bodies of the requests under way, in all.
     _scopes: set[anyio.CancelScope] = field(default_factory=set)
 
     @cached_property

@@ -70,7 +70,7 @@ class Draft:
         self.sampler = sampler
         self.limits = limits
         self.costs = costs  # Given if the controller will size this tree. A fixed method's tree is verified whole.
-        self.passes = 0  # Of the drafter.
+        self.passes = 0  # The draft passes made for this tree so far.
 
         self.tree = Tree(sampler.tokens[-1])
         self.accept_probs = [1.0]

@@ -66,7 +66,7 @@ class Drafting:
 
     strategy: Strategy
     sampler: Sampler
-    max_length: int  # Of the prompt and the output together.
+    max_length: int  # The most tokens, prompt included.
     stats: Stats
     uses_prefix_cache: bool = True
     steps: list[Step] | None = None  # Every step's tree, if they are wanted for a trace.

@@ -17,7 +17,7 @@ from drafttree.text.tokenizer import Tokenizer
 from drafttree.text.worker import OverLimit, run_limited
 
 GRAMMARS_KEPT = 8
-SECONDS, SECONDS_PER_TOOL = 1.5, 0.02  # Of processor time, to write and check one grammar.
+SECONDS, SECONDS_PER_TOOL = 1.5, 0.02  # The processor time allowed to write and check one grammar.
 
 
 class Compiled(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import tokenizers
 
-FLAGS = ("single_word", "lstrip", "rstrip", "normalized")  # Of an added token.
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized")  # An added token's options.
 
 # Transformers gives ids to new tokens in this order, and then to those with other names.
 STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

@@ -8,7 +8,7 @@ from drafttree.text.stops import Stops
 from drafttree.text.tokenizer import Tokenizer
 
 UNFINISHED = "\ufffd"  # What a decoder prints for a character whose last bytes are still to come.
-MOST_UNFINISHED = 3  # Of those for one character. Any before them stand for invalid bytes.
+MOST_UNFINISHED = 3  # One character prints at most this many. Any before them stand for invalid bytes.
 LONGEST_WINDOW, SHORTENED_WINDOW = 64, 16  # Tokens.
 STAND_INS = range(0xD800, 0xE000)  # Lone surrogates, which no decoded text holds.
 

@@ -23,7 +23,7 @@ import psutil
 
 from drafttree.errors import Cancelled, DrafttreeError
 
-MAX_JOB_BYTES = 400 << 20  # Of address space, beyond what an idle worker has.
+MAX_JOB_BYTES = 400 << 20  # The address space that a job may take, beyond what an idle worker has.
 IDLE_WORKERS = 4
 POLL_SECONDS = 0.02
 

@@ -23,7 +23,7 @@ INITIAL_SCORED_NODES = 4.0
 INITIAL_GUESSES = {0.96: 2, 0.6: 2, 0.15: 3}
 
 # A drafter that does not pay is still tried now and then, in case it would again.
-RETRY_FRACTION = 0.015  # Of the time.
+RETRY_FRACTION = 0.015  # The part of the time that goes to these tries.
 RETRY_DECAY = 0.7  # Its old counts have gone stale by then.
 
 

@@ -12,7 +12,7 @@ from drafttree.speculation.policies.best_first import add_top_tokens, nodes_to_s
 from drafttree.speculation.policies.fusion import Fusion
 
 CONFIRMED_PROB = 0.9  # The probability of acceptance of a proposer's guess, once the drafter has agreed with it.
-RANKING_COST = 0.1  # Of giving a node its children when a one-shot drafter has the logits already, in draft passes.
+RANKING_COST = 0.1  # In draft passes: what a node's children cost when a one-shot drafter has the logits already.
 
 
 def grow_auto(draft: Draft, width: int, proposers: Sequence[Proposer], acceptance: RequestAcceptance) -> Growth:

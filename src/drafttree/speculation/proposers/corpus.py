@@ -7,7 +7,7 @@ from pathlib import Path
 from drafttree.errors import DrafttreeError
 from drafttree.formats.prompts import read_corpus
 
-MAX_CORPUS_BYTES = 200_000_000  # Of all files together.
+MAX_CORPUS_BYTES = 200_000_000  # For all files together.
 PIECE_CHARACTERS = 32_000  # The tokenizer takes about a hundred times the memory of the text that it is given.
 
 # Matches up to the last place where a word ends and white space begins. Tokens seldom span such a place.

@@ -78,6 +78,6 @@ def any_order(
     elif optional:
         reasons.append(_join("and", [f"not(is_ones([{len(required)}:{named}]))", *room]))
     comma = _only_if(f"COMMA {member}::_", reasons and [_join("or", reasons)])
-    close = _only_if("CLOSE", complete + [f"ge({tally}, {least})"] * bool(least))
+    close = _only_if("CLOSE", [*complete, f"ge({tally}, {least})"] if least else complete)
     lark.lines.append(f"{after}::_ : {comma} | {close}")
     return f"{member}::0"

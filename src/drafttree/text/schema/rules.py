@@ -62,8 +62,9 @@ class _Writer:
             more = f"COMMA {self._names[array.rest]}"
             items = repeat(more, max(0, array.least - len(listed)), most and most - len(listed))
         for index, node in reversed(list(enumerate(listed))):
-            items = self._lark.rule(f"{'COMMA' * bool(index)} {self._names[node]} {items}")
-            items += "?" * (index >= array.least)
+            items = self._lark.rule(f"{'COMMA' if index else ''} {self._names[node]} {items}")
+            if index >= array.least:
+                items += "?"
         return f"OPEN_LIST {items} CLOSE_LIST"
 
     def _members(self, members: list[Member]) -> list[str]:

@@ -181,7 +181,9 @@ class Shapes:
             if not key_ways or not (matched or is_open) or any(schema is False for schema in schemas):
                 continue
             terms = [either(map(self._scalars.keys, key_ways))]
-            terms += ["~" * (pattern not in matched) + string_terminal(self._lark, [pattern]) for pattern in patterns]
+            for pattern in patterns:
+                terminal = string_terminal(self._lark, [pattern])
+                terms.append(terminal if pattern in matched else f"~{terminal}")
             if names:
                 terms += [f"~{literals_terminal(names)}", f"~{ESCAPED_ASCII}"]
             yield Member(self._lark.terminal(" & ".join(terms)), self._node(schemas))
