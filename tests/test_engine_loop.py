@@ -22,7 +22,7 @@ ENDLESS = SamplingParams(seed=0, ignore_eos=True)
 PLAIN = Speculation("plain")
 
 
-class Panic(BaseException):
+class PanicException(BaseException):
     """As Rust's is."""
 
 
@@ -78,7 +78,7 @@ def test_close_ends_another_threads_request(checkpoint):
             reader.result(60)
 
 
-@pytest.mark.parametrize("error", [ValueError("secret"), Panic()])
+@pytest.mark.parametrize("error", [ValueError("secret"), PanicException()])
 @pytest.mark.parametrize("part", ["policy", "sampler", "detokenizer", "parser"])
 def test_an_error_in_one_request_fails_only_that_one(llm, part, error):
     def fail(*arguments, **options):
@@ -104,6 +104,40 @@ def test_an_error_in_one_request_fails_only_that_one(llm, part, error):
     assert failure.value.__cause__ is error
     assert outcome(list(bystander)[-1].result) == outcome(expected)
     assert (llm.generate(prompt, PARAMS).stats.cached_tokens, pages_in_use(llm)) == (69, 0)
+
+
+def test_close_from_a_signal_handler_takes_effect_after_the_step(checkpoint, monkeypatch):
+    llm = LLM(checkpoint(), None)
+    forward = llm._runtime.target.forward
+    monkeypatch.setattr(llm._runtime.target, "forward", lambda *arguments: llm.close() or forward(*arguments))
+    with pytest.raises(DrafttreeError, match="has been closed"):
+        llm.generate("Hi", PARAMS)
+
+
+def test_a_drafter_that_uses_its_own_llm_gets_an_error_and_no_deadlock(llm):
+    def policy(draft):
+        yield llm.generate("Hi", PARAMS)
+
+    with pytest.raises(DrafttreeError, match="inside its own step"):
+        chunks_of(llm, make_request(llm, "Hi", PARAMS, strategy=Strategy(policy, 4, 4)))
+
+
+def test_a_callers_timeout_reaches_the_caller(llm, monkeypatch):
+    def alarm(*arguments):
+        raise TimeoutError
+
+    monkeypatch.setattr("drafttree.text.stream.TextStream.add", alarm)
+    with pytest.raises(TimeoutError):
+        llm.generate("Hi", PARAMS)
+
+
+def test_a_try_of_an_idle_drafter_goes_on_until_it_has_read_the_text(checkpoint, monkeypatch):
+    llm = LLM(checkpoint(max_position_embeddings=2048), checkpoint(max_position_embeddings=2048))
+    with_costs(llm, 1024, draft_seconds=5.0)
+    tries = iter([True])
+    monkeypatch.setattr(llm._runtime.resources.acceptance, "save_for_retry", lambda cost: next(tries, False))
+    params = SamplingParams(seed=0, max_tokens=100, ignore_eos=True)
+    assert llm.generate(random_tokens(1000), params).stats.draft_passes == 1
 
 
 def test_ctrl_c_just_after_a_result_leaves_that_result_alone(llm, monkeypatch):

@@ -55,8 +55,7 @@ def test_the_worked_step(monkeypatch):
     for count, node in enumerate(draft.best(), 1):
         tokens += draft.path_probs[node]
         ms, verified = draft_ms + TARGET_MS[count], "Yes" if node in chosen else "No"
-        rows.append(
-            f"| {name(node)} | {draft.path_probs[node]:.2f} | {tokens:.2f} | {ms} | {1000 * tokens / ms:.1f} | {verified} |"
-        )
+        speed = f"{tokens:.2f} | {ms} | {1000 * tokens / ms:.1f}"
+        rows.append(f"| {name(node)} | {draft.path_probs[node]:.2f} | {speed} | {verified} |")
     assert len(rows) == 7
     assert [row for row in rows if row not in PAGE] == []

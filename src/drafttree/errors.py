@@ -71,5 +71,11 @@ def first_line(error: BaseException) -> str:
 
 
 def is_local_fault(error: BaseException) -> bool:
-    """Whether only the work that raised it need fail. A panic in Rust is no `Exception`, and is one of these."""
-    return not isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit) and not is_out_of_memory(error)
+    """Whether only the work that raised it need fail.
+
+    Ctrl-C and the timeout of a caller's alarm can land anywhere, and are the caller's.
+    A panic in Rust is no `Exception`, and is local.
+    """
+    if isinstance(error, TimeoutError) or is_out_of_memory(error):
+        return False
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"

@@ -19,21 +19,21 @@ def _ratio(top: float, bottom: float) -> float:
 
 
 def summarize(results: Sequence[Result], plain: Sequence[Result]) -> dict[str, Any]:
-    own, base = total(results), total(plain)
+    ours, base = total(results), total(plain)
     whole = [
-        (stats.decode_tokens + len(results)) / (stats.prefill_seconds + stats.decode_seconds) for stats in (own, base)
+        (stats.decode_tokens + len(results)) / (stats.prefill_seconds + stats.decode_seconds) for stats in (ours, base)
     ]
     return {
-        "tokens_per_second": own.tokens_per_second,
-        "decode_speedup": _ratio(own.tokens_per_second, base.tokens_per_second),
+        "tokens_per_second": ours.tokens_per_second,
+        "decode_speedup": _ratio(ours.tokens_per_second, base.tokens_per_second),
         "request_speedup": whole[0] / whole[1],
-        "tokens_per_pass": own.tokens_per_pass,
-        "nodes_per_pass": _ratio(own.drafted_tokens, own.decode_passes),
-        "prefill_tokens_per_second": _ratio(own.prompt_tokens, own.prefill_seconds),
+        "tokens_per_pass": ours.tokens_per_pass,
+        "nodes_per_pass": _ratio(ours.drafted_tokens, ours.decode_passes),
+        "prefill_tokens_per_second": _ratio(ours.prompt_tokens, ours.prefill_seconds),
         "same_tokens": sum(ours.token_ids == theirs.token_ids for ours, theirs in zip(results, plain, strict=True)),
         "same_text": sum(ours.text.strip() == theirs.text.strip() for ours, theirs in zip(results, plain, strict=True)),
         "prompts": len(results),
-        **dataclasses.asdict(own),
+        **dataclasses.asdict(ours),
     }
 
 

@@ -108,8 +108,8 @@ def measure(
 
     def run(server: Server, rate: float | None, count: int | None) -> dict[str, Any]:
         def send(index: int) -> Timing:
-            own = dataclasses.replace(filled, seed=((params.seed or 0) + index) % 2**32)
-            return _timed(server, entries[index % len(entries)], llm.has_chat_template, own)
+            seeded = dataclasses.replace(filled, seed=((params.seed or 0) + index) % 2**32)
+            return _timed(server, entries[index % len(entries)], llm.has_chat_template, seeded)
 
         total = max(requests, count or 0)
         gaps = [gap / rate if rate else 0.0 for gap in arrival_gaps(total, abs(params.seed or 0))]
@@ -123,8 +123,8 @@ def measure(
             if label in remote:
                 measured[label] = run(remote[label], rate, count)
             else:
-                with _own_server(llm, contenders[label], template, max(requests, count or 0)) as own:
-                    measured[label] = run(own, rate, count)
+                with _own_server(llm, contenders[label], template, max(requests, count or 0)) as seeded:
+                    measured[label] = run(seeded, rate, count)
             advance()
         rows += [{"contender": label, "rate": rate, "clients": count, **measured[label]} for label in labels]
     return {**report_header(llm, "load"), "params": dataclasses.asdict(params), "requests": requests, "rows": rows}

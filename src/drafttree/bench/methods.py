@@ -30,12 +30,12 @@ def parse_methods(text: str, settings: Speculation) -> dict[str, Speculation]:
         name, *parts = label.split(":")
         if name not in METHODS and parts and names_a_class(f"{name}:{parts[0]}"):
             name += f":{parts.pop(0)}"
-        own = {}
+        overrides = {}
         for key, _, value in (part.rpartition("=") for part in parts):
             key = key.replace("-", "_") or "budget"
             check_choice(f"A setting in {label!r}", key, known)
-            own[key] = parse_setting(key, value)
-        contenders.setdefault(label, dataclasses.replace(settings, method=name, **own))
+            overrides[key] = parse_setting(key, value)
+        contenders.setdefault(label, dataclasses.replace(settings, method=name, **overrides))
     return contenders
 
 
@@ -64,13 +64,13 @@ def compare(
     warm_servers(llm, servers, filled)
     labels = [*contenders, *remote]
     results: dict[str, list[Result]] = {label: [] for label in labels}
-    for index, (entry, own) in enumerate(zip(entries, encoded, strict=True)):
+    for index, (entry, overrides) in enumerate(zip(entries, encoded, strict=True)):
         for label in in_turn(labels, index):
             llm.reset()
             if label in remote:
                 result = remote[label].answer(entry, llm.has_chat_template, filled)
             else:
-                result = generate(llm, own, params, contenders[label])
+                result = generate(llm, overrides, params, contenders[label])
             results[label].append(result)
             advance()
     for url in remote:

@@ -1,6 +1,5 @@
 """What quantized weights lose against the original ones, on the original's own answers."""
 
-import gc
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -65,8 +64,7 @@ def measure(
                 np.save(Path(folder, f"{index}-{part}.npy"), logits)
             advance()
         for name in versions:
-            del llm
-            gc.collect()
+            llm.close()
             llm = load(draft=None, **({"weights": name} if name in QUANTIZED else {"model": name, "revision": None}))
             losses, agreed = [], 0
             for index, text in enumerate(texts):

@@ -40,7 +40,7 @@ class DrafterStatus(NamedTuple):
 
     context_tokens: int = 0  # The tokens that its passes will attend to.
     unread_tokens: int = 0  # The tokens that it must read before it can score the root.
-    max_scored_depth: int = 0  # It can score the nodes above this depth. 0 means not even the root.
+    max_scored_depth: int = 0  # It can score the nodes whose depth is less. 0 means not even the root.
 
 
 class CatchUp(NamedTuple):

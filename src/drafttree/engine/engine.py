@@ -97,9 +97,9 @@ class Engine:
 
     def abandon(self, cause: str) -> None:
         """Fails the running requests and empties the caches. Ctrl-C can cut a step anywhere, so none is trusted."""
-        running, self.scheduler.running = self.scheduler.running, []
-        for request in running:
+        for request in self.scheduler.running:
             request.fail(CutShort(f"The request was cut short by {cause}; send it again."))
+        self.scheduler.running = []
         for network in self.networks:
             network.cache.clear()
 

@@ -1,6 +1,6 @@
 """The one loop that drives the engine, for any number of threads.
 
-There is no engine thread. Whoever waits for output takes steps, for everyone, until its own output has come. The others
+The loop starts no thread. Whoever waits for output takes steps, for everyone, until its own output has come. The others
 sleep until the end of the step. The server is one such caller, which never stops waiting.
 """
 
@@ -27,14 +27,22 @@ class Occupancy(NamedTuple):
     most_pages: int
 
 
+class _Turn:
+    """One call's right to use the engine."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+
 class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
         self._submitted: deque[Request] = deque()  # Not yet in the scheduler's queue.
         self._has_cancelled = False
         self._forked = False
+        self._closes_after_step = False
         self._changed = threading.Condition()  # Held only for moments, never during a step.
-        self._owner: object | None = None  # The call that is using the engine.
+        self._owner: _Turn | None = None
         self._urgent = 0  # Calls that wait to use it for something other than a step. They go first.
         forks.watch(self)
 
@@ -64,7 +72,7 @@ class EngineLoop:
         for request in requests:
             request.cancel()
             self._has_cancelled = True
-        turn = object()
+        turn = _Turn()
         try:
             with self._changed:
                 if self._owner or not self._engine or not self._has_cancelled:
@@ -76,17 +84,33 @@ class EngineLoop:
 
     def drive(self, until: Callable[[], bool]) -> None:
         """Takes steps, or waits while another thread does, until the condition holds. Call `wake` if it changes."""
-        while not until():
-            turn = object()
-            try:
+        self._check_not_in_step()
+        turn = _Turn()
+        try:
+            while not until():
                 with self._changed:
                     self._changed.wait_for(lambda: until() or self._may_step())
                     if until():
                         return
                     self._owner = turn
-                self._step()
-            finally:
-                self._end(turn)
+                try:
+                    self._step()
+                finally:
+                    self._end(turn)
+                if self._closes_after_step:
+                    self.close()
+        finally:
+            self._end(turn)  # Ctrl-C may have come just before or just after a step.
+
+    @property
+    def _is_in_own_step(self) -> bool:
+        """Whether this call comes from inside a step: from a signal handler, or from a user's drafter."""
+        owner = self._owner
+        return owner is not None and owner.thread == threading.get_ident()
+
+    def _check_not_in_step(self) -> None:
+        if self._is_in_own_step:
+            raise DrafttreeError("An LLM cannot be used from inside its own step; use another one, or another thread.")
 
     def wake(self) -> None:
         with self._changed:
@@ -98,7 +122,7 @@ class EngineLoop:
         scheduler = self.engine.scheduler
         return bool(self._submitted or scheduler.waiting or scheduler.running)
 
-    def _end(self, turn: object) -> None:
+    def _end(self, turn: _Turn) -> None:
         with self._changed:
             if self._owner is turn:
                 self._owner = None
@@ -131,7 +155,8 @@ class EngineLoop:
     @contextmanager
     def between_steps(self) -> Iterator[Engine]:
         """Waits for the step under way, and holds up the next one."""
-        turn = object()
+        self._check_not_in_step()
+        turn = _Turn()
         try:
             with self._changed:
                 self._urgent += 1
@@ -140,12 +165,16 @@ class EngineLoop:
                     self._owner = turn
                 finally:
                     self._urgent -= 1
+                    self._changed.notify_all()
             yield self.engine
         finally:
             self._end(turn)
 
     def close(self) -> None:
         """Fails every request, and lets go of the engine."""
+        if self._is_in_own_step:
+            self._closes_after_step = True
+            return
         with self.between_steps() as engine, self._changed:
             self._update_queue()
             for request in (*engine.scheduler.running, *engine.scheduler.waiting):

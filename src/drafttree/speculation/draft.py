@@ -56,7 +56,7 @@ class DraftLimits:
 
     budget: int = 0  # The most nodes to verify, not counting the root.
     depth: int = 0
-    max_scored_depth: int = 0  # The drafter can score only the nodes above this depth, as when its context ends there.
+    max_scored_depth: int = 0  # The drafter scores only nodes whose depth is less, as when its context ends there.
     unread_tokens: int = 0  # The text that the drafter must read before it can score the root.
     one_shot: bool = False  # The drafter's first pass gives the logits of every depth.
     chain_only: bool = False  # The target can verify only one branch.

@@ -82,6 +82,7 @@ class Speculator:
 
         The target's pass will also have `prefill_rows` of prompts. The drafter may read `drafter_prefill_rows` of text.
         """
+        # Steps with a drafter, without one, and with fixed methods differ in goodput. Their statistics tell them apart.
         mix = frozenset(request.strategy.acceptance and request.strategy.acceptance.overall for request in requests)
         if self.controller:
             goodput = self.controller.goodput(len(requests), prefill_rows, mix)
@@ -184,7 +185,7 @@ class Speculator:
         """Has the drafter read `max_rows` of unread text. Returns those that are ready, and the seconds on prompts.
 
         A request that is not ready skips the step: a sampled tree's tokens must not depend on the batch. An adaptive
-        one goes on with its proposers' guesses instead, if others are paying for the target's pass anyway.
+        one goes on with its proposers' guesses instead, if other requests are decoding anyway.
         """
         ready = {}
         prefill_seconds = self._reading_seconds = 0.0

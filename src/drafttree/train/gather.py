@@ -1,4 +1,4 @@
-"""Has the target answer its lessons in a rolling batch, and stores the hidden states that it computes on the way."""
+"""Has the target answer its examples in a rolling batch, and stores the hidden states that it computes on the way."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -76,7 +76,7 @@ class Recording:
 def gather(
     llm: LLM, target: Decoder, examples: Iterator[Example], store: FeatureStore, most_rows: int, reuses: bool
 ) -> Generator[None, None, None]:
-    """Yields after each token, until the lessons or the room run out. Closing it stores the unfinished texts too.
+    """Yields after each token, until the examples or the room run out. Closing it stores the unfinished texts too.
 
     Unless it `reuses` cached prefixes, every text is stored from its first token.
     """

@@ -116,6 +116,7 @@ class RequestAcceptance:
 
     def __init__(self, overall: AcceptanceStats) -> None:
         self.overall = overall
+        self.is_retrying = False  # A try of the idle drafter has been saved for. Its reading may take several steps.
         self._counts: defaultdict[str, Counts] = defaultdict(Counts)  # By proposer.
 
     def _correction(self, proposer: str) -> float:

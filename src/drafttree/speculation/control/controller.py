@@ -1,7 +1,8 @@
 """Sizes trees to emit the most tokens per second.
 
 If a second yields some number of tokens in the long run, a piece of work pays when it is expected to add more tokens
-than its seconds would yield otherwise. That one price decides both the drafter's passes and the nodes to verify.
+than its seconds would yield otherwise. That price decides both the drafter's passes and the nodes to verify.
+For the nodes, it is raised towards the step's own rate if that is higher.
 docs/architecture.md works through a step.
 """
 

@@ -106,7 +106,8 @@ class StepCosts:
 
         Verifying the first n nodes gains sum(path_probs[:n]) - cost(n), and the controller will take the best n. With
         the new node among them, it gains p + sum(path_probs[:n]) - cost(n + 1). This is the p that makes the best of
-        the second as good as the best of the first. It is 0 while a register tile has room, and high at a tile's edge.
+        the second as good as the best of the first.
+        It is one cheap row's cost while a register tile has room, and high at a tile's edge.
         """
         requests = self.load.requests
         for nodes in range(len(self._tree_costs), len(path_probs) + 2):

@@ -11,6 +11,7 @@ from drafttree.speculation.draft import Draft, Growth, Proposer
 from drafttree.speculation.policies.best_first import add_top_tokens, nodes_to_score
 from drafttree.speculation.policies.fusion import Fusion
 
+# These two are estimates, and have not been tuned.
 CONFIRMED_PROB = 0.9  # The probability of acceptance of a proposer's guess, once the drafter has agreed with it.
 RANKING_COST = 0.1  # In draft passes: what a node's children cost when a one-shot drafter has the logits already.
 
@@ -18,7 +19,7 @@ RANKING_COST = 0.1  # In draft passes: what a node's children cost when a one-sh
 def grow_auto(draft: Draft, width: int, proposers: Sequence[Proposer], acceptance: RequestAcceptance) -> Growth:
     """Starts from the proposers' guesses, which are nearly free, and then alternates draft passes with more of them.
 
-    A pass scores proposed nodes along with their parents, so a right proposal also saves the drafter a pass.
+    A pass scores proposed nodes along with their parents, so a right guess of a proposer also saves the drafter a pass.
     """
     fusion = Fusion(draft, proposers, acceptance)
     fusion.expand_best_first()
@@ -39,10 +40,13 @@ def _worth_scoring(draft: Draft, acceptance: RequestAcceptance, width: int) -> l
         profits.append(gain - _pass_cost(draft, draft.costs, rows))
     count = profits.index(max(profits))
 
-    leaves_drafter_idle = bool(nodes) and not count and not draft.passes
-    if leaves_drafter_idle:
-        retry_cost = draft.costs.draft_pass_cost(1 + draft.limits.unread_tokens)
-        count = 1 if acceptance.overall.save_for_retry(retry_cost) else 0
+    if draft.passes:
+        acceptance.is_retrying = False
+    elif nodes and not count:  # The drafter would stay idle. Now and then it is tried anyway.
+        if not acceptance.is_retrying:
+            retry_cost = draft.costs.draft_pass_cost(1 + draft.limits.unread_tokens)
+            acceptance.is_retrying = acceptance.overall.save_for_retry(retry_cost)
+        count = 1 if acceptance.is_retrying else 0
     return nodes[:count]
 
 

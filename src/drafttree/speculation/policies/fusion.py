@@ -12,7 +12,7 @@ from drafttree.tree import ROOT
 MERGED = "merged with the drafter"
 MERGED_WITHOUT_DRAFTER = "merged"
 
-AGREEMENT = 2.0  # The weight of a proposer's guess where the drafter makes it too.
+AGREEMENT = 2.0  # The weight of a proposer's guess where the drafter makes it too. What it gets wrong is learned.
 NOTABLE_ODDS = 0.5  # A trace credits a proposer beside the drafter from these odds on.
 
 # Proposers are asked about a node if its path probability would pay for a row, but within these bounds. A likely node

@@ -131,10 +131,10 @@ class Shapes:
         """What the value must fit, for a key that has this name and matches these patterns."""
         schemas = []
         for part in way:
-            own = [schema for pattern, schema in part.get("patternProperties", {}).items() if pattern in patterns]
+            matching = [schema for pattern, schema in part.get("patternProperties", {}).items() if pattern in patterns]
             if name in part.get("properties", ()):
-                own.append(part["properties"][name])
-            schemas += own or [part.get("additionalProperties", True)]
+                matching.append(part["properties"][name])
+            schemas += matching or [part.get("additionalProperties", True)]
         return schemas
 
     def _named_schemas(self, way: Conjunction, name: str) -> list[Schema | bool]:
