@@ -59,8 +59,8 @@ def test_a_version_1_file_opens_whole(checkpoint):
     a, b, c = llm.encode("abc")
     resources = llm._runtime.resources
     assert read(llm, SAMPLE).model == "sample"
-    assert resources.shortlist(True).head.members == {0, 1, a, b, c}
-    assert resources.katz.top((a, b))[0][1] == c
+    assert resources.heads.shortlist(True).head.members == {0, 1, a, b, c}
+    assert resources.corpora.ngrams.top((a, b))[0][1] == c
     assert [guess.token for guess in resources.retrieval(1, False)[1].guess((c, a, b), ())] == [c]
 
 

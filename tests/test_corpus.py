@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from drafttree import LLM, DrafttreeError
 from drafttree.backends import _native
 from drafttree.formats.prompts import read_corpus
-from drafttree.speculation.draft import TAIL
-from drafttree.speculation.proposers.retrieval import BREAK, CorpusIndex
+from drafttree.speculation.proposers.retrieval import BREAK, TAIL, CorpusIndex
 from drafttree.text.tokenizer import Tokenizer
 
 SIZE = 600_000

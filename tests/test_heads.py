@@ -167,7 +167,7 @@ def test_glancing_reveals_a_falling_share_of_the_wrong_masks(checkpoint, tmp_pat
 
     def learnt(right, progress):
         monkeypatch.setattr(student.dataset, "is_right", lambda _, rows, size: torch.full((len(rows),), right))
-        return len(student.draw(np.random.default_rng(0), 2000, progress).rows)
+        return len(student.sample_batch(np.random.default_rng(0), 2000, progress).rows)
 
     every = learnt(True, 0.0)
     assert 0.5 <= learnt(False, 0.0) / every < 0.55 and 0.7 <= learnt(False, 1.0) / every < 0.76

@@ -6,7 +6,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from drafttree import DrafttreeError, Result, SamplingParams, Speculation, Stats
-from drafttree.trace import Node, Step, write_trace
+from drafttree.speculation.steps import Node, Step
+from drafttree.trace import write_trace
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
