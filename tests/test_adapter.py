@@ -115,6 +115,7 @@ def test_passes_with_as_many_rows_run_the_same_ops_on_the_same_shapes(checkpoint
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
+@pytest.mark.slow
 def test_the_host_waits_once_per_pass(checkpoint, family, monkeypatch):
     llm = LLM(checkpoint(family), checkpoint(family, disturb=0.01), backend="torch", device="cpu")
     params = vary(logprobs=None, top_k=30, top_p=0.9, min_p=0.01, repetition_penalty=1.2)

@@ -154,6 +154,7 @@ def test_a_records_settings_reach_every_contender(run, llm, server, tmp_path):
     assert "in.jsonl: 'topic'." in err
 
 
+@pytest.mark.slow
 def test_cut_prompts_are_announced_and_the_report_is_saved(run, tmp_path):
     flags = ["--max-chars", "200", "--max-tokens", "2", "--json", "--output"]
     out, err = run("bench", *flags, tmp_path / "report.json")

@@ -81,6 +81,7 @@ def test_bench_compares_methods(run):
     assert "1/1" in run("bench", "--every", "6", "--max-tokens", "4")[0]
 
 
+@pytest.mark.slow
 def test_bench_kernels(run, tmp_path):
     assert "multiply-adds" in run("bench", "--kernels", "--plot", tmp_path / "passes.png")[0]
     assert (tmp_path / "passes.png").read_bytes().startswith(b"\x89PNG")
@@ -147,6 +148,7 @@ def test_a_repeated_flag_is_named(run, llm):
         ("bench --max-tokens 1 --quality int8 --method tree", "--method"),
     ],
 )
+@pytest.mark.slow
 def test_a_flag_without_effect_is_named(run, line, flags):
     notes = run(*line.split())[1].replace(",", " ")
     named = {word for note in notes.splitlines() if "no effect" in note for word in note.split(" no effect")[0].split()}

@@ -39,6 +39,7 @@ SLOW = {("beam 2x3", "equal")}  # The smaller beam has this.
 
 
 @pytest.mark.parametrize(("name", "kind"), [case for case in product(TREES, KINDS) if case not in SLOW])
+@pytest.mark.slow
 def test_verifiers_are_exact(name, kind):
     method, policy, budget, depth, replacement = TREES[name]
     toy = Toy(kind, end_tokens={2} if kind == "with an end token" else ())
@@ -51,6 +52,7 @@ def test_verifiers_are_exact(name, kind):
 
 @pytest.mark.parametrize("name", ["branching 2x2", "beam 2x2", "beam 2x3", "dyspec", "2 chains"])
 @pytest.mark.parametrize("end_tokens", [(), (2,)])
+@pytest.mark.slow
 def test_the_real_dice_draw_the_enumerated_trees(name, end_tokens):
     _, policy, *size = TREES[name]
     toy, ops = Toy("random", end_tokens=end_tokens), NativeOps(1)

@@ -192,6 +192,7 @@ def test_what_cannot_work_is_refused(checkpoint, pair_of, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["granitemoehybrid", "t5"])
+@pytest.mark.slow
 def test_the_benchmarks_and_the_server_take_any_family(run, checkpoint, family):
     models = "--model", checkpoint(family), "--draft", checkpoint(family, disturb=0.01), "--max-tokens", "6", "--json"
     assert json.loads(run("bench", *models, "--load", "--clients", "3", "--requests", "3")[0])["rows"][1]["tokens"] > 3

@@ -146,6 +146,7 @@ def test_every_option_holds_at_every_node(llm, option):
 
 
 @pytest.mark.parametrize("option", ["greedy", "presence", "top_k and top_p"])
+@pytest.mark.slow
 def test_the_torch_back_end_speculates_exactly(pair, option):
     params = vary(**OPTIONS[option], logprobs=None)
     check_against_plain(pair(backend="torch", device="cpu"), params)

@@ -39,6 +39,7 @@ def logits_of(draft, node):
 
 
 @pytest.mark.parametrize(("kind", "family"), CASES)
+@pytest.mark.slow
 def test_training_raises_acceptance(checkpoint, trained, tmp_path, kind, family):
     model, (folder, report) = checkpoint(family), trained(kind, family)
     if family == "llama":  # The usual one is too chaotic to learn in seconds.

@@ -32,6 +32,7 @@ def named(process, title):
     return list(filter(matches, family(process)))
 
 
+@pytest.mark.slow
 def test_a_killed_worker_loses_and_repeats_no_prompt(checkpoint, llm, tmp_path):
     source, target, prompts = tmp_path / "in.jsonl", tmp_path / "out.jsonl", [f"Prompt {n}" for n in range(256)]
     source.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
@@ -52,6 +53,7 @@ def test_a_killed_worker_loses_and_repeats_no_prompt(checkpoint, llm, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_replicas_serve_behind_one_front(checkpoint, llm, tmp_path):
     model = "--model", checkpoint(max_position_embeddings=10**6), "--threads", "1"
     with Served(tmp_path, *model, "--replicas", "2", key="sesame") as server:
@@ -107,6 +109,7 @@ def cluster(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_servers_with_one_port_number_share_a_cluster(checkpoint, cluster, tmp_path):
     def served(name, model, *flags):
         (tmp_path / name).mkdir()

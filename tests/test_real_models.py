@@ -49,6 +49,7 @@ def test_logprobs_match_transformers(small):
     assert np.abs(found - reference_logprobs(reference_model(SMALL), tokens)).mean() < 0.03
 
 
+@pytest.mark.slow
 def test_a_q8_0_file_has_the_same_tokenizer_and_nearly_the_same_logprobs(small, tmp_path):
     folder = open_checkpoint(SMALL).folder
     source = json.loads((folder / "tokenizer.json").read_text())
@@ -76,6 +77,7 @@ def medium():
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.slow
 def test_every_method_gives_plain_decodings_tokens_and_logprobs(medium, temperature):
     params = SamplingParams(temperature=temperature, seed=11, max_tokens=10, logprobs=2)
     expected = [outcome(medium[2].generate(chat, params, Speculation("plain"))) for chat in CHATS[:2]]

@@ -92,6 +92,7 @@ def test_it_is_only_ever_asked_for_by_name(llm):
         llm.generate("Hi", SamplingParams(temperature=0.5), Speculation("tree", verifier="relaxed"))
 
 
+@pytest.mark.slow
 def test_bench_scores_against_references_or_exact_output(run, llm, tmp_path):
     letters = dict.fromkeys(llm.encode("ab"), 30) | {llm.encode(" ")[0]: 30}
     flags = "--methods", "tree,tree:verifier=relaxed:beta=3:tau=9", "--logit-bias", json.dumps(letters), "--json"

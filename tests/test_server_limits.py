@@ -181,6 +181,7 @@ def mutated(rng, body):
     return body | {rng.choice(names): rng.choice(values)}
 
 
+@pytest.mark.slow
 def test_two_thousand_mixed_requests_are_answered_and_free_their_slots_and_pages(checkpoint, llm, tmp_path):
     def one(number):
         rng = random.Random(number)
@@ -258,6 +259,7 @@ def test_an_operators_mistake_gets_one_line(run):
     assert "'fastest'" in run("serve", "--port", "0", "--method", "fastest", status=2)[1]
 
 
+@pytest.mark.slow
 def test_bench_load(run, tmp_path):
     flags = ["--load", "--requests", "4", "--max-tokens", "6", "--ignore-eos"]
     text, _ = run("bench", *flags, "--rates", "0.01,500", "--clients", "2", "--json", "--plot", tmp_path / "load.png")

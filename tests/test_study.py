@@ -14,6 +14,7 @@ from drafttree.speculation.shapes import count_nodes
 SAMPLE = Path(__file__).parent / "samples" / "study-v1.jsonl"
 
 
+@pytest.mark.slow
 def test_a_study_reports_plots_and_resumes(run, tmp_path):
     flags = ["--study", "length", "--output", tmp_path, "--every", "2", "--max-tokens", "14", "--ignore-eos"]
     report = json.loads(run("bench", *flags, "--json")[0])

@@ -61,6 +61,7 @@ def data(tmp_path):
     return write_data(tmp_path / "few.jsonl", 6)
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_data_and_resumes_after_a_real_kill(checkpoint, tmp_path):
     folder = tmp_path / "drafter"
     command = [sys.executable, "-c", BRIEF, "train", "--model", checkpoint(), "--output", folder, "--json"]
@@ -126,6 +127,7 @@ def test_a_resumed_run_stores_each_prompt_once(checkpoint, tmp_path, always_chec
 
 
 @pytest.mark.parametrize("failing", range(4))
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(checkpoint, tmp_path, data, always_checkpoint, monkeypatch, failing):
     """A checkpoint writes four files, and each may be the one that fails."""
     folder, syncs = tmp_path / "drafter", []
