@@ -123,7 +123,7 @@ def test_a_drafter_that_uses_its_own_llm_gets_an_error_and_no_deadlock(llm):
 
 
 def test_a_callers_timeout_reaches_the_caller(llm, monkeypatch):
-    def alarm(*arguments):
+    def alarm(*arguments, **options):
         raise TimeoutError
 
     monkeypatch.setattr("drafttree.text.stream.TextStream.add", alarm)

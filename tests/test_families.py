@@ -50,13 +50,13 @@ def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, m
     small = with_costs(pair_of(family, backend=backend), 12)
     cold = pair_of(family, backend=backend, prefix_cache=False)
     scheduler, before = small._runtime.engine.scheduler, preemptions(small)
-    monkeypatch.setattr(scheduler, "pages", 3 * scheduler._state_pages + 8)
     prompts = [random_tokens(length, length) for length in (1, 2, 33, 200, 64, 7)]
     params = [vary(seed=n, max_tokens=45, logprobs=1 if backend == "native" else None) for n in range(len(prompts))]
-    batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
-    assert list(map(outcome, batch)) == [
-        outcome(cold.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)
-    ]
+    alone = [outcome(cold.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)]
+    for pages in (8, 10):  # Which of these runs out in mid-answer depends on the size of the family's states.
+        monkeypatch.setattr(scheduler, "pages", 3 * scheduler._state_pages + pages)
+        batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
+        assert list(map(outcome, batch)) == alone
     assert preemptions(small) > before
     assert pages_in_use(small) == 0
 
