@@ -2,7 +2,7 @@ PYTHON ?= python3
 PROMPT ?= Explain how a hash table works, with a short example in Python.
 FLAGS ?= --temperature 0 --max-tokens 256
 TIMES ?= 20
-SANITIZED ?= tests/test_kernels.py tests/test_quantized.py tests/test_shapes.py \
+SANITIZED ?= tests/test_kernels.py tests/test_quantized.py tests/test_shapes.py tests/test_ranking.py tests/test_weight_layout.py \
 	tests/test_corpus.py::test_positions_are_sorted_by_the_tokens_before_them \
 	tests/test_corpus.py::test_the_sort_refuses_arrays_that_do_not_fit
 BIN := .venv/bin
@@ -50,14 +50,15 @@ check-neon:
 
 # Runs the kernel and model tests on emulated AVX-512 and VNNI. Needs libsimde-dev and a processor with AVX2.
 check-avx512: emulated .venv/built .venv/tools
-	$(call pytest_on,build/emulated) -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py
+	$(call pytest_on,build/emulated) -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py \
+		tests/test_weight_layout.py::test_12_bits_hold_any_value_in_three_quarters_of_the_bytes
 
 # Runs the kernel, model and corpus tests under AddressSanitizer and UBSan. Python's own leaks are not ours to find.
 check-sanitizers: .venv/built .venv/tools
 	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized -Ccmake.define.DRAFTTREE_SANITIZE=ON \
 		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-		$(call pytest_on,build/sanitized) --capture=sys $(SANITIZED)
+		$(call pytest_on,build/sanitized) --capture=sys -m "not slow" $(SANITIZED)
 
 # Stresses the thread pool under ThreadSanitizer. Needs cmake.
 check-pool:

@@ -7,18 +7,29 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 namespace drafttree {
 namespace {
 
-// Enough to amortize reading a page, and few enough for their scores to stay in the CPU's cache.
-constexpr int kQueriesPerTask = 48;
-constexpr int kMostLanes = 16;
+constexpr int kQueriesPerTask = 48;  // Enough to amortize reading a page.
+static_assert(kPageTokens == kGroup, "a page's weights are one group of a product's left side");
 
-// Consecutive rows of one span, for one KV head and all of its query heads.
+// Consecutive rows of one span, for one KV head and some of its query heads. Query q is row q / query_heads, and query
+// head first_query_head + q % query_heads.
 struct Task {
   int first_row, rows, head;
+  int first_query_head, query_heads;
+
+  int queries() const { return rows * query_heads; }
 };
+
+// The bits for slots [begin, end) in the mask of the page that starts at `first`.
+uint32_t slots_between(int begin, int end, int first) {
+  const auto below = [&](int slot) { return uint32_t((uint64_t{1} << std::clamp(slot - first, 0, kPageTokens)) - 1); };
+  return below(end) & ~below(begin);
+}
 
 // The arguments of one `attend` call, and the work of its tasks.
 struct Pass {
@@ -29,7 +40,6 @@ struct Pass {
   const Attention& options;
   Matrix& out;
   int size = cache.head_size, padded = cache.value_size();
-  int gqa_ratio = queries ? queries->columns() / (cache.heads * size) : 1;  // Query heads per cached head.
 
   // Normalizes, rotates and scales one query or key head. `spare` and `result` hold `padded` floats.
   void prepare(const float* head, const Norm* norm, int row, float scale, float* spare, float* result) const {
@@ -50,13 +60,7 @@ struct Pass {
       const int slot = layout.spans[layout.rows[r].span].cache_slot(layout.rows[r].slot);
       prepare(keys->row(r) + task.head * size, options.key_norm, r, 1.0f, spare, key);
       std::copy_n(values->row(r) + task.head * size, size, value);
-      if (cache.half) {
-        auto* halves = reinterpret_cast<uint16_t*>(spare);
-        kernels.to_half(key, 2 * padded, halves);
-        cache.write(slot, options.layer, task.head, halves, halves + padded);
-      } else {
-        cache.write(slot, options.layer, task.head, key, value);
-      }
+      cache.write(kernels, slot, options.layer, task.head, key, value, spare);
     }
   }
 
@@ -64,102 +68,159 @@ struct Pass {
     return options.window ? std::max(0, row.position - options.window + 1) : 0;
   }
 
-  // Turns the scores of slots [begin, end) into weights, and returns their sum. Masked slots get zero.
-  // `path` is scratch: path[i] becomes the slot of the row's ancestor i positions back, as far as the straight prefix.
-  float softmax(const Layout::Row& row, int head, float* scores, int begin, int end, int* path) const {
+  // A bit for each slot that the row sees, in the page that starts at slot `first`.
+  uint32_t visible_slots(const Layout::Row& row, int first) const {
     const Span& span = layout.spans[row.span];
-    const int first = first_visible(row), straight = std::max(row.straight, first);
-    int ancestors = 0, hidden_from = end;
-    for (int slot = row.slot; row.position - ancestors >= straight; slot = span.parent(slot)) {
-      std::fill(scores + slot + 1, scores + hidden_from, -INFINITY);
-      hidden_from = slot;
-      path[ancestors++] = slot;
+    const int oldest = first_visible(row);
+    uint32_t visible = slots_between(oldest, row.straight, first);
+    if (first + kPageTokens <= row.straight) return visible;
+    for (int slot = row.slot; slot >= std::max(row.straight, first); slot = span.parent(slot)) {
+      if (span.position(slot) >= oldest) visible |= slots_between(slot, slot + 1, first);
     }
-    std::fill(scores + straight, scores + hidden_from, -INFINITY);
-    std::fill(scores + begin, scores + first, -INFINITY);
-    if (options.bias) {
-      const int reach = options.bias->columns() / 2;
-      const float* bias = options.bias->row(head) + reach;
-      for (int position = first; position <= row.position; ++position) {
-        scores[position < straight ? position : path[row.position - position]] +=
-            bias[std::clamp(position - row.origin, -reach, reach)];
-      }
-    }
-    float* range = scores + begin;
-    kernels.exponentiate(range, end - begin, kernels.maximum(range, end - begin), 1.0f, range);
-
-    float sums[kMostLanes];
-    int position = straight / kernels.lanes * kernels.lanes;
-    kernels.lane_sums(range, position - begin, sums);
-    for (; position <= row.position; ++position) {
-      sums[position & (kernels.lanes - 1)] += scores[position < straight ? position : path[row.position - position]];
-    }
-    float total = 0;
-    for (int lane = 0; lane < kernels.lanes; ++lane) total += sums[lane];
-    return total;
+    return visible;
   }
 
-  // The 16 keeps rows of scores from mapping to the same sets of the CPU's cache.
-  static size_t score_stride(int slots) { return round_up(slots, kPageTokens) + 16; }
+  // Adds the relative position bias to a query's scores for slots [first, end).
+  void add_bias(const Layout::Row& row, int query_head, int first, int end, float* scores) const {
+    const int reach = options.bias->columns() / 2;
+    const float* bias = options.bias->row(query_head) + reach;
+    for (int slot = first; slot < end; ++slot) {
+      scores[slot - first] += bias[std::clamp(layout.spans[row.span].position(slot) - row.origin, -reach, reach)];
+    }
+  }
+
+  // The slots that some row of the task sees are below this.
+  int end_slot(const Task& task) const { return layout.rows[task.first_row + task.rows - 1].slot + 1; }
 
   size_t scratch_size(const Task& task) const {
-    const int slots = layout.rows[task.first_row + task.rows - 1].slot + 1;
-    return size_t(task.rows) * gqa_ratio * (2 * padded + score_stride(slots) + 1) + 3 * padded + slots;
-  }
-
-  // Computes softmax(Q K^T) V for the task's queries, a page at a time.
-  void read(const Task& task, float* scratch) const {
-    const Layout::Row* rows = &layout.rows[task.first_row];
-    const Span& span = layout.spans[rows->span];
-    const int count = task.rows * gqa_ratio, slots = rows[task.rows - 1].slot + 1, end = round_up(slots, kPageTokens);
-    const size_t stride = score_stride(slots);
-    float *query = scratch, *mixed = query + count * padded, *spare = mixed + count * padded;
-    float *scores = spare + padded, *totals = scores + count * stride;
-    int begin = slots;
-    for (int r = 0; r < task.rows; ++r) begin = std::min(begin, first_visible(rows[r]) / kPageTokens * kPageTokens);
-
-    const auto column = [&](int q) { return (task.head * gqa_ratio + q % gqa_ratio) * size; };
-    const auto keys_at = [&](int slot) { return cache.keys(span.pages[slot / kPageTokens], options.layer, task.head); };
-    const auto values_at = [&](int slot) {
-      return cache.values(span.pages[slot / kPageTokens], options.layer, task.head);
-    };
-    for (int q = 0; q < count; ++q) {
-      const int r = task.first_row + q / gqa_ratio;
-      prepare(queries->row(r) + column(q), options.query_norm, r, options.scale, spare, query + q * padded);
-    }
-    for (int slot = begin; slot < end; slot += kPageTokens) {
-      const std::byte* next = slot + kPageTokens < end ? keys_at(slot + kPageTokens) : values_at(begin);
-      kernels.product({query, size_t(padded), keys_at(slot), cache.half, count, size, kPageTokens, scores + slot,
-                       stride, true, next});
-    }
-    for (int q = 0; q < count; ++q) {
-      totals[q] = softmax(rows[q / gqa_ratio], task.head * gqa_ratio + q % gqa_ratio, scores + q * stride, begin, end,
-                          reinterpret_cast<int*>(totals + count));
-    }
-    for (int slot = begin; slot < end; slot += kPageTokens) {
-      kernels.product({scores + slot, stride, values_at(slot), cache.half, count, std::min(kPageTokens, slots - slot),
-                       padded, mixed, size_t(padded), slot == begin, values_at(std::min(slot + kPageTokens, end - 1))});
-    }
-    for (int q = 0; q < count; ++q) {
-      float* target = out.row(task.first_row + q / gqa_ratio) + column(q);
-      const float inverse = 1 / totals[q];
-      for (int i = 0; i < size; ++i) target[i] = mixed[q * padded + i] * inverse;
-    }
+    const size_t per_query = 2 * padded + round_up(end_slot(task), kPageTokens) + 2 * kMostLanes + 2;
+    return task.queries() * per_query + 3 * padded;
   }
 };
 
+// Computes softmax(Q K^T) V for one task: a sweep over its pages of keys, and then one over its pages of values.
+class Reader {
+ public:
+  Reader(const Pass& pass, const Task& task, float* scratch)
+      : pass_(pass), kernels_(pass.kernels), task_(task), count_(task.queries()), end_(pass.end_slot(task)) {
+    for (int q = 0; q < count_; ++q) {
+      begin_ = std::min(begin_, pass.first_visible(row(q)) / kPageTokens * kPageTokens);
+      shared_begin_ = std::max(shared_begin_, pass.first_visible(row(q)));
+      shared_end_ = std::min(shared_end_, row(q).straight);
+    }
+    const auto take = [&](size_t floats) { return std::exchange(scratch, scratch + floats); };
+    spare_ = take(2 * pass.padded);
+    queries_ = take(count_ * pass.padded);
+    mixed_ = take(count_ * pass.padded);
+    scores_ = take(size_t(count_) * round_up(end_, kPageTokens));
+    peaks_ = take(count_ * kMostLanes);
+    sums_ = take(count_ * kMostLanes);
+    shifts_ = take(count_);
+    visible_ = reinterpret_cast<uint32_t*>(take(count_));
+  }
+
+  void run() {
+    const int lanes = kernels_.lanes;
+    for (int q = 0; q < count_; ++q) load_query(q);
+    std::fill_n(peaks_, count_ * lanes, -INFINITY);
+    for (int first = begin_; first < end_; first += kPageTokens) score_page(first);
+    for (int q = 0; q < count_; ++q) shifts_[q] = *std::max_element(peaks_ + q * lanes, peaks_ + (q + 1) * lanes);
+    std::fill_n(sums_, count_ * lanes, 0.0f);
+    for (int first = begin_; first < end_; first += kPageTokens) mix_page(first);
+    for (int q = 0; q < count_; ++q) {
+      float* target = pass_.out.row(row_index(q)) + query_head(q) * pass_.size;
+      const float inverse = 1 / std::accumulate(sums_ + q * lanes, sums_ + (q + 1) * lanes, 0.0f);
+      for (int i = 0; i < pass_.size; ++i) target[i] = mixed_[q * pass_.padded + i] * inverse;
+    }
+  }
+
+ private:
+  int row_index(int q) const { return task_.first_row + q / task_.query_heads; }
+  int query_head(int q) const { return task_.first_query_head + q % task_.query_heads; }
+  const Layout::Row& row(int q) const { return pass_.layout.rows[row_index(q)]; }
+  const Span& span() const { return pass_.layout.spans[pass_.layout.rows[task_.first_row].span]; }
+  float* scores_at(int first) const { return scores_ + size_t(first) * count_; }
+  Cache::Page page_at(int slot) const {
+    return pass_.cache.page(span().pages[slot / kPageTokens], pass_.options.layer, task_.head);
+  }
+
+  void load_query(int q) {
+    float* query = spare_ + pass_.padded;
+    const float* given = pass_.queries->row(row_index(q)) + query_head(q) * pass_.size;
+    pass_.prepare(given, pass_.options.query_norm, row_index(q), pass_.options.scale, spare_, query);
+    for (int i = 0; i < pass_.size; i += kGroup) std::copy_n(query + i, kGroup, queries_ + i * count_ + q * kGroup);
+  }
+
+  void score_page(int first) {
+    const Cache::Page page = page_at(first);
+    const int next = first + kPageTokens;
+    float* scores = scores_at(first);
+    kernels_.product({queries_, page.keys, pass_.cache.type, count_, pass_.size, kPageTokens, scores, true,
+                      next < end_ ? page_at(next).keys : page_at(begin_).values});
+    if (page.key_scales) kernels_.scale_page(scores, count_, page.key_scales);
+    for (int q = 0; pass_.options.bias && q < count_; ++q) {
+      pass_.add_bias(row(q), query_head(q), first, std::min(next, end_), scores + q * kPageTokens);
+    }
+    const bool is_shared = first >= shared_begin_ && next <= shared_end_;
+    for (int r = 0; !is_shared && r < task_.rows; ++r) {
+      const uint32_t visible = pass_.visible_slots(pass_.layout.rows[task_.first_row + r], first);
+      std::fill_n(visible_ + r * task_.query_heads, task_.query_heads, visible);
+    }
+    kernels_.mask_page(scores, count_, is_shared ? nullptr : visible_, peaks_);
+  }
+
+  void mix_page(int first) {
+    const Cache::Page page = page_at(first);
+    const int last = std::min(first + kPageTokens, end_) - 1, lanes = kernels_.lanes;
+    float* weights = scores_at(first);
+    // If the last slot is at its own position, so are all before it. Otherwise each weight goes to its position's lane
+    // by hand, and the kernel's sums are thrown away.
+    const bool in_place = span().position(last) == last;
+    kernels_.exponentiate_page(weights, count_, shifts_, in_place ? sums_ : peaks_);
+    for (int slot = first; !in_place && slot <= last; ++slot) {
+      const int lane = span().position(slot) % lanes;
+      for (int q = 0; q < count_; ++q) sums_[q * lanes + lane] += weights[q * kPageTokens + slot - first];
+    }
+    if (page.value_scales) kernels_.scale_page(weights, count_, page.value_scales);
+    kernels_.product({weights, page.values, pass_.cache.type, count_, last + 1 - first, pass_.padded, mixed_,
+                      first == begin_, last + 1 < end_ ? page_at(last + 1).values : nullptr});
+  }
+
+  const Pass& pass_;
+  const Kernels& kernels_;
+  const Task& task_;
+  const int count_, end_;                     // The queries, and the end of the slots that they see...
+  int begin_ = end_;                          // ...and the start of the first page that they see.
+  int shared_begin_ = 0, shared_end_ = end_;  // All of them see these slots.
+  float* spare_;
+  float* queries_;        // [group][query][kGroup]
+  float* mixed_;          // [query][padded]: the weighted sums of values
+  float* scores_;         // [page][query][kPageTokens]
+  float *peaks_, *sums_;  // [query][lane]: the largest score, and the softmax's denominator
+  float* shifts_;         // [query]: the largest score over all lanes
+  uint32_t* visible_;     // [query]: the mask of the page in hand
+};
+
+// A task reads its pages once for all of its queries, so tasks are cut no finer than the threads need.
 std::vector<Task> cut_tasks(const Layout& layout, int heads, int gqa_ratio, int threads) {
+  // Where a few (head, span) pairs do not divide evenly among the threads, each is split by query head, then by row.
+  const int pairs = heads * int(layout.spans.size());
+  const int parts = pairs < 4 * threads ? threads / std::gcd(pairs, threads) : 1;
+  const int head_parts = std::min(parts, gqa_ratio), row_parts = (parts + head_parts - 1) / head_parts;
   std::vector<Task> tasks;
-  const int busy = heads * int(layout.spans.size());
-  // When a few (head, span) pairs do not divide evenly among the threads, their rows are split too.
-  const int splits = busy % threads && busy < 4 * threads ? threads : 1;
   for (int head = 0; head < heads; ++head) {
-    int first = 0;
-    for (const Span& span : layout.spans) {
-      const int rows = std::max(1, std::min(kQueriesPerTask / gqa_ratio, (span.query_rows + splits - 1) / splits));
-      for (int r = 0; r < span.query_rows; r += rows)
-        tasks.push_back({first + r, std::min(rows, span.query_rows - r), head});
-      first += span.query_rows;
+    for (int part = 0; part < head_parts; ++part) {
+      const int skipped = gqa_ratio * part / head_parts, query_heads = gqa_ratio * (part + 1) / head_parts - skipped;
+      int first = 0;
+      for (const Span& span : layout.spans) {
+        const int part_rows = (span.query_rows + row_parts - 1) / row_parts;
+        const int rows = std::max(1, std::min(kQueriesPerTask / query_heads, part_rows));
+        for (int r = 0; r < span.query_rows; r += rows) {
+          tasks.push_back(
+              {first + r, std::min(rows, span.query_rows - r), head, head * gqa_ratio + skipped, query_heads});
+        }
+        first += span.query_rows;
+      }
     }
   }
   return tasks;
@@ -205,23 +266,26 @@ Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const M
 
   Matrix out(queries ? queries->rows() : 0, queries ? queries->columns() : width);
   const Pass pass{device.kernels, queries, keys, values, cos_sin, cache, layout, options, out};
-  const std::vector<Task> tasks = cut_tasks(layout, cache.heads, pass.gqa_ratio, device.pool.threads());
+  const int gqa_ratio = out.columns() / width;  // Query heads per cached head.
+  const std::vector<Task> tasks = cut_tasks(layout, cache.heads, gqa_ratio, device.pool.threads());
   size_t scratch = 0;
   for (const Task& task : tasks) scratch = std::max(scratch, pass.scratch_size(task));
   device.reserve_scratch(round_up(scratch, 1 << 16));
 
-  // Writing and reading can be one job if each task holds all of its span's rows, and so needs no other task's keys.
-  const bool together = keys && queries && std::all_of(tasks.begin(), tasks.end(), [&](const Task& task) {
-                          return task.rows == layout.spans[layout.rows[task.first_row].span].query_rows;
-                        });
+  // Writing and reading can be one job if no two tasks share a head and a span, so that none needs another's keys.
+  const bool together =
+      keys && queries && std::ranges::all_of(tasks, [&](const Task& task) {
+        return task.queries() == gqa_ratio * layout.spans[layout.rows[task.first_row].span].query_rows;
+      });
   if (keys && !together) {
-    device.pool.run(int(tasks.size()),
-                    [&](int i, int thread) { pass.write(tasks[i], device.scratch[thread].data<float>()); });
+    device.pool.run(int(tasks.size()), [&](int i, int thread) {
+      if (tasks[i].first_query_head % gqa_ratio == 0) pass.write(tasks[i], device.scratch[thread].data<float>());
+    });
   }
   if (!queries) return out;
   device.pool.run(int(tasks.size()), [&](int i, int thread) {
     if (together) pass.write(tasks[i], device.scratch[thread].data<float>());
-    pass.read(tasks[i], device.scratch[thread].data<float>());
+    Reader(pass, tasks[i], device.scratch[thread].data<float>()).run();
   });
   return out;
 }

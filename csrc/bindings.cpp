@@ -1,6 +1,7 @@
 // The Python module. Ops check their own shapes and indices; here they give up the GIL and take their device's lock.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -12,6 +13,8 @@
 #include "attention.h"
 #include "corpus.h"
 #include "dispatch.h"
+#include "measure.h"
+#include "recording.h"
 #include "recurrent.h"
 #include "sampling.h"
 #include "selfcheck.h"
@@ -28,6 +31,22 @@ using Ids = std::vector<int>;
 using Values = std::vector<float>;
 using Stored = std::tuple<Array<uint8_t, 1>, std::string, int, int>;
 using PenaltyArrays = std::tuple<Array<int, 1>, Array<int, 1>, Array<float, 1>>;
+using LayoutFields = std::tuple<int, int, bool>;
+using RowParts = std::vector<std::tuple<const Matrix*, int, std::optional<Array<int, 1>>>>;  // Logits, row and ids.
+
+WeightLayout layout_of(const LayoutFields& fields) {
+  const auto [streams, lead_bytes, bf12] = fields;
+  return {streams, lead_bytes, bf12};
+}
+
+Query query_of(const RowParts& parts, const LogitParams* params, uint64_t key) {
+  Query query{{}, params, key};
+  for (const auto& [logits, row, ids] : parts) {
+    require(logits && params, "a query needs logits and a rule");
+    query.segments.push_back(ids ? segment_of(*logits, row, {ids->data(), ids->size()}) : segment_of(*logits, row));
+  }
+  return query;
+}
 
 Source source_of(const Stored& stored) {
   const auto& [bytes, format, outputs, inputs] = stored;
@@ -52,9 +71,10 @@ struct Running {
 
 // Binds a function whose first argument is the device.
 template <class Result, class... Arguments>
-auto op(Result (*function)(Device&, Arguments...)) {
-  return [function](Device& device, Arguments... arguments) {
+auto op(Work work, Result (*function)(Device&, Arguments...)) {
+  return [work, function](Device& device, Arguments... arguments) {
     const Running running(device);
+    const Timed timed(device, work);
     return function(device, arguments...);
   };
 }
@@ -69,6 +89,7 @@ void bind_records(nb::module_& module) {
                std::copy_n(values.data() + r * values.shape(1), self->columns(), self->row(r));
              }
            })
+      .def_prop_ro("rows", &Matrix::rows)
       .def(
           "numpy",
           [](Matrix& self) {
@@ -102,7 +123,12 @@ void bind_records(nb::module_& module) {
         return values;
       });
 
-  nb::class_<Cache>(module, "Cache").def(nb::init<int, int, int, bool>()).def_prop_ro("page_bytes", &Cache::page_bytes);
+  nb::class_<Cache>(module, "Cache")
+      .def("__init__",
+           [](Cache* self, int layers, int heads, int head_size, const std::string& type) {
+             new (self) Cache(layers, heads, head_size, parse_cache_type(type));
+           })
+      .def_prop_ro("page_bytes", &Cache::page_bytes);
 
   nb::class_<Layout>(module, "Layout")
       .def("__init__", [](Layout* self, std::vector<std::tuple<Ids, int, Ids, int>> given) {
@@ -137,77 +163,138 @@ void bind_records(nb::module_& module) {
           "top_p"_a, "min_p"_a, "allowed"_a, "shared"_a.none());
 }
 
+// The ops that blocks are made of. A device runs each one, and a recording has a method that takes it down instead.
+void bind_block_ops(nb::class_<Device>& devices, nb::class_<Recording>& recordings) {
+  const auto def = [&](const char* name, Work work, auto function, auto... names) {
+    devices.def(name, op(work, function), names...);
+    recordings.def(name, [=](Recording& self, const nb::args& given) { return self.add(work, function, given); });
+  };
+  def("take", Work::other, +[](Device&, const Matrix& x, const Ids& rows) { return take_rows(x, rows); });
+  def("normalize", Work::matmuls, normalize);
+  def(
+      "linear", Work::matmuls,
+      +[](Device& device, const Matrix& x, const Weight& weight, const Norm* norm, const Matrix* residual,
+          const std::string& activation, float scale) {
+        const Weight* one[] = {&weight};
+        return std::move(linear(device, x, one, norm, residual, parse_activation(activation), scale).front());
+      },
+      "x"_a, "weight"_a, "norm"_a.none(), "residual"_a.none(), "activation"_a, "scale"_a);
+  def(
+      "linears", Work::matmuls,
+      +[](Device& device, const Matrix& x, const std::vector<const Weight*>& weights, const Norm* norm) {
+        return linear(device, x, weights, norm, nullptr);
+      },
+      "x"_a, "weights"_a, "norm"_a.none());
+  def(
+      "gated", Work::matmuls,
+      +[](Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm,
+          const std::string& activation) { return gated(device, x, gate, up, norm, parse_activation(activation)); },
+      "x"_a, "gate"_a, "up"_a, "norm"_a.none(), "activation"_a);
+  def(
+      "attend", Work::attention,
+      +[](Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* cos_sin,
+          Cache& cache, const Layout& layout, int layer, float scale, int window, const Norm* query_norm,
+          const Norm* key_norm, const Matrix* bias) {
+        return attend(device, queries, keys, values, cos_sin, cache, layout,
+                      {layer, scale, window, query_norm, key_norm, bias});
+      },
+      "queries"_a.none(), "keys"_a.none(), "values"_a.none(), "rotation"_a.none(), "cache"_a, "layout"_a, "layer"_a,
+      "scale"_a, "window"_a, "query_norm"_a.none(), "key_norm"_a.none(), "bias"_a.none());
+  def("scan", Work::recurrence, scan);
+}
+
+void bind_other_ops(nb::class_<Device>& devices) {
+  devices
+      .def("pack", op(
+                       Work::other,
+                       +[](Device& device, const Stored& stored, const std::string& format, const Values& bias,
+                           const LayoutFields& layout) {
+                         return pack_weight(device, source_of(stored), parse_format(format), bias, layout_of(layout));
+                       }))
+      .def("embed", op(
+                        Work::other, +[](Device&, const Weight& weight, const Ids& ids) { return embed(weight, ids); }))
+      .def("subset", op(
+                         Work::sampling,
+                         +[](Device& device, const Weight& weight, const Array<int, 1>& ids) {
+                           return subset(device, weight, {ids.data(), ids.size()});
+                         }))
+      .def(
+          "place",
+          op(
+              Work::other,
+              +[](Device& device, const Matrix& x, float scale, const Weight* table, const Layout& layout, int offset) {
+                if (!table) return add(device, x, scale, nullptr);
+                Ids ids;
+                for (const Layout::Row& row : layout.rows)
+                  ids.push_back(int(std::min<int64_t>(int64_t{row.position} + offset, table->outputs - 1)));
+                const Matrix positions = embed(*table, ids);
+                return add(device, x, scale, &positions);
+              }),
+          "x"_a, "scale"_a, "table"_a.none(), "layout"_a, "offset"_a)
+      .def("replay", op(Work::recurrence, replay))
+      .def("grow", op(
+                       Work::other, +[](Device&, Cache& cache, int pages) { cache.grow(pages); }))
+      .def("copy_slots", op(
+                             Work::attention, +[](Device& device, Cache& cache, const Ids& sources,
+                                                  const Ids& targets) { cache.copy(device, sources, targets); }))
+      .def("rotation", op(
+                           Work::attention, +[](Device&, const Layout& layout,
+                                                const Values& frequencies) { return rotation(layout, frequencies); }))
+      .def("rank", op(
+                       Work::sampling,
+                       +[](Device& device, const std::vector<std::tuple<RowParts, const LogitParams*, uint64_t>>& asked,
+                           int count, float score_temperature) {
+                         std::vector<Query> queries;
+                         for (const auto& [parts, params, key] : asked) queries.push_back(query_of(parts, params, key));
+                         return rank(device, queries, count, score_temperature);
+                       }))
+      .def("probabilities", op(
+                                Work::sampling,
+                                +[](Device& device, const RowParts& parts, const LogitParams& params) {
+                                  return probabilities(device, query_of(parts, &params, 0));
+                                }))
+      .def("logprobs", op(Work::sampling, logprobs));
+}
+
+void bind_measurements(nb::class_<Device>& devices) {
+  devices.def("read_bandwidth", op(Work::other, read_bandwidth))
+      .def("multiply_rate",
+           op(
+               Work::other, +[](Device& device, const Weight& weight) { return multiply_rate(device, weight.format); }))
+      .def("time_matmuls",
+           op(
+               Work::other,
+               +[](Device& device, const std::vector<std::tuple<std::string, LayoutFields, int>>& given, size_t size) {
+                 std::vector<Trial> trials;
+                 for (const auto& [format, layout, rows] : given)
+                   trials.push_back({parse_format(format), layout_of(layout), rows});
+                 return time_matmuls(device, trials, size);
+               }))
+      .def("seconds", [](Device& device) {
+        const Running running(device);
+        std::map<std::string, double> seconds{{"parallel", device.pool.parallel_seconds()}};
+        for (size_t work = 0; work < kWorkNames.size(); ++work) seconds[kWorkNames[work]] = device.seconds[work];
+        return seconds;
+      });
+}
+
 void bind_device(nb::module_& module) {
-  nb::class_<Device>(module, "Device")
+  nb::class_<Placeholder>(module, "Placeholder");
+  nb::class_<Recording> recordings(module, "Recording");
+  recordings.def(nb::init<>()).def("input", &Recording::input).def("finish", &Recording::finish);
+
+  nb::class_<Device> devices(module, "Device");
+  devices
       .def("__init__", [](Device* self, const std::string& kernels,
                           int threads) { new (self) Device(find_kernels(kernels), threads); })
-      .def("read_bandwidth", op(read_bandwidth))
-      .def("multiply_rate",
-           op(+[](Device& device, const Weight& weight) { return multiply_rate(device, weight.format); }))
-      .def("pack", op(+[](Device& device, const Stored& stored, const std::string& format, const Values& bias) {
-             return pack_weight(device, source_of(stored), parse_format(format), bias);
-           }))
-      .def("embed", op(+[](Device&, const Weight& weight, const Ids& ids) { return embed(weight, ids); }))
-      .def("subset", op(+[](Device&, const Weight& weight, const Array<int, 1>& ids) {
-             return subset(weight, {ids.data(), ids.size()});
-           }))
-      .def("spread", op(+[](Device&, int rows, int vocabulary,
-                            const std::vector<std::tuple<int, Array<int, 1>, const Matrix*>>& given) {
-             std::vector<Piece> pieces;
-             for (const auto& [first_row, ids, logits] : given)
-               pieces.push_back({first_row, {ids.data(), ids.size()}, logits});
-             return scatter_logits(rows, vocabulary, pieces);
-           }))
-      .def("take", op(+[](Device&, const Matrix& x, const Ids& rows) { return take_rows(x, rows); }))
-      .def("linear",
-           op(+[](Device& device, const Matrix& x, const Weight& weight, const Norm* norm, const Matrix* residual,
-                  const std::string& activation, float scale) {
-             const Weight* one[] = {&weight};
-             return std::move(linear(device, x, one, norm, residual, parse_activation(activation), scale).front());
-           }),
-           "x"_a, "weight"_a, "norm"_a.none(), "residual"_a.none(), "activation"_a, "scale"_a)
-      .def("linears",
-           op(+[](Device& device, const Matrix& x, const std::vector<const Weight*>& weights, const Norm* norm) {
-             return linear(device, x, weights, norm, nullptr);
-           }),
-           "x"_a, "weights"_a, "norm"_a.none())
-      .def("gated",
-           op(+[](Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm,
-                  const std::string& activation) {
-             return gated(device, x, gate, up, norm, parse_activation(activation));
-           }),
-           "x"_a, "gate"_a, "up"_a, "norm"_a.none(), "activation"_a)
-      .def("normalize", op(normalize))
-      .def("place",
-           op(+[](Device& device, const Matrix& x, float scale, const Weight* table, const Layout& layout, int offset) {
-             if (!table) return add(device, x, scale, nullptr);
-             Ids ids;
-             for (const Layout::Row& row : layout.rows)
-               ids.push_back(int(std::min<int64_t>(int64_t{row.position} + offset, table->outputs - 1)));
-             const Matrix positions = embed(*table, ids);
-             return add(device, x, scale, &positions);
-           }),
-           "x"_a, "scale"_a, "table"_a.none(), "layout"_a, "offset"_a)
-      .def("scan", op(scan))
-      .def("replay", op(replay))
-      .def("grow", op(+[](Device&, Cache& cache, int pages) { cache.grow(pages); }))
-      .def("copy_slots", op(+[](Device& device, Cache& cache, const Ids& sources, const Ids& targets) {
-             cache.copy(device, sources, targets);
-           }))
-      .def("rotation",
-           op(+[](Device&, const Layout& layout, const Values& frequencies) { return rotation(layout, frequencies); }))
-      .def("attend",
-           op(+[](Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values,
-                  const Matrix* cos_sin, Cache& cache, const Layout& layout, int layer, float scale, int window,
-                  const Norm* query_norm, const Norm* key_norm, const Matrix* bias) {
-             return attend(device, queries, keys, values, cos_sin, cache, layout,
-                           {layer, scale, window, query_norm, key_norm, bias});
-           }),
-           "queries"_a.none(), "keys"_a.none(), "values"_a.none(), "turns"_a.none(), "cache"_a, "layout"_a, "layer"_a,
-           "scale"_a, "window"_a, "query_norm"_a.none(), "key_norm"_a.none(), "bias"_a.none())
-      .def("rank", op(rank))
-      .def("probabilities", op(probabilities))
-      .def("logprobs", op(logprobs));
+      .def("run", [](Device& device, const Recording& recording, const nb::args& inputs) {
+        Recording::Frame frame = recording.load(inputs);
+        const Running running(device);
+        return recording.run(device, frame);
+      });
+  bind_block_ops(devices, recordings);
+  bind_other_ops(devices);
+  bind_measurements(devices);
 }
 
 }  // namespace

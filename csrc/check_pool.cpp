@@ -29,6 +29,18 @@ bool run_job(Pool& pool, int tasks, bool yields, std::vector<long>& counts) {
   return std::ranges::count(runs, 1) == tasks;
 }
 
+// Runs a job in which every other task throws, and returns whether the caller gets one of the errors.
+bool run_failing_job(Pool& pool) {
+  try {
+    pool.run(kMostTasks, [](int task, int) {
+      if (task % 2) throw task;
+    });
+  } catch (int task) {
+    return task % 2;
+  }
+  return false;
+}
+
 // Returns what went wrong, or null.
 const char* stress(int threads) {
   std::minstd_rand random(threads);
@@ -40,6 +52,7 @@ const char* stress(int threads) {
       const int tasks = int(random() % (kMostTasks + 1));
       const bool yields = random() % 16 == 0;
       if (!run_job(pool, tasks, yields, counts)) return "a task did not run exactly once";
+      if (random() % 20 == 0 && !run_failing_job(pool)) return "an error was lost";
       if (random() % 100 == 0) std::this_thread::sleep_for(kIdleTime);
     }
     if (round % 2 == 1) std::this_thread::sleep_for(kIdleTime);  // Stops with its workers asleep.

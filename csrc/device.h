@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <mutex>
 #include <vector>
 
@@ -10,11 +11,15 @@
 
 namespace drafttree {
 
+// The kinds of op whose time a profile tells apart.
+enum class Work { matmuls, attention, recurrence, sampling, other };
+constexpr std::array kWorkNames{"matmuls", "attention", "recurrence", "sampling", "other"};
+
 // Ops take a Device first. It serves one op at a time: callers on several threads hold `mutex`.
 struct Device {
   Device(const Kernels& kernels, int threads) : kernels(kernels), pool(checked(threads)), scratch(threads) {}
 
-  // Gives every thread `count` floats, before a job starts: a job must not allocate.
+  // Gives every thread `count` floats, before a job starts.
   void reserve_scratch(size_t count) {
     for (Buffer& buffer : scratch) buffer.reserve<float>(count);
   }
@@ -24,6 +29,7 @@ struct Device {
   Arena arena;
   std::vector<Buffer> scratch;
   std::array<Buffer, kFormats> encoded;
+  std::array<double, kWorkNames.size()> seconds{};  // So far, in each kind of op.
   std::mutex mutex;
 
  private:
@@ -33,10 +39,15 @@ struct Device {
   }
 };
 
-// The rate, in bytes per second, at which the device's threads read `size` bytes of memory.
-double read_bandwidth(Device& device, size_t size);
+// Adds its own lifetime to the device's time for one kind of op.
+class Timed {
+ public:
+  Timed(Device& device, Work work) : total_(device.seconds[int(work)]) {}
+  ~Timed() { total_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
 
-// The multiply-adds per second that the device's threads could do for this format, with nothing else to do.
-double multiply_rate(Device& device, Format format);
+ private:
+  double& total_;
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
 
 }  // namespace drafttree

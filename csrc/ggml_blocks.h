@@ -1,13 +1,10 @@
 // Reads GGML's block formats into column blocks, and decodes those to floats.
 //
-// A column block is one group of 32 weights of one output column, arranged for the kernels. A level is a quantized
-// weight as an unsigned integer, and a quad is four consecutive levels: what one lane of a dot product takes.
+// A column block is one group of 32 weights of one output column, arranged for the kernels.
 //
 //   F32, BF16  the values in order, one or two to a unit
 //   F16        the values in order, one to a field
-//   8 bits     unit q holds quad q: levels 4q to 4q + 3, a byte each
-//   4 bits     unit u holds quad u in its low nibbles and quad u + 4 in its high ones
-//   5, 6 bits  the low four bits likewise; further units hold the high bits, quad after quad within each byte
+//   quantized  its levels in units, as `levels.h` says
 // A quantized format's fields are its fp16 scale and offset. A K-quant has one field, with two bytes of scales.
 #pragma once
 
@@ -16,6 +13,7 @@
 
 #include "half.h"
 #include "kernels.h"
+#include "levels.h"
 
 namespace drafttree {
 
@@ -32,31 +30,18 @@ T read_at(const std::byte* source, size_t index = 0) {
   return value;
 }
 
-constexpr uint32_t kEachByte = 0x01010101;
-
-// The four levels of a quad, one to a byte.
-template <int Bits>
-uint32_t get_quad(const ColumnBlock& column_block, int quad) {
-  if constexpr (Bits == 8) return column_block.units[quad];
-  constexpr int high = Bits - 4;
-  const uint32_t low = column_block.units[quad % 4] >> quad / 4 * 4 & 15 * kEachByte;
-  if constexpr (high == 0) return low;
-  return low | (column_block.units[4 + quad * high / 8] >> quad * high % 8 & ((1 << high) - 1) * kEachByte) << 4;
-}
-
 // Packs a group's levels. `low(quad)` gives their low four bits and `high(quad)` the rest, at the bottom of each byte.
 // Other bits are ignored.
 template <int Bits, class Low, class High>
 void set_quads(ColumnBlock& column_block, Low low, High high) {
-  constexpr int extra = Bits - 4;
-  std::fill_n(column_block.units, Bits, 0);
+  uint32_t quads[8];
 #pragma GCC unroll 8
   for (int quad = 0; quad < 8; ++quad) {
-    column_block.units[quad % 4] |= (low(quad) & 15 * kEachByte) << quad / 4 * 4;
-    if constexpr (extra > 0) {
-      column_block.units[4 + quad * extra / 8] |= (high(quad) & ((1 << extra) - 1) * kEachByte) << quad * extra % 8;
-    }
+    quads[quad] = low(quad) & 15 * kEachByte;
+    if constexpr (Bits > 4) quads[quad] |= (high(quad) & ((1 << (Bits - 4)) - 1) * kEachByte) << 4;
   }
+#pragma GCC unroll 8
+  for (int unit = 0; unit < Bits; ++unit) column_block.units[unit] = pack_unit<Bits>(quads, unit);
 }
 
 // Q4_0 to Q8_0. A file's block is [scale][offset, if any][high bits, if any][levels].
@@ -68,7 +53,7 @@ void read_plain_block(const std::byte* block, ColumnBlock& column_block) {
   if constexpr (T::kBits == 8) {
     for (int quad = 0; quad < 8; ++quad) column_block.units[quad] = read_at<uint32_t>(levels, quad) ^ 128 * kEachByte;
   } else if constexpr (T::kBits == 4) {
-    std::memcpy(column_block.units, levels, 16);
+    set_quads<4>(column_block, low, low);
   } else if constexpr (T::kBits == 5) {
     const auto fifths = read_at<uint32_t>(levels - 4);
     set_quads<5>(column_block, low,
@@ -151,7 +136,7 @@ void decode_column_block(const ColumnBlock& column_block, float* values, int str
     for (int quad = 0; quad < 8; ++quad) {
       const float scale =
           T::kHasSuperblock ? first * float(int8_t(bytes[T::kScaling == Scaling::KScale16 ? quad / 4 : 0])) : first;
-      const uint32_t levels = get_quad<T::kBits>(column_block, quad);
+      const uint32_t levels = unpack_quad<T::kBits>([&](int unit) { return column_block.units[unit]; }, quad);
       for (int i = 0; i < 4; ++i)
         values[(4 * quad + i) * stride] = scale * float(int(levels >> 8 * i & 255) - middle) + offset;
     }

@@ -10,9 +10,10 @@
 namespace drafttree {
 
 constexpr int kGroup = 32;       // Inner indices per step of a matmul. Every width is padded to this.
+constexpr int kPanel = 32;       // Output columns per call of a quantized matmul kernel. A float kernel may take fewer.
+constexpr int kTileRows = 64;    // The most rows in one such call.
 constexpr int kPageTokens = 32;  // Slots in one page of the KV cache.
-
-constexpr int kStreams = 4;  // Regions of memory that a matmul reads in rotation. See `weight.h`.
+constexpr int kMostLanes = 16;   // Floats in the widest vector of any instruction set.
 
 constexpr int kSlice = 16;  // Columns of a Mamba-2 state that one walk of the tree updates.
 
@@ -28,18 +29,33 @@ struct Epilogue {
   const float* residual = nullptr;  // Laid out like the output.
 };
 
-// One call of a matmul kernel: a few rows of activations times one panel of output columns. `weight.h` has the layout.
+// How a weight lies in memory, and how it is prefetched. Only speed depends on it: see `backends/weight_layout.py`.
+struct WeightLayout {
+  int streams = 1;        // Far-apart regions that consecutive blocks go to in rotation. A power of two.
+  int lead_bytes = 4096;  // How far past the block in hand a matmul prefetches, in each stream.
+  bool bf12 = false;      // Whether bf16 weights are compressed to 12 bits: see `bf12.h`.
+};
+
+// A compressed bf16 weight whose high byte has no code.
+struct Escape {
+  int group;       // -1 ends a panel's list.
+  uint16_t index;  // Among the values of the block as bf16.
+  uint16_t value;
+};
+
+// One call of a matmul kernel: rows of activations times one panel of output columns. `weight.h` has the layout.
 struct Tile {
-  const std::byte* weights;     // The start of the first stream.
+  const std::byte* weights;  // The start of the first stream.
+  WeightLayout layout;
   size_t stream_bytes;          // The distance between streams.
   size_t first_block;           // The panel's first block, counted over the whole weight.
-  const std::byte* superblock;  // The panel's superblock scales, for K-quants.
+  const std::byte* superblock;  // For K-quants: the panel's superblock scales.
+  const uint8_t* high_bytes;    // For compressed bf16: the high byte of each of the 16 codes...
+  const Escape* escapes;        // ...and the panel's escapes, in the order of their groups.
   const std::byte* inputs;      // [group][row], in the format's encoding
   int rows;
   int groups;
-  const std::byte* prefetch;  // The weights to prefetch, as an address in the first stream.
-  size_t prefetch_step;       // Bytes to prefetch per group.
-  float* out;                 // [rows][panel_columns], with rows `out_stride` apart
+  float* out;  // [rows][panel_columns], with rows `out_stride` apart
   size_t out_stride;
   Epilogue epilogue;
 };
@@ -48,25 +64,25 @@ struct Tile {
 // The number of rows never does, so that a row's bits do not depend on the batch.
 struct Matmul {
   void (*tile)(const Tile&);
-  int max_rows;
+  int panel_columns;
   void (*encode)(const float* row, int groups, std::byte* out, size_t group_stride);
   size_t encoded_bytes;  // Of one group of one row.
-  // Quantizes one block from [kGroup][panel_columns] values. Null for the formats that we only read.
+  // Quantizes one block from [kGroup][kPanel] values. Null for the formats that we only read.
   void (*quantize)(const float* values, std::byte* block);
   // A benchmark: loops on the tile's multiply-add instruction, with no loads. Returns the number of multiply-adds.
   double (*peak_throughput)(int rounds);
 };
 
+enum class CacheType { F32, F16, Int8 };
+
 // One of attention's two products, Q K^T or P V, over one page.
-// out[r][c] += sum over i, in order, of left[r][i] * right[i][c]. `right` is part of a cache page.
+// out[r][c] += sum over i, in order, of left[i / kGroup][r][i % kGroup] * right[i][c]
 struct Product {
   const float* left;
-  size_t left_stride;
-  const std::byte* right;
-  bool half;  // fp16 rather than fp32
+  const std::byte* right;  // A page's keys or values.
+  CacheType type;
   int rows, inner, columns;
-  float* out;
-  size_t out_stride;
+  float* out;                 // [rows][columns]
   bool overwrite;             // Start from zero rather than from `out`.
   const std::byte* prefetch;  // The next `right`.
 };
@@ -87,7 +103,6 @@ struct Recurrence {
 struct Kernels {
   const char* name;
   int lanes;
-  int panel_columns;
   Matmul matmul[kFormats];
   // The mean is over `count` values; the rest of `size` is zero padding.
   void (*rms_norm)(const float* row, const float* weight, float epsilon, int count, int size, float* out);
@@ -104,17 +119,22 @@ struct Kernels {
   void (*rotate)(const float* head, const float* cos_sin, int half, float scale, float* out);
   void (*to_half)(const float* values, int size, uint16_t* out);
   void (*product)(const Product&);
+  // For a page's scores, [rows][kPageTokens]: multiplies each column by its scale.
+  void (*scale_page)(float* scores, int rows, const float* scales);
+  // Sets a score to -inf if its bit is clear in visible[row], unless that is null.
+  // Then raises peaks[row][lane] to the scores of that lane.
+  void (*mask_page)(float* scores, int rows, const uint32_t* visible, float* peaks);
+  // Turns each score into exp(score - shifts[row]), and adds them in order to sums[row][slot % lanes].
+  void (*exponentiate_page)(float* scores, int rows, const float* shifts, float* sums);
   float (*maximum)(const float* values, int size);
   // out = exp((values - shift) * scale). Returns their sum.
   float (*exponentiate)(const float* values, int size, float shift, float scale, float* out);
-  // sums[i % lanes] = the sum, in order, of values[i]. `size` is a multiple of `lanes`.
-  void (*lane_sums)(const float* values, int size, float* sums);
-  // values[i] += scale * gumbel(key, i). A value at or below `floor` may be left as it is.
-  void (*add_noise)(float* values, int size, uint64_t key, float scale, float floor);
+  // values[i] += scale * gumbel(key, ids[i]). A value at or below `floor` may be left as it is.
+  void (*add_noise)(float* values, const int* ids, int size, uint64_t key, float scale, float floor);
   // The first index from `start` whose value exceeds `threshold`, or `size`.
   int (*find_above)(const float* values, int start, int size, float threshold);
-  // A benchmark: reads memory as fast as possible. `size` is a multiple of 4096.
-  uint32_t (*read)(const std::byte* data, size_t size);
+  // A benchmark: only reads memory, as a matmul with this layout does. `size` is a multiple of 4096.
+  uint32_t (*read)(const std::byte* data, size_t size, const WeightLayout& layout);
 };
 
 }  // namespace drafttree

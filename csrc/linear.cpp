@@ -6,55 +6,56 @@
 namespace drafttree {
 namespace {
 
-constexpr size_t kLeadBytes = 1024;        // How far ahead, in each stream, a lone tile prefetches.
-constexpr int kValuesWorthThreads = 8192;  // Fewer activations than this are encoded on one thread.
+constexpr int kValuesWorthThreads = 4096;  // Fewer activations than this are normed and encoded on one thread.
+constexpr int kGroupsPerTask = 16;         // In encoding.
 
-// Rows are cut into register tiles of nearly equal size.
-struct Tiling {
-  Tiling(int rows, int max_rows) : rows(rows), tiles((rows + max_rows - 1) / max_rows) {}
-  int start(int tile) const { return int(int64_t{rows} * tile / tiles); }
-  int rows, tiles;
-};
+// Runs the tasks on the pool, if `x` is large enough to repay waking it.
+template <class Body>
+void run_over(Device& device, const Matrix& x, int tasks, const Body& body) {
+  if (int64_t{x.rows()} * x.stride() >= kValuesWorthThreads) return device.pool.run(tasks, body);
+  for (int task = 0; task < tasks; ++task) body(task, 0);
+}
 
-// The activations of one op, encoded once for each format of weight that reads them.
+// A task of a matmul takes kPanel columns, which are one panel or several.
+int tasks_of(const Weight& weight) { return round_up(weight.outputs, kPanel) / kPanel; }
+
+// The activations of one op, cut into tiles of nearly equal numbers of rows, and encoded for each format of weight.
 class Inputs {
  public:
   Inputs(Device& device, const Matrix& x, const Norm* norm, std::span<const Weight* const> weights)
-      : device_(device), x_(x) {
-    require(!norm || norm->size == x.columns(), "the norm does not match the width of its input");
+      : device_(device), rows_(x.rows()), tiles_((rows_ + kTileRows - 1) / kTileRows) {
+    const std::optional<Matrix> normed = norm ? std::optional(normalize(device, x, *norm)) : std::nullopt;
     bool ready[kFormats] = {};
     for (const Weight* weight : weights) {
       require(weight && weight->inputs == x.columns(), "the weight does not match the width of its input");
-      require(weight->panel_columns == device.kernels.panel_columns, "the weight was packed for other kernels");
-      if (!std::exchange(ready[int(weight->format)], true)) encode(weight->format, norm);
+      require(weight->panel_columns == device.kernels.matmul[int(weight->format)].panel_columns,
+              "the weight was packed for other kernels");
+      if (!std::exchange(ready[int(weight->format)], true)) encode(weight->format, normed ? *normed : x);
     }
   }
 
-  // Computes one panel of `out`, for all rows. `epilogue` points at column 0 of row 0.
-  void multiply(const Weight& weight, int panel, Matrix& out, const Epilogue& epilogue) const {
+  // Computes one task's columns of `out`, for all rows. `epilogue` points at column 0 of row 0.
+  void multiply(const Weight& weight, int task, Matrix& out, const Epilogue& epilogue) const {
+    const int panels = kPanel / weight.panel_columns;
+    for (int panel = task * panels; panel < (task + 1) * panels; ++panel) multiply_panel(weight, panel, out, epilogue);
+  }
+
+ private:
+  void multiply_panel(const Weight& weight, int panel, Matrix& out, const Epilogue& epilogue) const {
     const Matmul& matmul = device_.kernels.matmul[int(weight.format)];
-    const Tiling tiling(x_.rows(), matmul.max_rows);
     const int groups = weight.groups(), column = panel * weight.panel_columns;
-    const size_t row_bytes = groups * matmul.encoded_bytes;
-    const size_t first_block = size_t(panel) * groups;
-    // A lone tile prefetches just ahead of its own reads. With several tiles, this panel is soon in the CPU's cache,
-    // so each of them prefetches an equal part of the next panel.
-    const size_t step = (weight.block_bytes + tiling.tiles - 1) / tiling.tiles;
-    const size_t tile_prefetch_bytes = groups * step / kStreams;  // In each stream.
-    const size_t lead = tiling.tiles == 1 ? kLeadBytes : tiling.tiles * tile_prefetch_bytes;
-    const std::byte* next = weight.data.get() + first_block / kStreams * weight.block_bytes + lead;
-    for (int tile = 0; tile < tiling.tiles; ++tile) {
-      const int row = tiling.start(tile);
-      const size_t at = size_t(row) * out.stride() + column;
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const size_t row = first_row(tile), at = row * out.stride() + column;
       matmul.tile({.weights = weight.data.get(),
-                   .stream_bytes = weight.stream_bytes(),
-                   .first_block = first_block,
+                   .layout = weight.layout,
+                   .stream_bytes = weight.stream_bytes,
+                   .first_block = size_t(panel) * groups,
                    .superblock = weight.superblock(panel),
-                   .inputs = device_.encoded[int(weight.format)].data() + row * row_bytes,
-                   .rows = tiling.start(tile + 1) - row,
+                   .high_bytes = weight.bf12 ? weight.bf12->high_bytes() : nullptr,
+                   .escapes = weight.bf12 ? weight.bf12->escapes(panel) : nullptr,
+                   .inputs = device_.encoded[int(weight.format)].data() + row * groups * matmul.encoded_bytes,
+                   .rows = first_row(tile + 1) - int(row),
                    .groups = groups,
-                   .prefetch = next + tile * tile_prefetch_bytes,
-                   .prefetch_step = step,
                    .out = out.row(0) + at,
                    .out_stride = size_t(out.stride()),
                    .epilogue = {weight.bias.empty() ? nullptr : weight.bias.data() + column, epilogue.activation,
@@ -63,29 +64,26 @@ class Inputs {
     }
   }
 
- private:
-  void encode(Format format, const Norm* norm) {
+  int first_row(int tile) const { return int(int64_t{rows_} * tile / tiles_); }
+
+  // Each tile is encoded as [group][row]. A task takes some groups of one tile.
+  void encode(Format format, const Matrix& x) {
     const Matmul& matmul = device_.kernels.matmul[int(format)];
-    const Tiling tiling(x_.rows(), matmul.max_rows);
-    const int groups = x_.stride() / kGroup;
+    const int groups = x.stride() / kGroup, slices = (groups + kGroupsPerTask - 1) / kGroupsPerTask;
     const size_t size = matmul.encoded_bytes;
-    std::byte* out = device_.encoded[int(format)].reserve(size * groups * x_.rows());
-    device_.reserve_scratch(x_.stride());
-    const auto encode_tile = [&](int tile, int thread) {
-      const int start = tiling.start(tile), rows = tiling.start(tile + 1) - start;
-      float* normed = device_.scratch[thread].data<float>();
+    std::byte* out = device_.encoded[int(format)].reserve(size * groups * rows_);
+    run_over(device_, x, tiles_ * slices, [&](int task, int) {
+      const int start = first_row(task / slices), rows = first_row(task / slices + 1) - start;
+      const int group = task % slices * kGroupsPerTask, count = std::min(kGroupsPerTask, groups - group);
+      std::byte* slice = out + (size_t(start) * groups + size_t(group) * rows) * size;
       for (int r = 0; r < rows; ++r) {
-        if (norm) norm->apply(device_.kernels, x_.row(start + r), normed);
-        matmul.encode(norm ? normed : x_.row(start + r), groups, out + (size_t(start) * groups + r) * size,
-                      rows * size);
+        matmul.encode(x.row(start + r) + group * kGroup, count, slice + r * size, rows * size);
       }
-    };
-    if (int64_t{x_.rows()} * x_.stride() >= kValuesWorthThreads) return device_.pool.run(tiling.tiles, encode_tile);
-    for (int tile = 0; tile < tiling.tiles; ++tile) encode_tile(tile, 0);
+    });
   }
 
   Device& device_;
-  const Matrix& x_;
+  const int rows_, tiles_;
 };
 
 }  // namespace
@@ -118,7 +116,7 @@ Activation parse_activation(const std::string& name) {
 Matrix normalize(Device& device, const Matrix& x, const Norm& norm) {
   require(norm.size == x.columns(), "the norm does not match the width of its input");
   Matrix out(x.rows(), x.columns());
-  for (int r = 0; r < x.rows(); ++r) norm.apply(device.kernels, x.row(r), out.row(r));
+  run_over(device, x, x.rows(), [&](int r, int) { norm.apply(device.kernels, x.row(r), out.row(r)); });
   return out;
 }
 
@@ -136,20 +134,20 @@ std::vector<Matrix> linear(Device& device, const Matrix& x, std::span<const Weig
                            const Matrix* residual, Activation activation, float scale) {
   const Inputs inputs(device, x, norm, weights);
   std::vector<Matrix> outs;
-  int panels = 0;
+  int tasks = 0;
   for (const Weight* weight : weights) {
     require(!residual || (residual->rows() == x.rows() && residual->columns() == weight->outputs),
             "the residual does not match the output");
     outs.emplace_back(x.rows(), weight->outputs);
-    panels += weight->panels();
+    tasks += tasks_of(*weight);
   }
   if (x.rows() == 0) return outs;
   const Epilogue epilogue{.activation = activation, .scale = scale, .residual = residual ? residual->row(0) : nullptr};
-  device.pool.run(panels, [&](int panel, int) {
-    // The tasks are the first weight's panels, then the second's, and so on.
+  device.pool.run(tasks, [&](int task, int) {
+    // The first weight's tasks come first, then the second's, and so on.
     size_t index = 0;
-    while (panel >= weights[index]->panels()) panel -= weights[index++]->panels();
-    inputs.multiply(*weights[index], panel, outs[index], epilogue);
+    while (task >= tasks_of(*weights[index])) task -= tasks_of(*weights[index++]);
+    inputs.multiply(*weights[index], task, outs[index], epilogue);
   });
   return outs;
 }
@@ -161,9 +159,9 @@ Matrix gated(Device& device, const Matrix& x, const Weight& gate, const Weight& 
   const Inputs inputs(device, x, norm, both);
   Matrix out(x.rows(), gate.outputs);
   if (x.rows() == 0) return out;
-  device.pool.run(gate.panels(), [&](int panel, int) {
-    inputs.multiply(gate, panel, out, {.activation = activation});
-    inputs.multiply(up, panel, out, {.multiply = out.row(0)});
+  device.pool.run(tasks_of(gate), [&](int task, int) {
+    inputs.multiply(gate, task, out, {.activation = activation});
+    inputs.multiply(up, task, out, {.multiply = out.row(0)});
   });
   return out;
 }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <utility>
 
 namespace drafttree {
 namespace {
@@ -53,6 +54,7 @@ void Pool::launch(int tasks, const void* body, Call call) {
     for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
+  const auto start = std::chrono::steady_clock::now();
   body_ = body;
   call_ = call;
   for (int thread = 0; thread < threads_; ++thread) {
@@ -68,6 +70,11 @@ void Pool::launch(int tasks, const void* body, Call call) {
     relax(spins);
     if (spins < kSpinsBeforeYield) ++spins;
   }
+  parallel_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  if (failed_) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(error_, nullptr));
+  }
 }
 
 void Pool::drain(int thread) {
@@ -75,7 +82,11 @@ void Pool::drain(int thread) {
     TaskRange& range = ranges_[(thread + offset) % threads_];
     while (range.next.load(std::memory_order_relaxed) < range.end) {
       const int task = range.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < range.end) call_(body_, task, thread);
+      try {
+        if (task < range.end) call_(body_, task, thread);
+      } catch (...) {
+        if (!failed_.exchange(true)) error_ = std::current_exception();
+      }
     }
   }
 }

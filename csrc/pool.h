@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -21,7 +22,10 @@ class Pool {
 
   int threads() const { return threads_; }
 
-  // Calls body(task, thread) for each task. One job at a time; `body` must not throw.
+  // The time so far in jobs that were shared out among the threads.
+  double parallel_seconds() const { return parallel_seconds_; }
+
+  // Calls body(task, thread) for each task. One job at a time. If tasks throw, this rethrows one of the errors.
   template <class Body>
   void run(int tasks, const Body& body) {
     launch(tasks, &body, [](const void* f, int task, int thread) { (*static_cast<const Body*>(f))(task, thread); });
@@ -48,6 +52,9 @@ class Pool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> stopping_{false};
+  std::atomic<bool> failed_{false};  // Whoever sets it first writes `error_`.
+  std::exception_ptr error_;
+  alignas(128) double parallel_seconds_ = 0;
   alignas(128) std::atomic<int> working_{0};   // Workers that may be inside the job.
   alignas(128) std::atomic<int> sleeping_{0};  // Workers that may be blocked on `epoch_`.
 };

@@ -33,26 +33,35 @@ struct LogitParams {
 
 using Ranking = std::pair<std::vector<int>, std::vector<float>>;  // Token ids, and a value for each.
 
-// The `count` best tokens by logit + temperature * gumbel(key, token), best first; fewer if fewer are possible.
-// The first is a sample. Each comes with that score or, if `score_temperature` is positive, with its probability under
-// softmax(score / score_temperature).
-Ranking rank(Device& device, const Matrix& logits, int row, const LogitParams& params, uint64_t key, int count,
-             float score_temperature);
+// Consecutive logits of one row. They are for the tokens `ids`, in rising order, or else for those from `first` on.
+struct Segment {
+  const float* logits;
+  int size;
+  const int* ids = nullptr;
+  int first = 0;
+
+  int id(int index) const { return ids ? ids[index] : first + index; }
+};
+
+// A row of logits to be sampled. A trimmed head has a segment for each of its parts. Other tokens are impossible.
+struct Query {
+  std::vector<Segment> segments;
+  const LogitParams* params;
+  uint64_t key = 0;
+};
+
+// A row of a matrix as a segment. Unless `ids` is empty, it has the token of each column.
+Segment segment_of(const Matrix& logits, int row, std::span<const int> ids = {});
+
+// For each query, the `count` best tokens by logit + temperature * gumbel(key, token), best first; fewer if fewer are
+// possible. The first is a sample. Each comes with that score or, if `score_temperature` is positive, with its
+// probability under softmax(score / score_temperature).
+std::vector<Ranking> rank(Device& device, std::span<const Query> queries, int count, float score_temperature);
 
 // The distribution that `rank` samples from. All zeros if no token is possible.
-Matrix probabilities(Device& device, const Matrix& logits, int row, const LogitParams& params);
+Matrix probabilities(Device& device, const Query& query);
 
 // The model's own log-probabilities: of `token`, then of the `count` likeliest tokens.
 Ranking logprobs(Device& device, const Matrix& logits, int row, int token, int count);
-
-// Logits over a shortlist of tokens, [rows][ids], for the output rows from `first_row` on.
-struct Piece {
-  int first_row;
-  std::span<const int> ids;
-  const Matrix* logits;
-};
-
-// Scatters the pieces into [rows][vocabulary] logits, with -inf for the tokens that no piece has.
-Matrix scatter_logits(int rows, int vocabulary, std::span<const Piece> pieces);
 
 }  // namespace drafttree

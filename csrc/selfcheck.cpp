@@ -1,6 +1,7 @@
 #include "selfcheck.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -65,11 +66,25 @@ Outcome try_matmul(Device& device, Format format) {
   const Norm norm(flatten(random_matrix(1, weight.inputs, 3)), 1e-5f);
   const bool exact = matmul.encoded_bytes == kGroup * sizeof(float);
   Outcome outcome{flatten(gated(device, x, weight, weight, &norm)), exact ? 1e-5f : 0.03f};
-  for (int rows = 1; rows <= matmul.max_rows; ++rows) {
+  for (int rows = 1; rows < kMatmulRows; ++rows) {
     const std::vector<float> few = flatten(gated(device, take_rows(x, first(rows)), weight, weight, &norm));
     outcome.invariant &= std::equal(few.begin(), few.end(), outcome.values.begin());
   }
   return outcome;
+}
+
+// The result is invariant if compression leaves its bits alone.
+Outcome try_compressing(Device& device) {
+  std::vector<uint16_t> values;
+  for (float value : flatten(random_matrix(kOutputs, kWidth, 1)))
+    values.push_back(std::bit_cast<uint32_t>(value) >> 16);
+  const auto product = [&](bool bf12) {
+    const Source source{std::as_bytes(std::span(values)), Format::BF16, kOutputs, kWidth};
+    const Weight weight = pack_weight(device, source, Format::BF16, {}, {.streams = bf12 ? 2 : 1, .bf12 = bf12});
+    return flatten(gated(device, random_matrix(2, kWidth, 2), weight, weight, nullptr));
+  };
+  const std::vector<float> compressed = product(true);
+  return {compressed, 0.03f, compressed == product(false)};
 }
 
 Outcome try_quantizing(Device& device, Format format) {
@@ -78,12 +93,12 @@ Outcome try_quantizing(Device& device, Format format) {
   return {flatten(embed(pack_weight(device, source, format, {}), first(kOutputs)))};
 }
 
-Outcome try_attention(Device& device, bool half) {
+Outcome try_attention(Device& device, CacheType type, float tolerance) {
   const Matrix queries = random_matrix(kRows, 2 * kHeadSize, 4), keys = random_matrix(kRows, kHeadSize, 5);
   const std::vector<float> frequencies = flatten(random_matrix(1, kHeadSize / 2, 6));
   const Matrix bias = random_matrix(2, 9, 8);
   const auto run = [&](const std::vector<int>& rows, const std::vector<int>& parents) {
-    Cache cache(1, 1, kHeadSize, half);
+    Cache cache(1, 1, kHeadSize, type);
     cache.grow(2);
     const Layout layout({{{1, 0}, 0, parents, int(rows.size())}});
     const Matrix asking = take_rows(queries, rows), own = take_rows(keys, rows),
@@ -94,7 +109,7 @@ Outcome try_attention(Device& device, bool half) {
   std::vector<int> parents = first(kRows, -1), path = first(kRows - 4);
   parents.back() = path.back();  // The last row skips three slots.
   path.push_back(kRows - 1);
-  Outcome outcome{run(first(kRows), parents), half ? 1e-3f : 1e-5f};
+  Outcome outcome{run(first(kRows), parents), tolerance};
   const std::vector<float> alone = run(path, first(int(path.size()), -1));
   outcome.invariant = std::equal(alone.end() - 2 * kHeadSize, alone.end(), outcome.values.end() - 2 * kHeadSize);
   return outcome;
@@ -126,15 +141,19 @@ Outcome try_scan(Device& device) {
 
 Outcome try_sampling(Device& device) {
   const LogitParams params{kWidth, {3}, 1.5f, {5}, {0.5f}, 0.7f, 50, 0.9f, 0.01f};
-  auto [ids, probs] = rank(device, random_matrix(1, kWidth, 7), 0, params, 0x123456789abcdef, 8, 1.0f);
+  const Matrix logits = random_matrix(1, kWidth, 7);
+  const Query query{{segment_of(logits, 0)}, &params, 0x123456789abcdef};
+  auto [ids, probs] = rank(device, {&query, 1}, 8, 1.0f).front();
   for (int id : ids) probs.push_back(float(id) / kWidth);
   return {probs, 1e-4f};
 }
 
 Outcomes try_all(const Kernels& kernels) {
   Device device(kernels, 1);
-  Outcomes outcomes{{"attention (fp16)", try_attention(device, true)},
-                    {"attention (fp32)", try_attention(device, false)},
+  Outcomes outcomes{{"attention (fp16)", try_attention(device, CacheType::F16, 1e-3f)},
+                    {"attention (int8)", try_attention(device, CacheType::Int8, 1e-2f)},
+                    {"compressed bf16", try_compressing(device)},
+                    {"attention (fp32)", try_attention(device, CacheType::F32, 1e-5f)},
                     {"GELU", try_activation(device, Activation::gelu)},
                     {"GELU by tanh", try_activation(device, Activation::gelu_tanh)},
                     {"the scan", try_scan(device)},
@@ -161,7 +180,7 @@ std::string self_check(const Kernels& kernels) {
   const Outcomes expected = try_all(find_kernels("portable"));
   for (const auto& [name, outcome] : try_all(kernels)) {
     if (!close(outcome, expected.at(name))) return name + " differs from the portable kernels";
-    if (!outcome.invariant) return name + " depends on the other rows";
+    if (!outcome.invariant) return name + " depends on the other rows or on the layout";
   }
   return "";
 }

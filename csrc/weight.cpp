@@ -1,5 +1,6 @@
 #include "weight.h"
 
+#include <bit>
 #include <utility>
 
 #include "ggml_blocks.h"
@@ -20,7 +21,7 @@ struct Place {
   Place(const Weight& weight, int panel, int group)
       : columns(weight.panel_columns),
         block(weight.block(panel, group)),
-        superblock(weight.superblock(panel) + size_t(group / kSuperblockGroups) * 4 * columns) {}
+        superblock(weight.superblock(panel) + size_t(group / kSuperblockGroups) * 4 * kPanel) {}
 
   // Calls copy(address in the weight, address in the column block, bytes) for each unit and field.
   template <class Copy>
@@ -30,7 +31,7 @@ struct Place {
     for (int i = 0; i < T::kHalves; ++i)
       copy(block + 2 * ((2 * T::kUnits + i) * columns + column), column_block.halves + i, 2);
     if constexpr (T::kHasSuperblock) {
-      for (int i = 0; i < 2; ++i) copy(superblock + 2 * (i * columns + column), column_block.superblock + i, 2);
+      for (int i = 0; i < 2; ++i) copy(superblock + 2 * (i * kPanel + column), column_block.superblock + i, 2);
     }
   }
   void put(int column, ColumnBlock& column_block) const {
@@ -49,7 +50,9 @@ struct Place {
 template <Format F>
 void gather(const Weight& weight, int output, int group, ColumnBlock& column_block) {
   require(output >= 0 && output < weight.outputs, "a token id is outside the weight");
-  Place<F>(weight, output / weight.panel_columns, group).get(output % weight.panel_columns, column_block);
+  const int panel = output / weight.panel_columns, column = output % weight.panel_columns;
+  if (!weight.bf12) return Place<F>(weight, panel, group).get(column, column_block);
+  weight.bf12->expand_column(weight.block(panel, group), panel, group, column, column_block.units);
 }
 
 // Returns the bytes in one row.
@@ -64,32 +67,48 @@ size_t check_source(const Source& source) {
 }
 
 template <Format Stored>
-void pack_panel(const Kernels& kernels, const Source& source, size_t row_bytes, const Weight& weight, int panel) {
+void pack_panel(const Kernels& kernels, const Source& source, size_t row_bytes, Weight& weight, int panel) {
   const int columns = weight.panel_columns, used = std::min(columns, source.outputs - panel * columns);
   const std::byte* rows = source.bytes.data() + size_t(std::min(panel * columns, source.outputs)) * row_bytes;
-  alignas(64) float values[kGroup * kGroup] = {};   // No panel is wider than a group.
   const std::byte* next = rows + used * row_bytes;  // The next panel's rows are fetched in the order of the file.
   const size_t group_bytes = row_bytes / weight.groups();
+  alignas(64) float values[kGroup * kPanel] = {};
+  alignas(64) Bf12::Block uncompressed = {};
   ColumnBlock column_block;
   for (int group = 0; group < weight.groups(); ++group) {
-    if (weight.format == Stored) {
-      const Place<Stored> place(weight, panel, group);
-      for (int column = 0; column < used; ++column) {
-        __builtin_prefetch(next + (size_t(group) * columns + column) * group_bytes);
-        read_column_block<Stored>(rows + column * row_bytes, row_bytes, group, column_block);
+    Place<Stored> place(weight, panel, group);
+    if (weight.bf12) place.block = reinterpret_cast<std::byte*>(uncompressed.data());
+    for (int column = 0; column < used; ++column) {
+      __builtin_prefetch(next + (size_t(group) * columns + column) * group_bytes, 0, 2);
+      read_column_block<Stored>(rows + column * row_bytes, row_bytes, group, column_block);
+      if (weight.format == Stored) {
         place.put(column, column_block);
+      } else {
+        decode_column_block<Stored>(column_block, values + column, kPanel);
       }
-    } else {
-      for (int column = 0; column < used; ++column) {
-        read_column_block<Stored>(rows + column * row_bytes, row_bytes, group, column_block);
-        decode_column_block<Stored>(column_block, values + column, columns);
-      }
-      kernels.matmul[int(weight.format)].quantize(values, weight.block(panel, group));
     }
+    if (weight.bf12) weight.bf12->compress(uncompressed, panel, group, weight.block(panel, group));
+    if (weight.format != Stored) kernels.matmul[int(weight.format)].quantize(values, weight.block(panel, group));
   }
 }
 
 }  // namespace
+
+Weight::Weight(const Kernels& kernels, Format format, int outputs, int inputs, WeightLayout given)
+    : format(format),
+      outputs(outputs),
+      inputs(inputs),
+      panel_columns(kernels.matmul[int(format)].panel_columns),
+      layout(given) {
+  require(std::has_single_bit(unsigned(layout.streams)) && layout.streams <= 8, "streams must be 1, 2, 4 or 8");
+  layout.bf12 &= format == Format::BF16;
+  with_format(format, [&]<Format F> {
+    block_bytes = size_t(layout.bf12 ? Bf12::kColumnBlockBytes : Traits<F>::kColumnBlockBytes) * panel_columns;
+    superblock_bytes = Traits<F>::kHasSuperblock ? size_t(groups() / kSuperblockGroups) * 4 * kPanel : 0;
+  });
+  // The extra block keeps the streams from lying a power of two apart, in the same cache sets and memory banks.
+  stream_bytes = (size_t(panels()) * groups() / layout.streams + 1) * block_bytes;
+}
 
 Format parse_format(const std::string& name) {
   for (int i = 0; i < kFormats; ++i) {
@@ -98,17 +117,16 @@ Format parse_format(const std::string& name) {
   throw std::invalid_argument("unknown weight format " + name);
 }
 
-Weight pack_weight(Device& device, const Source& source, Format format, std::span<const float> bias) {
+Weight pack_weight(Device& device, const Source& source, Format format, std::span<const float> bias,
+                   WeightLayout layout) {
   const size_t row_bytes = check_source(source);
   require(format == source.format || device.kernels.matmul[int(format)].quantize, "cannot convert between formats");
   require(bias.empty() || int(bias.size()) == source.outputs, "the bias does not match the weight's outputs");
 
-  Weight weight{format, source.outputs, source.inputs, device.kernels.panel_columns};
-  with_format(format, [&]<Format F> {
-    weight.block_bytes = size_t{Traits<F>::kColumnBlockBytes} * weight.panel_columns;
-    weight.superblock_bytes =
-        Traits<F>::kHasSuperblock ? size_t(weight.groups() / kSuperblockGroups) * 4 * weight.panel_columns : 0;
-  });
+  const auto least = layout.bf12 && format == Format::BF16 ? Bf12::least_magnitude(source.bytes) : std::nullopt;
+  layout.bf12 = least.has_value();
+  Weight weight(device.kernels, format, source.outputs, source.inputs, layout);
+  if (least) weight.bf12.emplace(*least, weight.panels(), weight.panel_columns);
   weight.data = device.arena.take(weight.bytes());
   weight.bias.assign(bias.begin(), bias.end());
   if (!bias.empty()) weight.bias.resize(round_up(source.outputs, kGroup));
@@ -148,21 +166,26 @@ Matrix embed(const Weight& weight, std::span<const int> ids) {
   return out;
 }
 
-Weight subset(const Weight& weight, std::span<const int> ids) {
+Weight subset(Device& device, const Weight& weight, std::span<const int> ids) {
   require(!ids.empty(), "a subset needs some rows");
-  Weight part = weight;
-  part.outputs = int(ids.size());
+  WeightLayout layout = weight.layout;
+  layout.bf12 = false;
+  Weight part(device.kernels, weight.format, int(ids.size()), weight.inputs, layout);
   const auto buffer = std::make_shared<Buffer>();  // Not from the arena: a request's own subset is short-lived.
   part.data = {buffer, buffer->reserve(part.bytes())};
   std::memset(part.data.get(), 0, part.bytes());
+  const int columns = part.panel_columns;
   with_format(weight.format, [&]<Format F> {
-    ColumnBlock column_block;
-    for (int r = 0; r < part.outputs; ++r) {
+    device.pool.run(part.panels(), [&](int panel, int) {
+      ColumnBlock column_block;
       for (int group = 0; group < weight.groups(); ++group) {
-        gather<F>(weight, ids[r], group, column_block);
-        Place<F>(part, r / part.panel_columns, group).put(r % part.panel_columns, column_block);
+        const Place<F> place(part, panel, group);
+        for (int r = panel * columns; r < std::min(part.outputs, (panel + 1) * columns); ++r) {
+          gather<F>(weight, ids[r], group, column_block);
+          place.put(r % columns, column_block);
+        }
       }
-    }
+    });
   });
   if (!weight.bias.empty()) {
     part.bias.assign(round_up(part.outputs, kGroup), 0.0f);

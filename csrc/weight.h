@@ -1,36 +1,43 @@
 // A weight matrix, repacked once for the kernels.
-// Outputs are cut into panels of Kernels::panel_columns, and a panel's inputs into blocks of one group. A block holds
+// Outputs are cut into panels of Matmul::panel_columns, and a panel's inputs into blocks of one group. A block holds
 // one column block (`ggml_blocks.h`) per output, interleaved piece by piece, so that one vector load serves one output
-// per lane. Block i lies in stream i % kStreams, one of several far-apart regions: Zen 3 reads four sequential streams
-// 10 to 30% faster than one. A K-quant's superblock scales follow the streams, interleaved in the same way.
+// per lane. Block i lies in stream i % streams, one of several far-apart regions: some processors read several
+// sequential streams faster than one. A K-quant's superblock scales follow the streams, interleaved in the same way.
 #pragma once
 
 #include <span>
 #include <string>
 #include <vector>
 
+#include "bf12.h"
 #include "device.h"
 
 namespace drafttree {
 
 struct Weight {
+  // Describes a weight that has no data yet. `layout.bf12` counts only for bf16.
+  Weight(const Kernels& kernels, Format format, int outputs, int inputs, WeightLayout layout);
+
+  int groups() const { return round_up(inputs, kGroup) / kGroup; }
+  int panels() const { return round_up(outputs, kPanel) / panel_columns; }
+  size_t bytes() const { return layout.streams * stream_bytes + panels() * superblock_bytes; }
+  std::byte* superblock(int panel) const {
+    return data.get() + layout.streams * stream_bytes + panel * superblock_bytes;
+  }
+  std::byte* block(int panel, int group) const {
+    const size_t index = size_t(panel) * groups() + group;
+    return data.get() + index % layout.streams * stream_bytes + index / layout.streams * block_bytes;
+  }
+
   Format format;
   int outputs, inputs;
   int panel_columns;
-  size_t block_bytes;
+  WeightLayout layout;
+  size_t block_bytes, stream_bytes;
   size_t superblock_bytes;  // Per panel.
   std::shared_ptr<std::byte> data;
-  std::vector<float> bias;  // Empty, or padded like the outputs.
-
-  int groups() const { return round_up(inputs, kGroup) / kGroup; }
-  int panels() const { return round_up(outputs, kGroup) / panel_columns; }
-  size_t stream_bytes() const { return round_up((size_t(panels()) * groups() / kStreams + 1) * block_bytes, 64); }
-  size_t bytes() const { return kStreams * stream_bytes() + panels() * superblock_bytes; }
-  std::byte* superblock(int panel) const { return data.get() + kStreams * stream_bytes() + panel * superblock_bytes; }
-  std::byte* block(int panel, int group) const {
-    const size_t index = size_t(panel) * groups() + group;
-    return data.get() + index % kStreams * stream_bytes() + index / kStreams * block_bytes;
-  }
+  std::optional<Bf12> bf12;  // If `layout.bf12`.
+  std::vector<float> bias;   // Empty, or padded like the outputs.
 };
 
 Format parse_format(const std::string& name);
@@ -44,7 +51,8 @@ struct Source {
 
 // Repacks a matrix for the device's kernels.
 // `format` is the source's own, which keeps its values exactly, or one to quantize to.
-Weight pack_weight(Device& device, const Source& source, Format format, std::span<const float> bias);
+Weight pack_weight(Device& device, const Source& source, Format format, std::span<const float> bias,
+                   WeightLayout layout = {});
 
 // Dequantizes to [outputs][inputs] floats.
 Matrix decode(const Source& source);
@@ -53,6 +61,6 @@ Matrix decode(const Source& source);
 Matrix embed(const Weight& weight, std::span<const int> ids);
 
 // The given rows, as a weight of their own in the same format.
-Weight subset(const Weight& weight, std::span<const int> ids);
+Weight subset(Device& device, const Weight& weight, std::span<const int> ids);
 
 }  // namespace drafttree

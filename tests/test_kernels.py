@@ -17,6 +17,7 @@ from drafttree.backends import _native, native
 from drafttree.backends.native import NativeOps
 from drafttree.backends.ops import PAGE_TOKENS, AttentionOptions, KvShape, LogitParams, Ops, Row, Span
 from drafttree.backends.torch.ops import DTYPES, TorchOps
+from drafttree.backends.weight_layout import WeightLayout
 from drafttree.formats.tensors import FLOAT_TYPES, StoredTensor
 
 FORMATS = [*FLOAT_TYPES, *NativeOps.formats]
@@ -88,17 +89,20 @@ def test_every_finite_half_survives(ops, stored):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_rows_bits_ignore_other_rows_and_threads(kernels, stored, format):
-    x, results = normal(64, 200), []
+    x, results = normal(140, 200), []
     for threads in (1, 2, 5):
         ops = NativeOps(threads)
         weight, _ = load(ops, stored, normal(150, 200), format)
-        results += [ops.to_numpy(ops.linear(ops.from_numpy(x[-rows:]), weight)) for rows in (64, 17, 8, 5, 3, 2, 1)]
+        results += [
+            ops.to_numpy(ops.linear(ops.from_numpy(x[-rows:]), weight))
+            for rows in (140, 65, 64, 17, 13, 8, 7, 5, 3, 2, 1)
+        ]
     assert all(np.array_equal(result, results[0][-len(result) :]) for result in results)
 
 
-def attend(ops, q, k, v, spans, size, half, window):
+def attend(ops, q, k, v, spans, size, cache_type, window):
     """Runs the spans one after another on one cache, and returns all rows."""
-    cache, outputs, start = ops.kv_store([KvShape(k.shape[1] // size, size)] * 2, half), [], 0
+    cache, outputs, start = ops.kv_store([KvShape(k.shape[1] // size, size)] * 2, cache_type), [], 0
     options = AttentionOptions(size**-0.5, window)
     ops.grow(cache, 6)
     for span in spans:
@@ -111,14 +115,17 @@ def attend(ops, q, k, v, spans, size, half, window):
 
 
 @pytest.mark.parametrize("name", _native.supported_kernels())
-@settings(max_examples=25, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(data=st.data())
 def test_tree_attention_matches_torch_and_each_path_alone(name, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(native.KERNELS_VARIABLE, name)
-        ops = NativeOps(data.draw(st.integers(1, 3)))
+        ops = NativeOps(data.draw(st.integers(1, 4)))
     size, heads, sharing = (data.draw(st.sampled_from(x)) for x in ([2, 24, 64, 80], [1, 3], [1, 2, 7]))
-    half, window = data.draw(st.booleans()), data.draw(st.sampled_from([0, 0, 1, 3, 40]))
+    cache_type, window = (
+        data.draw(st.sampled_from(["f32", "f16", "int8"])),
+        data.draw(st.sampled_from([0, 0, 1, 3, 40])),
+    )
     text, count = data.draw(st.integers(1, 100)), data.draw(st.integers(2, 70))
     parents = [data.draw(st.integers(-1, node - 1)) for node in range(count)]
     cut, pages = data.draw(st.integers(1, count - 1)), [4, 0, 5, 2, 1, 3]
@@ -128,16 +135,16 @@ def test_tree_attention_matches_torch_and_each_path_alone(name, data):
         Span(pages, text, parents, count - cut),
     ]
     q, k, v = (normal(text + count, heads * size * (1 if i else sharing), seed=i) for i in range(3))
-    found = attend(ops, q, k, v, spans, size, half, window)
-    expected = attend(TorchOps("cpu"), q, k, v, spans, size, half, window)
-    np.testing.assert_allclose(found, expected, atol=5e-3 if half else 5e-5)
+    found = attend(ops, q, k, v, spans, size, cache_type, window)
+    expected = attend(TorchOps("cpu"), q, k, v, spans, size, "f16" if cache_type == "f16" else "f32", window)
+    np.testing.assert_allclose(found, expected, atol={"f32": 5e-5, "f16": 5e-3, "int8": 0.06}[cache_type])
 
     path = [count - 1]
     while parents[path[0]] >= 0:
         path.insert(0, parents[path[0]])
     rows = [*range(text), *(text + node for node in path)]
     stepwise = [Span(sorted(pages), position, [-1], 1) for position in range(len(rows))]
-    assert np.array_equal(attend(ops, q[rows], k[rows], v[rows], stepwise, size, half, window), found[rows])
+    assert np.array_equal(attend(ops, q[rows], k[rows], v[rows], stepwise, size, cache_type, window), found[rows])
 
 
 RULES = [
@@ -188,7 +195,7 @@ def test_ties_go_to_the_lower_id(ops):
 def test_bindings_refuse_bad_shapes_and_indices(stored):
     ops = NativeOps(2)
     weight, x = ops.weight(stored(normal(8, 8)), None), ops.from_numpy(normal(1, 8))
-    wide, cache = ops.from_numpy(normal(1, 9)), ops.kv_store([KvShape(1, 8)], True)
+    wide, cache = ops.from_numpy(normal(1, 9)), ops.kv_store([KvShape(1, 8)], "f16")
     ops.grow(cache, 1)
     past_its_layers = SimpleNamespace(layers=[(cache.layers[0][0], 1)])
 
@@ -196,7 +203,11 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         layout = ops.layout([Span(list(pages), 0, [-1], 1)])
         return ops.attend(x, cache, 0, layout, AttentionOptions(1.0), ops.rotation(layout, [1.0] * 4), (keys, x))
 
+    def rank_trimmed(ids):
+        return ops.rank(Row(ops.scatter_logits(1, 8, [(0, np.array(ids, np.int32), x)]), 0), LogitParams(8), 0, 1)
+
     attention()
+    rank_trimmed(range(8))
     assert _native.PAGE_TOKENS == PAGE_TOKENS
     for call in (
         lambda: ops.linear(wide, weight),
@@ -206,8 +217,9 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: ops.embed(weight, [-1]),
         lambda: ops.take(x, [1]),
         lambda: ops.subset(weight, np.array([8], np.int32)),
-        lambda: ops.scatter_logits(1, 7, [(0, np.arange(8, dtype=np.int32), x)]),
-        lambda: ops.scatter_logits(1, 8, [(1, np.arange(8, dtype=np.int32), x)]),
+        lambda: rank_trimmed(range(7)),
+        lambda: rank_trimmed(range(-1, 7)),
+        lambda: rank_trimmed(range(7, -1, -1)),
         lambda: ops.layout([Span([0], 0, [0], 1)]),
         lambda: ops.layout([Span([0], PAGE_TOKENS, [-1], 1)]),
         lambda: ops.layout([Span([0], 0, [-1], 2)]),
@@ -224,9 +236,10 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: ops.rank(Row(x, 1), LogitParams(8), 0, 1),
         lambda: ops.rank(Row(x, 0), LogitParams(8, repeated=[8]), 0, 1),
         lambda: ops.logprobs(Row(x, 0), 8, 0),
-        lambda: ops._device.pack((np.zeros(7, np.uint8), "f32", 1, 2), "f32", []),
-        lambda: ops._device.pack((np.zeros(144, np.uint8), "q4_k", 1, 288), "q4_k", []),
-        lambda: ops._device.pack((np.zeros(1024, np.uint8), "f32", 1, 256), "q4_k", []),
+        lambda: ops._device.pack((np.zeros(7, np.uint8), "f32", 1, 2), "f32", [], WeightLayout()),
+        lambda: ops._device.pack((np.zeros(8, np.uint8), "f32", 1, 2), "f32", [], WeightLayout(streams=3)),
+        lambda: ops._device.pack((np.zeros(144, np.uint8), "q4_k", 1, 288), "q4_k", [], WeightLayout()),
+        lambda: ops._device.pack((np.zeros(1024, np.uint8), "f32", 1, 256), "q4_k", [], WeightLayout()),
         lambda: _native.decode((np.zeros(17, np.uint8), "q4_0", 1, 32)),
     ):
         with pytest.raises(ValueError):

@@ -33,7 +33,7 @@ def test_layers_may_differ_in_cache_shape_and_rope(checkpoint, backend):
         layer = model.parts.layers[0]
         attention, mlp = layer.blocks
         layers.append(layer._replace(blocks=[dataclasses.replace(attention, layer=index), mlp]))
-    stack = Stack(ops, layers, half=False)
+    stack = Stack(ops, layers, "f32")
     assert stack.token_bytes == sum(model.token_bytes // len(model.parts.layers) for model in models)
 
     references = [reference_model(folder).model for folder in folders]
@@ -128,5 +128,35 @@ def test_rows_without_logits_skip_the_last_mlp(checkpoint, monkeypatch):
     model = load(checkpoint())
     gated, rows = model.ops.gated, []
     monkeypatch.setattr(model.ops, "gated", lambda x, *rest: (rows.append(len(x.numpy())), gated(x, *rest))[1])
-    model.forward([Feed(model.open(), random_tokens(20), chain(20), 2)])
-    assert rows == [20, 2]
+    model.forward([Feed(model.open(), random_tokens(70), chain(70), 2)])
+    assert rows == [70, 2]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "granitemoehybrid", "t5"])
+def test_a_small_pass_is_replayed_without_python_and_has_the_same_bits(checkpoint, family, monkeypatch):
+    model = load(checkpoint(family))
+    source = 4 if model.max_source else 0
+
+    def forward(length):
+        text = random_tokens(length)
+        output = model.forward([Feed(model.open((), text[: source + 1]), text, chain(length), 2)], taps=[1, 0, 1])
+        return [model.ops.to_numpy(x).tolist() for x in (output.logits[0][0].logits, output.hidden, *output.taps)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr("drafttree.models.stack.MOST_REPLAYED_ROWS", 0)
+        expected = forward(33)
+    forward(9)
+    monkeypatch.setattr(model.stack._layers, "run", None)
+    assert forward(33) == expected
+
+
+def test_a_recording_checks_its_inputs_on_every_run():
+    ops = open_backend("native", "cpu", 2)
+    x = ops.from_numpy(np.eye(3, dtype=np.float32))
+    take = ops.record(lambda ops, x, rows: [ops.take(x, rows), x], 2)
+    assert [ops.to_numpy(each).argmax(1).tolist() for each in take(x, [2, 0])] == [[2, 0], [0, 1, 2]]
+    for inputs in ((x, [3]), (x,), (None, [0]), (x, None)):
+        with pytest.raises(ValueError):
+            take(*inputs)
+    with pytest.raises(ValueError, match="two types"):
+        ops.record(lambda ops, x: [ops.take(x, x)], 1)

@@ -10,7 +10,7 @@ template <Format F>
 struct ByteKernel {
   using T = Traits<F>;
   using Sum = Words;
-  static constexpr int kRows = kByteRows;
+  static constexpr int kColumns = kPanel;
   static constexpr int kBits = T::kBits;
   static constexpr int kProducts = 4;  // Per lane and instruction.
   static constexpr size_t kBlockBytes = T::kColumnBlockBytes * kPanel;
@@ -18,7 +18,7 @@ struct ByteKernel {
   // Spans per group. Q6_K has a scale for each half, and 16-bit sums cannot hold 32 products of over five bits.
   static constexpr int kSpans = T::kScaling == Scaling::KScale16 || (Dot::kNarrow && kBits > 5) ? 2 : 1;
   // What the integer sum subtracts from each weight level, through its start value. Four-bit sums cannot overflow, so
-  // they skip this. So do eight-bit levels where the instruction takes signed bytes: `read_quad` centres those.
+  // they skip this. So do eight-bit levels where the instruction takes signed bytes: `Packed::quad` centres those.
   static constexpr int kCentre = kBits == 4 || (Dot::kSigned && kBits == 8) ? 0 : T::kMiddle;
   // Q4_0 centres in floats instead: adding -middle * sum(inputs) only turns a multiply into a multiply-add.
   static constexpr bool kLateCentre = kBits == 4 && !kOffset;
@@ -26,93 +26,184 @@ struct ByteKernel {
 
   static INLINE Words multiply_add(Words sums, Words x) { return Dot::add(sums, x, x); }
 
-  // One quad of levels for each column of the panel's vector `c`: `get_quad` in `ggml_blocks.h`, a column to a lane.
-  static INLINE Words read_quad(const std::byte* block, int quad, int c) {
-    const auto unit = [&](int index) { return load<Words>(block + (index * kPanelVectors + c) * kVectorBytes); };
-    if constexpr (kBits == 8) return Dot::kSigned ? unit(quad) ^ 0x80808080u : unit(quad);
-    constexpr int high = kBits - 4;
-    const Words low = unit(quad % 4) >> quad / 4 * 4 & 0x0f0f0f0fu;
-    if constexpr (high == 0) return low;
-    const Words bits = unit(4 + quad * high / 8);
-    const int at = quad * high % 8;
-    return low | ((at < 4 ? bits << (4 - at) : bits >> (at - 4)) & ((1u << high) - 1) * 0x10101010u);
-  }
+  using Input = typename Encoding::Group;
+  // With nothing to unpack, a taller tile would save little, and would leave no register to spare.
+  using SmallTiles = RowTiles<(2 * kRegisterRows + 2) / 3>;
 
-  struct Scales {
-    Floats scale, offset;
+  // A block as it lies in memory. Each method gives a column to a lane, for the panel's vector `c`.
+  class Packed {
+   public:
+    // Moves to a group's block.
+    INLINE void seek(const Tile& tile, int group) {
+      block_ = find_block(tile, group, kBlockBytes);
+      ahead_ = block_ + kBlockBytes + tile.layout.lead_bytes;
+      if (!T::kHasSuperblock || group % kSuperblockGroups) return;
+      const std::byte* halves = tile.superblock + group / kSuperblockGroups * 4 * kPanel;
+      prefetch(halves + 1024, 4 * kPanel);
+      UNROLL for (int c = 0; c < kPanelVectors; ++c, halves += sizeof(Halves)) {
+        d_[c] = load_half(halves);
+        if constexpr (kOffset) minus_dmin_[c] = -load_half(halves + 2 * kPanel);
+      }
+    }
+
+    // Prefetches one of the equal parts of a later block. In one burst, they would hold up the arithmetic.
+    INLINE void prefetch_part(int part, int parts) const {
+      constexpr int lines = kBlockBytes / 64;
+      const int first = lines * part / parts;
+      prefetch(ahead_ + 64 * first, 64 * (lines * (part + 1) / parts - first));
+    }
+
+    INLINE Words quad(int quad, int c) const {
+      const auto unit = [&](int index) { return load<Words>(block_ + (index * kPanelVectors + c) * kVectorBytes); };
+      const Words levels = unpack_quad<kBits>(unit, quad);
+      return Dot::kSigned && kBits == 8 ? levels ^ 0x80808080u : levels;
+    }
+
+    INLINE Floats scale(int span, int c) const {
+      if constexpr (!T::kHasSuperblock) return load_half(field(0, c));
+      const Words bytes = load_shorts(field(0, c));
+      return d_[c] * to_floats(kOffset ? (Ints)(bytes & 255u) : (Ints)(bytes << (24 - 8 * span)) >> 24);
+    }
+
+    INLINE Floats offset(int c) const {
+      const Floats stored = T::kHasSuperblock ? minus_dmin_[c] * to_floats((Ints)(load_shorts(field(0, c)) >> 8))
+                                              : load_half(field(1, c));
+      // An offset applies to uncentred levels, so the centre is added back.
+      return kCentre ? fma(scale(0, c), splat(float(kCentre)), stored) : stored;
+    }
+
+   private:
+    INLINE const std::byte* field(int index, int c) const {
+      return block_ + (4 * T::kUnits + 2 * index) * kPanel + c * sizeof(Halves);
+    }
+
+    const std::byte *block_, *ahead_;
+    Floats d_[kPanelVectors] = {}, minus_dmin_[kPanelVectors] = {};  // A K-quant's superblock scales.
   };
 
-  // The weight scale and offset of one span, for each column of the panel's vector `c`.
-  static INLINE Scales read_scales(const std::byte* block, const std::byte* superblock, int span, int c) {
-    const std::byte* first = block + 4 * T::kUnits * kPanel + c * sizeof(Halves);
-    if constexpr (T::kHasSuperblock) {
-      superblock += c * sizeof(Halves);
-      const Words bytes = load_shorts(first);
-      if constexpr (T::kScaling == Scaling::KScale16) {
-        return {load_half(superblock) * to_floats((Ints)(bytes << (24 - 8 * span)) >> 24), Floats{}};
+  // A block with a byte for each level and floats for scales, for when several register tiles will read it.
+  class Unpacked {
+   public:
+    INLINE explicit Unpacked(const Packed& packed) : packed_(packed) {
+      UNROLL for (int c = 0; c < kPanelVectors; ++c) {
+        packed.prefetch_part(c, kPanelVectors);
+        UNROLL for (int quad = 0; kBits < 8 && quad < 8; ++quad)
+          quads_[quad][c] = packed.quad(quad, c);
+        UNROLL for (int span = 0; span < kSpans; ++span)
+          scales_[span][c] = packed.scale(span, c);
+        if constexpr (kOffset) offsets_[c] = packed.offset(c);
       }
-      return {load_half(superblock) * to_floats((Ints)(bytes & 255u)),
-              -(load_half(superblock + 2 * kPanel) * to_floats((Ints)(bytes >> 8)))};
     }
-    return {load_half(first), kOffset ? load_half(first + 2 * kPanel) : Floats{}};
+    INLINE void prefetch_part(int, int) const {}
+    INLINE Words quad(int quad, int c) const { return kBits < 8 ? quads_[quad][c] : packed_.quad(quad, c); }
+    INLINE Floats scale(int span, int c) const { return scales_[span][c]; }
+    INLINE Floats offset(int c) const { return offsets_[c]; }
+
+   private:
+    const Packed& packed_;
+    Words quads_[8][kPanelVectors];
+    Floats scales_[kSpans][kPanelVectors], offsets_[kPanelVectors];
+  };
+
+  // Adds one span's dot product to a sum. Where both spans have one weight scale, the first waits in `first_span`.
+  static INLINE void add_span(int span, Floats dot, Floats input_scale, Floats total, Floats scale, Floats offset,
+                              Floats& first_span, Floats& sum) {
+    if constexpr (kSpans == 2 && !T::kHasSuperblock) {
+      if (span == 0) {
+        first_span = dot * input_scale;
+      } else {
+        sum = fma(fma(dot, input_scale, first_span), scale, sum);
+      }
+    } else if constexpr (kOffset) {
+      sum = fma(dot * input_scale, scale, fma(total, offset, sum));
+    } else if constexpr (kLateCentre) {
+      sum = fma(fma(dot, input_scale, total), scale, sum);
+    } else {
+      sum = fma(dot * input_scale, scale, sum);
+    }
   }
 
-  template <int Rows>
-  static void run(const Tile& tile) {
-    constexpr int quads = kGroup / 4 / kSpans;
-    Floats sums[Rows * kPanelVectors] = {};
-    Floats first_spans[Rows * kPanelVectors];  // Scaled dot products that wait for the second span.
-    const auto* inputs = reinterpret_cast<const typename Encoding::Group*>(tile.inputs);
-    for (int group = 0; group < tile.groups; ++group, inputs += Rows) {
-      const std::byte* block = find_block(tile, group, kBlockBytes);
-      const std::byte* superblock = tile.superblock + unsigned(group) / kSuperblockGroups * 4 * kPanel;
-      prefetch_group(tile, group);
-      if constexpr (T::kHasSuperblock) __builtin_prefetch(superblock + 512);
+  // Adds one block's products to sums of shape [Rows][kPanelVectors].
+  template <int Rows, class Block>
+  static INLINE void add_block(const Block& block, const Input* inputs, Floats* sums) {
+    constexpr int vectors = tile_vectors(Rows), quads = kGroup / 4 / kSpans;
+    UNROLL for (int first = 0; first < kPanelVectors; first += vectors) {
+      Floats first_spans[Rows][vectors];
+      if constexpr (kSpans == 2 && Rows > 3) keep_in_memory(first_spans);
       UNROLL for (int span = 0; span < kSpans; ++span) {
-        Words dots[Rows][kPanelVectors];
+        Words dots[Rows][vectors];
         UNROLL for (int quad = span * quads; quad < (span + 1) * quads; ++quad) {
-          Words weights[kPanelVectors];
-          UNROLL for (int c = 0; c < kPanelVectors; ++c)
-            weights[c] = read_quad(block, quad, c);
+          block.prefetch_part(first / vectors * 8 + quad, kPanelVectors / vectors * 8);
+          Words weights[vectors];
+          UNROLL for (int c = 0; c < vectors; ++c) {
+            weights[c] = block.quad(quad, first + c);
+            pin(weights[c]);
+          }
           UNROLL for (int r = 0; r < Rows; ++r) {
             const Words input = broadcast(inputs[r].values + 4 * quad);
-            UNROLL for (int c = 0; c < kPanelVectors; ++c) {
-              if (quad % quads == 0) dots[r][c] = kCentre ? broadcast(&inputs[r].spans[span].start) : Words{};
-              dots[r][c] = Dot::add(dots[r][c], weights[c], input);
+            const Words start = kCentre ? broadcast(&inputs[r].spans[span].start) : Words{};
+            UNROLL for (int c = 0; c < vectors; ++c) {
+              dots[r][c] = Dot::add(quad % quads ? dots[r][c] : start, weights[c], input);
               pin(dots[r][c]);
             }
           }
-          if constexpr (Rows > 2) forget_loads();
+          if constexpr ((Rows + 2) * vectors + 3 > kRegisters) forget_loads();
         }
-        UNROLL for (int c = 0; c < kPanelVectors; ++c) {
-          auto [scale, offset] = read_scales(block, superblock, span, c);
-          // An offset applies to uncentred levels, so the centre is added back.
-          if constexpr (kOffset && kCentre) offset = fma(scale, splat(float(kCentre)), offset);
-          UNROLL for (int r = 0; r < Rows; ++r) {
-            const auto& input = inputs[r].spans[span];
+        Floats scales[vectors], offsets[vectors];
+        UNROLL for (int c = 0; c < vectors; ++c) {
+          scales[c] = block.scale(span, first + c);
+          offsets[c] = kOffset ? block.offset(first + c) : Floats{};
+        }
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Floats input_scale = splat(inputs[r].spans[span].scale), total = splat(inputs[r].spans[span].total);
+          UNROLL for (int c = 0; c < vectors; ++c) {
             const Floats dot = to_floats((Ints)Dot::widen(dots[r][c]));
-            const Floats input_scale = splat(input.scale);
-            Floats& sum = sums[r * kPanelVectors + c];
-            Floats& first_span = first_spans[r * kPanelVectors + c];
-            if constexpr (kSpans == 2 && !T::kHasSuperblock) {
-              // Both spans have the same weight scale, so it is applied once, to their sum.
-              if (span != 0) {
-                sum = fma(fma(dot, input_scale, first_span), scale, sum);
-              } else {
-                first_span = dot * input_scale;
-              }
-            } else if constexpr (kOffset) {
-              sum = fma(dot * input_scale, scale, fma(splat(input.total), offset, sum));
-            } else if constexpr (kLateCentre) {
-              sum = fma(fma(dot, input_scale, splat(input.total)), scale, sum);
-            } else {
-              sum = fma(dot * input_scale, scale, sum);
-            }
+            add_span(span, dot, input_scale, total, scales[c], offsets[c], first_spans[r][c],
+                     sums[r * kPanelVectors + first + c]);
           }
-          forget_loads();
         }
+        forget_loads();
       }
     }
-    store_tile(tile, sums);
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] static void run_few_rows(const Tile& tile, const Input* inputs, Floats* sums) {
+    Packed block;
+    for (int group = 0; group < tile.groups; ++group, inputs += Rows) {
+      block.seek(tile, group);
+      add_block<Rows>(block, inputs, sums);
+    }
+  }
+
+  template <int Rows>
+  [[gnu::noinline]] static void add_unpacked(const Unpacked& block, const Input* inputs, Floats* sums) {
+    UNROLL for (size_t line = 0; line < Rows * sizeof(Input); line += 64) {
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(inputs) + 768 + line);
+    }
+    if constexpr (SmallTiles::can_have(Rows)) add_block<Rows>(block, inputs, sums);
+  }
+
+  static void run_many_rows(const Tile& tile, const Input* inputs, Floats* sums) {
+    const SmallTiles row_tiles(tile.rows);
+    Packed packed;
+    for (int group = 0; group < tile.groups; ++group, inputs += tile.rows) {
+      packed.seek(tile, group);
+      const Unpacked block(packed);
+      row_tiles.for_each(
+          [&]<int Rows>(int row, int) { add_unpacked<Rows>(block, inputs + row, sums + row * kPanelVectors); });
+    }
+  }
+
+  static void run(const Tile& tile) {
+    Floats sums[kTileRows * kPanelVectors];
+    __builtin_memset(sums, 0, tile.rows * kPanel * sizeof(float));
+    const auto* inputs = reinterpret_cast<const Input*>(tile.inputs);
+    if (tile.rows > kRegisterRows) {
+      run_many_rows(tile, inputs, sums);
+    } else {
+      with_rows(tile.rows, [&]<int Rows> { run_few_rows<Rows>(tile, inputs, sums); });
+    }
+    store_tile(tile, sums, kPanelVectors);
   }
 };

@@ -42,14 +42,10 @@ void quantize(const float* values, std::byte* block) {
     store_half(stored, smaller(splat(kHalfMax), larger(splat(-kHalfMax), scale)));
     scale = load_half(stored);
     const Floats inverse = scale != 0.0f ? 1.0f / scale : Floats{};
-    for (int index = 0; index < T::kUnits; ++index) {
-      Words bits{};
-      UNROLL for (int byte = 0; byte < 4; ++byte) {
-        bits |= (Words)(level(4 * index + byte, inverse) + T::kMiddle) << 8 * byte;
-        if constexpr (T::kBits == 4)
-          bits |= (Words)(level(16 + 4 * index + byte, inverse) + T::kMiddle) << (8 * byte + 4);
-      }
-      store(block + (index * kPanelVectors + c) * kVectorBytes, bits);
+    Words quads[8] = {};
+    for (int i = 0; i < kGroup; ++i) quads[i / 4] |= (Words)(level(i, inverse) + T::kMiddle) << i % 4 * 8;
+    UNROLL for (int index = 0; index < T::kUnits; ++index) {
+      store(block + (index * kPanelVectors + c) * kVectorBytes, pack_unit<T::kBits>(quads, index));
     }
   }
 }

@@ -54,12 +54,6 @@ float exponentiate(const float* values, int size, float shift, float scale, floa
   return sum_lanes(sums);
 }
 
-void lane_sums(const float* values, int size, float* sums) {
-  Floats total{};
-  for (int i = 0; i < size; i += kLanes) total += load<Floats>(values + i);
-  store(sums, total);
-}
-
 int find_above(const float* values, int start, int size, float threshold) {
   int i = start;
   while (i + kLanes <= size && !any(load<Floats>(values + i) > threshold)) i += kLanes;
@@ -75,29 +69,13 @@ INLINE Words scramble(Words x) {
 
 // Gumbel noise is -log(-log(1 - v)) for uniform v. Large noise comes from small v, where floats are dense,
 // so even very rare tokens keep their true chance. The noise lies between -2.9 and 22.2.
-void add_noise(float* values, int size, uint64_t key, float scale, float floor) {
-  Words ids;
-  for (int i = 0; i < kLanes; ++i) ids[i] = uint32_t(i);
-  for (int i = 0; i < size; i += kLanes, ids += kLanes) {
+void add_noise(float* values, const int* ids, int size, uint64_t key, float scale, float floor) {
+  for (int i = 0; i < size; i += kLanes) {
     const Floats value = load<Floats>(values + i);
     if (!any(value > floor)) continue;
-    const Words bits = scramble(scramble(ids ^ uint32_t(key)) + uint32_t(key >> 32));
+    const Words bits = scramble(scramble(load<Words>(ids + i) ^ uint32_t(key)) + uint32_t(key >> 32));
     const Floats v = smaller((to_floats((Ints)(bits >> 1)) + 0.5f) * 0x1p-31f, splat(1.0f - 0x1p-24f));
     const Floats exponential = v < 0.25f ? log_ratio(v / (2.0f - v)) : -log(1.0f - v);
     store(values + i, fma(log(exponential), splat(-scale), value));
   }
-}
-
-uint32_t read_all(const std::byte* data, size_t size) {
-  constexpr int streams = 4;
-  Words seen{};
-  for (size_t i = 0; i < size / streams; i += 64) {
-    UNROLL for (int stream = 0; stream < streams; ++stream) {
-      const std::byte* line = data + stream * (size / streams) + i;
-      __builtin_prefetch(line + 1024);
-      UNROLL for (size_t j = 0; j < 64; j += sizeof(Words))
-        seen ^= load<Words>(line + j);
-    }
-  }
-  return sum_lanes(seen);
 }

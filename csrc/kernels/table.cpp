@@ -3,6 +3,7 @@
 // a shared inline function could otherwise carry AVX-512 code onto a processor without it.
 #include "../half.h"
 #include "../kernels.h"
+#include "../levels.h"
 
 #if defined(DRAFTTREE_EMULATE)
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -31,7 +32,7 @@ namespace {
 #include "matmul_float.h"
 #include "matmul_bytes.h"
 #include "quantize.h"
-#include "product.h"
+#include "attention.h"
 #include "recurrence.h"
 // clang-format on
 
@@ -46,7 +47,6 @@ extern const Kernels DRAFTTREE_ISA;
 constinit const Kernels DRAFTTREE_ISA = {
     .name = QUOTE(DRAFTTREE_ISA),
     .lanes = kLanes,
-    .panel_columns = kPanel,
     .matmul = {matmul_of<FloatKernel<Widening<ReadF32>>>(), matmul_of<FloatKernel<Widening<ReadF16>>>(),
                matmul_of<FloatKernel<Widening<ReadBF16>>>(),
                matmul_of<ByteKernel<Format::Q8_0>>(quantize<Format::Q8_0>),
@@ -63,9 +63,11 @@ constinit const Kernels DRAFTTREE_ISA = {
     .rotate = rotate,
     .to_half = to_halves,
     .product = product,
+    .scale_page = scale_page,
+    .mask_page = mask_page,
+    .exponentiate_page = exponentiate_page,
     .maximum = maximum,
     .exponentiate = exponentiate,
-    .lane_sums = lane_sums,
     .add_noise = add_noise,
     .find_above = find_above,
     .read = read_all,

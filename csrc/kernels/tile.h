@@ -1,9 +1,55 @@
 // The parts common to all matmul kernels. Each output has its own lane and sums in order of the inner index,
 // so its bits depend neither on the rows beside it nor on the thread that runs it.
+//
+// A kernel walks down its panel once, a block at a time, whatever the number of rows. So memory is read at an even
+// pace, and overlaps with the arithmetic. Each block is multiplied in register tiles of a few rows by a few vectors of
+// columns. Sums that the registers cannot hold wait in the L1 cache from one block to the next.
 #pragma once
 
-constexpr int kPanel = kLanes * kPanelVectors;
+constexpr int kPanelVectors = kPanel / kLanes;
 constexpr size_t kVectorBytes = sizeof(Words);
+
+// How many vectors wide a register tile of this many rows is. Each vector needs a register per row, and one for its
+// weights. Two more hold an input and a product.
+constexpr int tile_vectors(int rows) {
+  int vectors = kPanelVectors;
+  while (vectors * (rows + 1) + 2 > kRegisters) vectors /= 2;
+  return vectors;
+}
+
+// Calls body.operator()<rows>(), for up to kRegisterRows rows.
+template <int Rows = kRegisterRows, class Body>
+INLINE void with_rows(int rows, const Body& body) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return with_rows<Rows - 1>(rows, body);
+  }
+  body.template operator()<Rows>();
+}
+
+// Cuts rows into register tiles whose sizes differ by at most one.
+template <int MostRows = kRegisterRows>
+class RowTiles {
+ public:
+  explicit RowTiles(int rows) : count((rows + MostRows - 1) / MostRows), least_(rows / count), larger_(rows % count) {}
+
+  // Whether one of several tiles can have this many rows. None is under half full.
+  static constexpr bool can_have(int rows) { return 2 * rows >= MostRows; }
+
+  // Calls body.operator()<rows>(first row, index of the tile) for each.
+  template <class Body>
+  INLINE void for_each(const Body& body) const {
+    for (int index = 0, row = 0; index < count; ++index) {
+      const int rows = least_ + (index < larger_);
+      with_rows<MostRows>(rows, [&]<int Rows> { body.template operator()<Rows>(row, index); });
+      row += rows;
+    }
+  }
+
+  const int count;
+
+ private:
+  const int least_, larger_;
+};
 
 // Stops the compiler from reordering a chain of sums, which would spill its terms to the stack.
 template <class V>
@@ -17,29 +63,40 @@ INLINE void pin([[maybe_unused]] V& value) {
 // register to keep it in, and loading it again is cheaper than a spill.
 INLINE void forget_loads() { asm("" ::: "memory"); }
 
+// Makes an array wait in memory across `forget_loads`, rather than compete for the registers.
+INLINE void keep_in_memory(const void* array) { asm("" ::"r"(array)); }
+
 // The address of the tile's weights for one group.
 INLINE const std::byte* find_block(const Tile& tile, size_t group, size_t block_bytes) {
-  const size_t block = tile.first_block + group;
-  return tile.weights + block % kStreams * tile.stream_bytes + block / kStreams * block_bytes;
+  const size_t block = tile.first_block + group, streams = tile.layout.streams;
+  return tile.weights + (block & (streams - 1)) * tile.stream_bytes + (block >> __builtin_ctzl(streams)) * block_bytes;
 }
 
-// Where to prefetch during one group. It rotates through the streams as `find_block` does.
-INLINE const std::byte* prefetch_address(const Tile& tile, size_t group) {
-  const size_t index = tile.first_block % kStreams + group;
-  return tile.prefetch + index % kStreams * tile.stream_bytes + index / kStreams * tile.prefetch_step;
+// Prefetches into the L2 cache, which can have more lines on their way than the L1.
+INLINE void prefetch(const std::byte* start, size_t bytes) {
+  UNROLL for (size_t line = 0; line < bytes; line += 64)
+    __builtin_prefetch(start + line, 0, 2);
 }
 
-// Prefetches `prefetch_step` bytes of the coming weights, so that memory and arithmetic overlap.
-INLINE void prefetch_group(const Tile& tile, int group) {
-  const std::byte* start = prefetch_address(tile, group);
-  for (size_t i = 0; i < tile.prefetch_step; i += 64) __builtin_prefetch(start + i);
+uint32_t read_all(const std::byte* data, size_t size, const WeightLayout& layout) {
+  constexpr size_t piece = 128;
+  const size_t stream_bytes = size / layout.streams;
+  Words seen{};
+  for (size_t offset = 0; offset < stream_bytes; offset += piece) {
+    for (const std::byte* start = data + offset; start < data + size; start += stream_bytes) {
+      prefetch(start + layout.lead_bytes, piece);
+      UNROLL for (size_t i = 0; i < piece; i += kVectorBytes)
+        seen ^= load<Words>(start + i);
+    }
+  }
+  return sum_lanes(seen);
 }
 
-// Applies the epilogue to sums of shape [rows][kPanelVectors], and stores them.
-__attribute__((noinline)) void store_tile(const Tile& tile, const Floats* sums) {
+// Applies the epilogue to sums of shape [rows][vectors], and stores them.
+__attribute__((noinline)) void store_tile(const Tile& tile, const Floats* sums, int vectors) {
   const Epilogue& epilogue = tile.epilogue;
   for (int r = 0; r < tile.rows; ++r) {
-    for (int c = 0; c < kPanelVectors; ++c) {
+    for (int c = 0; c < vectors; ++c) {
       const size_t at = r * tile.out_stride + c * kLanes;
       Floats value = *sums++;
       if (epilogue.bias) value += load<Floats>(epilogue.bias + c * kLanes);
@@ -49,15 +106,6 @@ __attribute__((noinline)) void store_tile(const Tile& tile, const Floats* sums) 
       store(tile.out + at, value);
     }
   }
-}
-
-// Runs the instance of Kernel::run that has the tile's number of rows.
-template <class Kernel, int Rows = Kernel::kRows>
-void run_tile(const Tile& tile) {
-  if constexpr (Rows > 1) {
-    if (tile.rows < Rows) return run_tile<Kernel, Rows - 1>(tile);
-  }
-  Kernel::template run<Rows>(tile);
 }
 
 // Runs ten independent chains of multiply-adds, to hide the instruction's latency. The recursion builds their sums
@@ -82,6 +130,6 @@ double peak_throughput(int rounds) {
 template <class Kernel>
 constexpr Matmul matmul_of(decltype(Matmul::quantize) quantize = nullptr) {
   using Encoding = typename Kernel::Encoding;
-  return {run_tile<Kernel>, Kernel::kRows,          encode<Encoding>, sizeof(typename Encoding::Group),
-          quantize,         peak_throughput<Kernel>};
+  return {Kernel::run, Kernel::kColumns,       encode<Encoding>, sizeof(typename Encoding::Group),
+          quantize,    peak_throughput<Kernel>};
 }

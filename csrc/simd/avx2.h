@@ -1,7 +1,7 @@
 // Primitives for AVX2 with FMA and F16C, optionally with AVX-VNNI: 16 registers of 8 lanes.
 #pragma once
 
-constexpr int kLanes = 8, kPanelVectors = 2, kFloatRows = 6, kByteRows = 6;
+constexpr int kLanes = 8, kRegisters = 16, kRegisterRows = 6;
 #include "vector.h"
 
 #define DRAFTTREE_VECTOR_REGISTER "x"
@@ -13,6 +13,12 @@ INLINE Words broadcast(const void* source) { return (Words)_mm256_set1_ps(load<f
 INLINE Words load_shorts(const void* source) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(source)); }
 INLINE Floats load_half(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 INLINE void store_half(uint16_t* target, Floats values) { store(target, _mm256_cvtps_ph(values, 0)); }
+INLINE Ints load_bytes(const void* source) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)source));
+}
+INLINE Words look_up(Words table, Words codes) { return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes); }
+INLINE Words zip_low(Words a, Words b) { return (Words)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b); }
+INLINE Words zip_high(Words a, Words b) { return (Words)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
 
 #ifdef DRAFTTREE_VNNI
 struct Dot {

@@ -1,7 +1,7 @@
 // Primitives for 64-bit Arm, optionally with the dot-product extension: 32 registers of 4 lanes.
 #pragma once
 
-constexpr int kLanes = 4, kPanelVectors = 4, kFloatRows = 6, kByteRows = 4;
+constexpr int kLanes = 4, kRegisters = 32, kRegisterRows = 6;
 #include "vector.h"
 
 #define DRAFTTREE_VECTOR_REGISTER "w"
@@ -14,6 +14,12 @@ INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
 INLINE Words load_shorts(const void* source) { return (Words)vmovl_u16(load<uint16x4_t>(source)); }
 INLINE Floats load_half(const void* source) { return (Floats)vcvt_f32_f16(load<float16x4_t>(source)); }
 INLINE void store_half(uint16_t* target, Floats values) { store(target, vcvt_f16_f32((float32x4_t)values)); }
+INLINE Ints load_bytes(const void* source) {
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(source)))));
+}
+INLINE Words look_up(Words table, Words codes) { return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
+INLINE Words zip_low(Words a, Words b) { return (Words)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b); }
+INLINE Words zip_high(Words a, Words b) { return (Words)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b); }
 
 // Arm multiplies signed bytes by signed bytes.
 struct Dot {

@@ -1,7 +1,7 @@
 // Primitives in plain C++: the reference, and the fallback on any processor.
 #pragma once
 
-constexpr int kLanes = 4, kPanelVectors = 2, kFloatRows = 4, kByteRows = 2;
+constexpr int kLanes = 4, kRegisters = 8, kRegisterRows = 2;
 #include "vector.h"
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -9,6 +9,23 @@ INLINE Words broadcast(const void* source) { return splat(load<uint32_t>(source)
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 INLINE Words load_shorts(const void* source) { return __builtin_convertvector(load<Halves>(source), Words); }
+INLINE Ints load_bytes(const void* source) { return __builtin_convertvector(load<LaneBytes>(source), Ints); }
+
+using Bytes = uint8_t __attribute__((vector_size(16)));
+
+INLINE Words look_up(Words table, Words codes) {
+  Bytes found;
+  for (int i = 0; i < 16; ++i) found[i] = Bytes(table)[Bytes(codes)[i]];
+  return (Words)found;
+}
+
+INLINE Words zip(Words a, Words b, int first) {
+  Bytes zipped;
+  for (int i = 0; i < 16; ++i) zipped[i] = Bytes(i % 2 ? b : a)[first + i / 2];
+  return (Words)zipped;
+}
+INLINE Words zip_low(Words a, Words b) { return zip(a, b, 0); }
+INLINE Words zip_high(Words a, Words b) { return zip(a, b, 8); }
 
 INLINE Floats load_half(const void* source) {
   const Words bits = load_shorts(source), size = bits & 0x7fffu;

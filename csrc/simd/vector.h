@@ -1,8 +1,9 @@
 // Vector types and the operations that every instruction set shares, on the compiler's vector extensions.
 //
 // A set's own header defines kLanes and then includes this one. It adds:
-//   kPanelVectors, kFloatRows, kByteRows   the register tile
+//   kRegisters, kRegisterRows              its vector registers, and the most rows in a register tile
 //   fma, any, load_shorts, load_half...    the primitives that C++ operators express badly or not at all
+//   look_up, zip_low, zip_high             a byte shuffle and byte interleaves, each within every 16 bytes
 //   Dot                                    sums of byte products, four to a lane
 //     kNarrow                              a lane holds two 16-bit sums, which `widen` adds into one of 32 bits
 //     kSigned                              weights are signed bytes; inputs always are
@@ -12,6 +13,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
 #if defined(DRAFTTREE_EMULATE) || defined(__SANITIZE_ADDRESS__)

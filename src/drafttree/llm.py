@@ -23,8 +23,9 @@ class LLM:
         draft: The same for a draft model, or for a drafter from `drafttree train`; "auto" for the model's usual
             partner, if it has one; "module:Class" for a `Drafter` of your own; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.
+        kv_cache: "auto" holds keys and values in 16 bits, or in 32 for a model in fp32; "int8" halves the target's.
         backend: "native", "torch", or "auto": torch if the model needs transformers, or if it can use CUDA and the
-            weights are neither GGUF nor quantized; else native.
+            model is neither GGUF nor quantized; else native.
         device: "auto", "cpu", or a torch device such as "cuda" or "mps".
         threads: None uses the physical cores that the process may use.
         revision: A branch, tag or commit of a hub model.
@@ -42,6 +43,7 @@ class LLM:
         draft: Location | None = "auto",
         *,
         weights: str = "auto",
+        kv_cache: str = "auto",
         backend: str = "auto",
         device: str = "auto",
         threads: int | None = None,
@@ -57,6 +59,7 @@ class LLM:
             model,
             draft,
             weights=weights,
+            kv_cache=kv_cache,
             backend=backend,
             device=device,
             threads=threads,

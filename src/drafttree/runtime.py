@@ -87,6 +87,7 @@ def load_runtime(
     draft: Location | None,
     *,
     weights: str,
+    kv_cache: str,
     backend: str,
     device: str,
     threads: int | None,
@@ -104,13 +105,17 @@ def load_runtime(
     # Checks the arguments before any download. A GPU is not touched until the checkpoint is known to suit it.
     ops = open_backend(choose_backend(backend, device, quantized=True), device, threads)
     check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
+    check_choice(f"On {ops.name}, kv_cache", kv_cache, ("auto", *ops.kv_caches))
     checkpoint, tokenizer = open_target(model, revision, backend)
     if not checkpoint.is_gguf and needs_adapter(checkpoint.config, backend):
         ops = open_backend("torch", device, threads)
         check_choice("For a model that transformers runs, weights", weights, ("auto",))
-    elif choose_backend(backend, device, quantized=checkpoint.is_gguf or weights != "auto") != ops.backend:
+        check_choice("For a model that transformers runs, kv_cache", kv_cache, ("auto",))
+    elif (
+        choose_backend(backend, device, quantized=checkpoint.is_gguf or {weights, kv_cache} != {"auto"}) != ops.backend
+    ):
         ops = open_backend("torch", device, threads)
-    target = load_model(checkpoint, ops, None if weights == "auto" else weights)
+    target = load_model(checkpoint, ops, None if weights == "auto" else weights, None if kv_cache == "auto" else "int8")
     defaults = read_defaults(checkpoint, tokenizer.end_token, target)
     draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)
     speculator = Speculator(target, drafter)

@@ -3,22 +3,24 @@
 # mypy: warn-return-any=False
 # The extension has no stubs, and all that it returns is an opaque handle.
 
+import copy
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 import drafttree.backends._native as _native
 from drafttree.backends import forks
-from drafttree.backends.machine import free_memory_bytes, usable_cores
+from drafttree.backends.machine import free_memory_bytes, processor_name, usable_cores
 from drafttree.backends.ops import (
     Activation,
     AttentionOptions,
+    CacheType,
     Floats,
     Ids,
     KvShape,
@@ -36,11 +38,15 @@ from drafttree.backends.ops import (
     Weight,
     index_by_shape,
 )
+from drafttree.backends.weight_layout import WeightLayout, choose_layout, forced_layout
 from drafttree.errors import DrafttreeError
 from drafttree.formats.tensors import BLOCKS, StoredTensor
 
 KERNELS_VARIABLE = "DRAFTTREE_KERNELS"
 QUANTIZED = {"int8": "q8_0", "int4": "q4_0"}
+
+TUNED_WEIGHTS = 30_000_000  # A smaller model stays in the CPU's caches, where the layout hardly matters.
+TRIAL_BYTES = 256 << 20  # The memory that layouts are timed on: more than those caches.
 
 
 def choose_kernels() -> str:
@@ -75,14 +81,37 @@ def _held_as(tensor: StoredTensor, format: str | None) -> str:
 class NativeKvStore:
     """The layers of one C++ cache all have one shape, so this holds a cache per shape. All have the same pages."""
 
-    def __init__(self, shapes: Sequence[KvShape], half: bool) -> None:
-        self.caches = {shape: _native.Cache(layers, *shape, half) for shape, layers in Counter(shapes).items()}
+    def __init__(self, shapes: Sequence[KvShape], type: CacheType) -> None:
+        self.caches = {shape: _native.Cache(layers, *shape, type) for shape, layers in Counter(shapes).items()}
         self.layers = [(self.caches[shape], index) for shape, index in index_by_shape(shapes)]
         self.page_bytes: int = sum(cache.page_bytes for cache in self.caches.values())
 
 
+class TrimmedLogits(NamedTuple):
+    """Rows of logits that stay in their pieces, so that ranking reads no token that a trimmed head left out."""
+
+    rows: int
+    vocabulary: int
+    pieces: Sequence[tuple[int, int, Ids, Any]]  # The first row, the end of the rows, token ids, and their logits.
+
+    def numpy(self) -> NDArray[np.float32]:
+        whole = np.full((self.rows, self.vocabulary), -np.inf, np.float32)
+        for first, end, ids, logits in self.pieces:
+            whole[first:end, ids] = logits.numpy()
+        return whole
+
+
+def _segments(row: Row) -> list[tuple[Any, int, Ids | None]]:
+    """A row's parts, as the kernels take them: logits, the row within those, and any token ids."""
+    logits, number = row
+    if not isinstance(logits, TrimmedLogits):
+        return [(logits, number, None)]
+    return [(piece, number - first, ids) for first, end, ids, piece in logits.pieces if first <= number < end]
+
+
 class NativeOps:
     formats = tuple(QUANTIZED)
+    kv_caches: tuple[str, ...] = ("int8",)
     backend = "native"
     remote = False
     survives_fork = True
@@ -91,6 +120,7 @@ class NativeOps:
         kernels = choose_kernels()
         threads = threads or usable_cores()
         self.name = f"native ({kernels}, {threads} {'threads' if threads > 1 else 'thread'})"
+        self.weight_layout = forced_layout() or WeightLayout()
         self._open = partial(_native.Device, kernels, threads)
         self._device = self._open()
         forks.watch(self)
@@ -107,15 +137,27 @@ class NativeOps:
         """Measures the peak multiply-adds per second of the instruction that this weight's matmul uses."""
         return float(self._device.multiply_rate(weight))
 
+    def seconds(self) -> dict[str, float]:
+        """The time so far in each kind of op. "parallel" is the part of it that the threads shared."""
+        return self._device.seconds()
+
     def free_bytes(self) -> int:
         return free_memory_bytes()
 
+    def tune(self, weights: int) -> None:
+        if weights >= TUNED_WEIGHTS and not forced_layout() and self.free_bytes() > 2 * TRIAL_BYTES:
+            machine = f"{processor_name()}, {self.name}"
+            self.weight_layout = choose_layout(machine, lambda trials: self._device.time_matmuls(trials, TRIAL_BYTES))
+
     def weight_bytes(self, tensor: StoredTensor, format: str | None) -> int:
-        return _bytes_as(_held_as(tensor, format), tensor.count)
+        dtype = _held_as(tensor, format)
+        size = _bytes_as(dtype, tensor.count)
+        return size * 3 // 4 if dtype == "bf16" and self.weight_layout.bf12 else size
 
     def weight(self, tensor: StoredTensor, format: str | None, bias: StoredTensor | None = None) -> Weight:
         biases = bias.floats().tolist() if bias else []
-        return self._device.pack((tensor.raw(), tensor.dtype, *tensor.shape), _held_as(tensor, format), biases)
+        stored = (tensor.raw(), tensor.dtype, *tensor.shape)
+        return self._device.pack(stored, _held_as(tensor, format), biases, self.weight_layout)
 
     def norm(self, weight: Floats, epsilon: float, centered: bool = False, bias: Floats | None = None) -> Norm:
         return _native.Norm(weight.tolist(), epsilon, centered, [] if bias is None else bias.tolist())
@@ -138,8 +180,9 @@ class NativeOps:
     def subset(self, weight: Weight, ids: Ids) -> Weight:
         return self._device.subset(weight, ids)
 
-    def scatter_logits(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Matrix]]) -> Matrix:
-        return self._device.spread(rows, vocabulary, pieces)
+    def scatter_logits(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Any]]) -> Matrix:
+        placed = [(first, first + logits.rows, ids, logits) for first, ids, logits in pieces]
+        return cast(Matrix, TrimmedLogits(rows, vocabulary, placed))
 
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix:
         return self._device.take(x, rows)
@@ -166,8 +209,8 @@ class NativeOps:
     ) -> Matrix:
         return self._device.gated(x, gate, up, norm, activation)
 
-    def kv_store(self, shapes: Sequence[KvShape], half: bool) -> NativeKvStore:
-        return NativeKvStore(shapes, half)
+    def kv_store(self, shapes: Sequence[KvShape], type: CacheType) -> NativeKvStore:
+        return NativeKvStore(shapes, type)
 
     def grow(self, store: Any, pages: int) -> None:
         for cache in store.caches.values():
@@ -228,19 +271,26 @@ class NativeOps:
     def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
         self._device.replay(mixers, state, path)
 
+    def record(self, function: Callable[..., Sequence[Matrix]], inputs: int) -> Callable[..., Sequence[Matrix]]:
+        recording = _native.Recording()
+        recorder = copy.copy(self)
+        recorder._device = recording  # It has the device's methods, and takes their calls down.
+        recording.finish(function(recorder, *[recording.input() for _ in range(inputs)]))
+        return lambda *values: self._device.run(recording, *values)
+
     def rank(
         self, row: Row, rule: LogitParams, key: int, count: int, score_temperature: float = 0.0
     ) -> tuple[list[int], list[float]]:
-        tokens, probs = self._device.rank(*row, _native.Rule(*rule), key, count, score_temperature)
-        return tokens, probs
+        return self.ranks([(row, rule, key)], count, score_temperature)[0]
 
     def ranks(
         self, asked: Sequence[tuple[Row, LogitParams, int]], count: int, score_temperature: float = 0.0
     ) -> list[Ranking]:
-        return [self.rank(*query, count, score_temperature) for query in asked]
+        queries = [(_segments(row), _native.Rule(*rule), key) for row, rule, key in asked]
+        return self._device.rank(queries, count, score_temperature)
 
     def probabilities(self, row: Row, rule: LogitParams) -> NDArray[np.float32]:
-        return self.to_numpy(self._device.probabilities(*row, _native.Rule(*rule))).reshape(-1)
+        return self.to_numpy(self._device.probabilities(_segments(row), _native.Rule(*rule))).reshape(-1)
 
     def logprobs(self, row: Row, token: int, count: int) -> tuple[list[int], list[float]]:
         tokens, logprobs = self._device.logprobs(*row, token, count)

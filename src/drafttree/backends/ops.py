@@ -1,7 +1,7 @@
 """The operations that models and samplers are written over. Each back end implements them once."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, NewType, Protocol
 
 import numpy as np
@@ -40,6 +40,7 @@ class Recurrent(Protocol):
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Activation = Literal["", "silu", "relu", "gelu", "gelu_tanh"]
+CacheType = Literal["f32", "f16", "int8"]  # How keys and values are stored. int8 has a scale per slot and head.
 Ranking = tuple[list[int], list[float]]
 
 
@@ -146,10 +147,14 @@ class Ops(Protocol):
     backend: str
     name: str  # For people: the back end, and its kernels or device.
     formats: tuple[str, ...]  # The formats that weights can be quantized to.
+    kv_caches: tuple[str, ...]  # The types that a KV cache can be quantized to.
     remote: bool  # True on a GPU: reading a result waits for the device, so it pays to ask for many at once.
     survives_fork: bool  # Whether it still works in the child of an os.fork.
 
     def free_bytes(self) -> int: ...
+
+    def tune(self, weights: int) -> None:
+        """Gets ready to load a model with this many weights. Only speed depends on it."""
 
     def weight_bytes(self, tensor: StoredTensor, format: str | None) -> int:
         """The memory that `weight` would take."""
@@ -175,7 +180,10 @@ class Ops(Protocol):
         """A weight with only these outputs."""
 
     def scatter_logits(self, rows: int, vocabulary: int, pieces: Sequence[tuple[int, Ids, Matrix]]) -> Matrix:
-        """Whole rows of logits from pieces of (first row, token ids, their logits). Other tokens get -inf."""
+        """Whole rows of logits from pieces of (first row, token ids, their logits). Other tokens get -inf.
+
+        Each piece's ids rise. The result serves only for ranking, for `probabilities` and for `to_numpy`.
+        """
 
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix: ...
 
@@ -200,8 +208,8 @@ class Ops(Protocol):
     ) -> Matrix:
         """activation(gate(norm(x))) * up(norm(x))"""
 
-    def kv_store(self, shapes: Sequence[KvShape], half: bool) -> KvStore:
-        """A store without pages, for layers of these shapes. `half` allows 16-bit storage."""
+    def kv_store(self, shapes: Sequence[KvShape], type: CacheType) -> KvStore:
+        """A store without pages, for layers of these shapes."""
 
     def grow(self, store: KvStore, pages: int) -> None:
         """Makes sure that the pages below `pages` exist."""
@@ -256,6 +264,13 @@ class Ops(Protocol):
 
     def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
         """Advances the state along one path of its tentative nodes, and then drops all of them."""
+
+    def record(self, function: Callable[..., Sequence[Matrix]], inputs: int) -> Callable[..., Sequence[Matrix]]:
+        """A quicker way to call function(ops, *inputs) many times, as a CUDA graph is.
+
+        `function` may run only once, on placeholders. So it must hand its inputs to ops without looking into them, and
+        use only the ops of blocks: matmuls, `normalize`, `take`, `write_kv`, `attend` and `scan`.
+        """
 
     def rank(
         self, row: Row, rule: LogitParams, key: int, count: int, score_temperature: float = 0.0

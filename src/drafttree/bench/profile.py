@@ -2,11 +2,14 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+from drafttree.backends.native import NativeOps
+from drafttree.backends.ops import Ops
 from drafttree.bench import report_header
 from drafttree.drafters.model import DraftModelState
 from drafttree.formats.prompts import Entry
@@ -18,35 +21,66 @@ KINDS = {
     "matmuls": ("linear", "linears", "gated", "normalize"),
     "attention": ("attend", "write_kv", "rotation", "copy_slots"),
     "recurrence": ("scan", "replay"),
-    "sampling": ("rank", "ranks", "probabilities", "logprobs", "scatter_logits", "subset"),
+    "sampling": ("ranks", "probabilities", "logprobs", "scatter_logits", "subset"),
 }
 REST = "Python and the rest"
+PARTS = ("target", "drafting")
+
+Totals = Callable[[], Mapping[str, float]]  # The seconds so far in each kind of op.
 
 
 class Clock:
-    """Charges each moment to the part that is running, and to the innermost kind of op."""
+    """Charges the wall's time, and that of each kind of op, to the part of a step that is running."""
 
-    def __init__(self) -> None:
+    def __init__(self, totals: Totals) -> None:
         self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
-        self._now = {"part": "", "kind": REST}
-        self._since = time.perf_counter()
+        self._totals = totals
+        self._part = ""  # Outside decoding.
+        self._before = self._read()
 
-    def switch(self, **changes: str) -> dict[str, str]:
-        """Returns what would undo it."""
-        before, since, self._since = self._now, self._since, time.perf_counter()
-        self.seconds[before["part"], before["kind"]] += self._since - since
-        self._now = before | changes
-        return before
+    def _read(self) -> dict[str, float]:
+        return {**self._totals(), "wall": time.perf_counter()}
 
-    def around(self, function: Callable[..., Any], **changes: str) -> Callable[..., Any]:
-        def timed(*arguments: Any, **options: Any) -> Any:
-            before = self.switch(**changes) if self._now["part"] else self._now
+    def switch(self, part: str) -> str:
+        """Returns the part that was running."""
+        now, previous = self._read(), self._part
+        for kind, seconds in now.items():
+            self.seconds[previous, kind] += seconds - self._before[kind]
+        self._before, self._part = now, part
+        return previous
+
+    def around(self, function: Callable[..., Any], part: str) -> Callable[..., Any]:
+        def charged(*arguments: Any, **options: Any) -> Any:
+            previous = self.switch(part if self._part else "")
             try:
                 return function(*arguments, **options)
             finally:
-                self.switch(**before)
+                self.switch(previous)
 
-        return timed
+        return charged
+
+
+def _time_ops(ops: Ops, stack: ExitStack) -> Totals:
+    """The native back end times its own ops, as it must inside a replayed pass. Others are timed from outside."""
+    if isinstance(ops, NativeOps):
+        return ops.seconds
+    totals = dict.fromkeys(KINDS, 0.0)
+    running: list[str] = []
+
+    def timed(kind: str, op: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        running.append(kind)
+        start = time.perf_counter()
+        try:
+            return op(*arguments, **options)
+        finally:
+            running.pop()
+            if not running:  # An op may call others.
+                totals[kind] += time.perf_counter() - start
+
+    for kind, names in KINDS.items():
+        for name in names:
+            stack.enter_context(patch.object(ops, name, partial(timed, kind, getattr(ops, name))))
+    return lambda: totals
 
 
 def profile(
@@ -54,30 +88,32 @@ def profile(
 ) -> dict[str, Any]:
     """A GPU runs ahead of Python, so there the time shows up wherever a result is first needed."""
     warm_up(llm, [speculation])
-    clock, speculator, results = Clock(), runtime_of(llm).engine.speculator, []
-    hooks: list[tuple[object, str, dict[str, str]]] = [(speculator, "propose", {"part": "drafting"})]
-    hooks += [(runtime_of(llm).ops, name, {"kind": kind}) for kind, names in KINDS.items() for name in names]
-    hooks += [(DraftModelState, "catch_up", {"part": ""})]  # Prefill is left out.
+    runtime, results = runtime_of(llm), []
+    hooks = [(runtime.engine.speculator, "propose", "drafting"), (DraftModelState, "catch_up", "")]  # Not prefill.
     with ExitStack() as stack:
-        for owner, name, changes in hooks:
-            stack.enter_context(patch.object(owner, name, clock.around(getattr(owner, name), **changes)))
+        clock = Clock(_time_ops(runtime.ops, stack))
+        for owner, name, part in hooks:
+            stack.enter_context(patch.object(owner, name, clock.around(getattr(owner, name), part)))
         for entry in entries:
             llm.reset()
             for chunk in llm.stream(
                 entry.prompt, entry.params(params), speculation, chat_template_kwargs=entry.template
             ):
-                clock.switch(part="" if chunk.result else "target")
+                clock.switch("" if chunk.result else "target")
                 results += [chunk.result] if chunk.result else []
             advance()
     stats = total(results)
     steps = max(1, stats.decode_passes)
-    kinds = [kind for kind in (*KINDS, REST) if kind != "recurrence" or any(kind in key for key in clock.seconds)]
+    seconds = clock.seconds
+    for part in PARTS:
+        seconds[part, REST] = seconds[part, "wall"] - sum(seconds[part, kind] for kind in KINDS)
+    kinds = [kind for kind in (*KINDS, REST) if kind != "recurrence" or any(seconds[part, kind] for part in PARTS)]
+    serial = sum(seconds[part, "wall"] - seconds[part, "parallel"] for part in PARTS)
     return {
         **report_header(llm, "profile"),
         "tokens_per_pass": stats.tokens_per_pass,
         "nodes_per_pass": stats.drafted_tokens / steps,
         "draft_passes_per_step": stats.draft_passes / steps,
-        "seconds_per_step": {
-            part: {kind: clock.seconds[part, kind] / steps for kind in kinds} for part in ("target", "drafting")
-        },
+        "seconds_per_step": {part: {kind: seconds[part, kind] / steps for kind in kinds} for part in PARTS},
+        "serial_seconds_per_step": serial / steps if isinstance(runtime.ops, NativeOps) else None,
     }

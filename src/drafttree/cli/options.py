@@ -107,6 +107,7 @@ def model_flags(
         str, _model(help="A draft model or a trained drafter; 'auto' for the usual partner; 'none' for none.")
     ] = "auto",
     weights: Annotated[str, _model(help="'auto' keeps the model's values; or 'int8', 'int4'.")] = "auto",
+    kv_cache: Annotated[str, _model(help="'auto' for 16 bits; or 'int8', for long contexts.")] = "auto",
     backend: Annotated[str, _model(help="'auto', 'native' or 'torch'.")] = "auto",
     device: Annotated[str, _model(help="'auto', 'cpu', 'cuda' or 'mps'.")] = "auto",
     threads: Annotated[int | None, _model(help="By default, the usable physical cores.")] = None,

@@ -89,6 +89,6 @@ class Shortlist:
         if self._fresh:
             while self._parts and len(self._parts[-1][0]) < 2 * len(self._fresh):
                 self._fresh += self._parts.pop()[0].tolist()
-            ids, self._fresh = np.array(self._fresh, np.int32), []
+            ids, self._fresh = np.array(sorted(self._fresh), np.int32), []
             self._parts.append((ids, self._head.whole.subset(ids)))
         return self._parts

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from drafttree.backends.ops import Ops
+from drafttree.backends.ops import CacheType, Ops
 from drafttree.errors import DrafttreeError, install_hint, is_out_of_memory
 from drafttree.formats.checkpoint import Checkpoint, read_checkpoint
 from drafttree.formats.drafter import is_drafter
@@ -66,14 +66,14 @@ def open_target(
     return with_repairs(read)
 
 
-def load_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None) -> Model:
+def load_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None, kv_cache: CacheType | None = None) -> Model:
     try:
         if not checkpoint.is_gguf and needs_adapter(checkpoint.config, ops.backend):
             from drafttree.models.adapter import load_adapted
 
             return load_adapted(checkpoint, ops)  # type: ignore[arg-type]
         family = read_family(checkpoint.config)
-        return family.build(Loader(checkpoint, ops, format, family.prefix, family.ignored))
+        return family.build(Loader(checkpoint, ops, format, family.prefix, family.ignored, kv_cache))
     except Exception as error:
         if not is_out_of_memory(error):
             raise

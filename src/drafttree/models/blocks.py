@@ -33,6 +33,7 @@ class PassInputs(NamedTuple):
     kept_rows: Rows | None = None  # The rows whose results are wanted. None is all.
     source_layout: Layout | None = None  # With an encoder: the same rows, as query-only rows over their sources.
     recurrent: Sequence[Recurrent] = ()  # With Mamba layers: the state of each sequence.
+    rows: int = 0  # In the whole pass. Blocks must not depend on it, since one recording serves any number.
 
 
 class Block(Protocol):

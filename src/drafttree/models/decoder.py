@@ -48,7 +48,7 @@ class Decoder(Paged):
         self.vocab_size = parts.vocab_size
         self.max_context = parts.max_context
         self.embedding = parts.embedding.tokens
-        self.stack = Stack(self.ops, parts.layers, loader.half)
+        self.stack = Stack(self.ops, parts.layers, loader.cache_type)
         # With a projection, `run` applies the norm, so that hidden states always have the width of the head's weight.
         self.lm_head = LmHead(self.ops, parts.unembedding.weight, parts.norm if parts.projection is None else None)
         self.cache = self.stack.cache

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drafttree.backends.ops import Floats, Norm, Ops, Weight
+from drafttree.backends.ops import CacheType, Floats, Norm, Ops, Weight
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor
@@ -24,7 +24,15 @@ class SizedWeight(NamedTuple):
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, format: str | None, prefix: str, ignored: str) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        format: str | None,
+        prefix: str,
+        ignored: str,
+        kv_cache: CacheType | None,
+    ) -> None:
         """Names lose their `prefix`, if they have it. Tensors that match the pattern `ignored` hold no weights."""
         self._name = checkpoint.name
         self._format = format
@@ -33,13 +41,20 @@ class Loader:
         tensors = checkpoint.tensors.items()
         self.unused = {name.removeprefix(prefix): tensor for name, tensor in tensors if not re.search(ignored, name)}
         self._bytes = self._weights = 0
-        self.half = format is not None  # Whether the weights are narrower than fp32, so that the cache may be too.
+        self._kv_cache = kv_cache
+        self._is_narrow = format is not None  # Whether the weights are narrower than fp32.
         for name, tensor in self.unused.items():
             if tensor.dtype not in BLOCKS:
                 raise DrafttreeError(
                     f"{self._name} stores {name} as {tensor.dtype}; use a checkpoint in {', '.join(FLOAT_TYPES)}."
                 )
+        ops.tune(sum(tensor.count for tensor in self.unused.values()))
         check_fits(self._name, sum(ops.weight_bytes(t, self._format_of(name)) for name, t in self.unused.items()), ops)
+
+    @property
+    def cache_type(self) -> CacheType:
+        """The type that was asked for, or else the one that suits the weights."""
+        return self._kv_cache or ("f16" if self._is_narrow else "f32")
 
     def _format_of(self, name: str) -> str | None:
         return "int8" if self._format and SENSITIVE.search(name) else self._format
@@ -101,7 +116,7 @@ class Loader:
         name, *copies = stored or names[:1]
         tensor = self._take(f"{name}.weight", size, hidden_size)
         if tensor.dtype != "f32":
-            self.half = True
+            self._is_narrow = True
         biases = self._take(bias, 1, size) if bias in self.unused else None
         biases = StoredTensor(biases.path, biases.offset, biases.size_bytes, biases.dtype, (size,)) if biases else None
         if self._is_gguf and "lm_head.bias" in self.unused:

@@ -15,6 +15,7 @@ from drafttree.backends.native import decode
 from drafttree.backends.ops import (
     Activation,
     AttentionOptions,
+    CacheType,
     Floats,
     Ids,
     KvShape,
@@ -64,6 +65,7 @@ class TorchOps:
     backend = "torch"
     survives_fork = False  # A child hangs in OpenMP, or fails in CUDA.
     formats: tuple[str, ...] = ()
+    kv_caches: tuple[str, ...] = ()
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:
         try:
@@ -98,6 +100,9 @@ class TorchOps:
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory_bytes()
+
+    def tune(self, weights: int) -> None:
+        pass
 
     def weight_bytes(self, tensor: StoredTensor, format: str | None) -> int:
         return tensor.count * self.dtype(tensor.dtype).itemsize
@@ -167,8 +172,8 @@ class TorchOps:
         gates, values = self.linears(x, (gate, up), norm)
         return ACTIVATIONS[activation](gates) * values
 
-    def kv_store(self, shapes: Sequence[KvShape], half: bool) -> TorchKvStore:
-        return TorchKvStore(shapes, self.dtype("f16" if half else "f32"), self.device)
+    def kv_store(self, shapes: Sequence[KvShape], type: CacheType) -> TorchKvStore:
+        return TorchKvStore(shapes, self.dtype(type), self.device)
 
     def grow(self, store: TorchKvStore, pages: int) -> None:
         store.grow(pages)
@@ -255,6 +260,9 @@ class TorchOps:
     def replay(self, mixers: Sequence[TorchMixer], state: TorchRecurrent, path: Sequence[int]) -> None:
         (nodes,) = upload([path], self.device)
         state.layers = [mixer.replay(layer, nodes) for mixer, layer in zip(mixers, state.layers, strict=True)]
+
+    def record(self, function: Callable[..., Sequence[Tensor]], inputs: int) -> Callable[..., Sequence[Tensor]]:
+        return partial(function, self)
 
     def rank(self, row: Row, rule: LogitParams, key: int, count: int, score_temperature: float = 0.0) -> Ranking:
         return self.ranks([(row, rule, key)], count, score_temperature)[0]

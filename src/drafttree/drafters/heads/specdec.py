@@ -147,7 +147,7 @@ class SpecDrafter(TrainedHead):
         super().__init__(checkpoint, head_config, target)
         self._network = MaskFiller(self.ops, self.weights, head_config)
         shapes = [KvShape(count_heads(head_config), HEAD_SIZE)] * head_config.layers
-        self.cache = PagedCache(self.ops, self.ops.kv_store(shapes, half=True))
+        self.cache = PagedCache(self.ops, self.ops.kv_store(shapes, "f16"))
         self.token_bytes = self.cache.store.page_bytes // PAGE_TOKENS
         self.state_bytes = (1 + head_config.target.has_encoder) * self.cache.store.page_bytes
 
