@@ -18,6 +18,8 @@ NOTABLE_ODDS = 0.5  # A trace credits a proposer beside the drafter from these o
 # Proposers are asked about a node if its path probability would pay for a row, but within these bounds. A likely node
 # is followed even if the next row is dear, since the rows after that one fill the same register tile and are cheap.
 FOLLOW_NEVER_BELOW, FOLLOW_ALWAYS_ABOVE = 0.01, 0.5
+# A guess with a lower prior gets no node where rows are priced. It would never pay for one, and there are many.
+NEGLIGIBLE_PRIOR = 0.008
 REPRICE_EVERY = 3  # Nodes. Pricing sorts the whole tree.
 
 
@@ -37,6 +39,7 @@ class Fusion:
         self._draft = draft
         self._proposers = proposers
         self._acceptance = acceptance
+        self._least_prior = NEGLIGIBLE_PRIOR if draft.costs else 0.0
         self._supports: dict[int, dict[int, Support]] = {}  # By node, then by the token after it.
         self._drafted: dict[int, dict[int, float]] = {}  # Likewise, the drafter's probability of acceptance.
 
@@ -47,7 +50,8 @@ class Fusion:
         """Gives a node the drafter's top tokens as children."""
         if self._draft.forced.get(node):
             return
-        guesses = [Guess(token, prob, DRAFTER, bucket(prob)) for token, prob in zip(tokens, probs, strict=True)]
+        ranked = zip(tokens, probs, strict=True)
+        guesses = [Guess(token, prob, DRAFTER, bucket(prob)) for token, prob in ranked if prob >= self._least_prior]
         self._draft.guesses[node] += guesses
         self._drafted[node] = {guess.token: self._accept_prob(guess) for guess in guesses}
         self._merge(node)
@@ -63,7 +67,7 @@ class Fusion:
         path, constraint = draft.tree.paths[node], draft.sampler.constraint
         for proposer in self._proposers:
             for guess in proposer.guess(draft.sampler.tokens, path):
-                if allowed is not None and guess.token not in allowed:
+                if guess.prior < self._least_prior or (allowed is not None and guess.token not in allowed):
                     continue
                 if constraint and not constraint.allows(path, guess.token):
                     continue
