@@ -1,9 +1,9 @@
 """`bench` against a stand-in server, and its measure of quality."""
 
 import csv
-import itertools
 import json
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -13,9 +13,10 @@ from gguf_files import write_gguf
 from scipy.special import rel_entr, softmax
 
 from drafttree import LLM, DrafttreeError, SamplingParams
-from drafttree.bench import profile, quality, remote
+from drafttree.bench import profile, quality, remote, spread
 from drafttree.bench.remote import Server
 from drafttree.formats.prompts import Entry
+from drafttree.params import Stats
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 5}}
 ANSWER = [
@@ -60,6 +61,8 @@ def test_a_server_gets_the_same_prompts_and_settings(run, server):
     out, err = run("bench", *flags, "--max-tokens", "5", "--every", "3", "--json")
     row = json.loads(out)["servers"][server.url]
     assert (row["prompts"], row["decode_tokens"], row["prompt_tokens"], row["same_text"]) == (2, 8, 18, 0)
+    assert len(server.requests) == 1 + 2 * 2  # The warm-up, and two runs.
+    assert len(json.loads(out)["leads"][server.url]["auto"]["runs"]) == 2
     assert "read 18 prompt tokens" in err
     route, body = server.requests[-1]
     assert route == "/v1/chat/completions"
@@ -114,30 +117,61 @@ def test_quality_falls_with_the_bits(checkpoint, tmp_path):
         return LLM(model or checkpoint(), **options)
 
     entries = [Entry(1, "short"), Entry(2, "long " * 30)]  # The second answer straddles two passes.
-    rows = quality.measure(load, [path, "int8", "int4"], entries, None, params, lambda: None)["versions"]
+    rows = quality.measure(load, [path, "int8", "int4", "kv-int8"], entries, None, params, lambda: None)["versions"]
     assert {row["positions"] for row in rows.values()} == {120}
     assert (rows[path]["kl_divergence"], rows[path]["top_1_agreement"]) == (0, 1)
     assert 0 < 10 * rows["int8"]["kl_divergence"] < rows["int4"]["kl_divergence"]
+    assert 0 < 10 * rows["kv-int8"]["kl_divergence"] < rows["int4"]["kl_divergence"]
     assert rows["int4"]["top_1_agreement"] < 1
 
 
-def test_a_profile_accounts_for_both_models(run):
-    out, _ = run("bench", "--profile", "--method", "tree", "--every", "3", "--max-tokens", "20", "--json")
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
+def test_a_profile_accounts_for_both_models(run, backend):
+    out, _ = run(
+        "bench", "--profile", "--backend", backend, "--method", "tree", "--every", "3", "--max-tokens", "20", "--json"
+    )
     report = json.loads(out)
     assert all(seconds > 0 for kinds in report["seconds_per_step"].values() for seconds in kinds.values())
     assert report["draft_passes_per_step"] > 1
+    whole = sum(sum(kinds.values()) for kinds in report["seconds_per_step"].values())
+    assert (
+        report["serial_seconds_per_step"] is None
+        if backend == "torch"
+        else 0 < report["serial_seconds_per_step"] < 1.01 * whole
+    )
 
 
-def test_a_clock_charges_the_innermost_op(monkeypatch):
-    ticks = itertools.count()
-    monkeypatch.setattr(profile, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    clock = profile.Clock()
-    op = clock.around(lambda: None, kind="matmuls")
-    op()  # Prefill
-    clock.switch(part="target")
-    clock.around(lambda: (op(), clock.around(op, part="")()), part="drafting")()
+def test_a_clock_charges_the_innermost_part(monkeypatch):
+    totals = {"matmuls": 0, "wall": 0}
+    monkeypatch.setattr(profile, "time", SimpleNamespace(perf_counter=lambda: totals["wall"]))
+    clock = profile.Clock(lambda: totals)
+
+    def op(seconds):
+        totals.update(matmuls=totals["matmuls"] + seconds, wall=totals["wall"] + 2 * seconds)
+
+    draft = clock.around(lambda: (op(1), clock.around(op, "")(100)), "drafting")
+    draft()  # Before decoding.
+    clock.switch("target")
+    op(10)
+    draft()
     charged = {key: seconds for key, seconds in clock.seconds.items() if key[0]}
-    assert charged == {("target", profile.REST): 1, ("drafting", "matmuls"): 1, ("drafting", profile.REST): 3}
+    assert charged == {
+        ("target", "matmuls"): 10,
+        ("target", "wall"): 20,
+        ("drafting", "matmuls"): 1,
+        ("drafting", "wall"): 2,
+    }
+
+
+def test_a_lead_has_its_spread_over_prompts_and_runs(llm):
+    answer = llm.generate("Hi", SamplingParams(max_tokens=1))
+
+    def runs(*seconds):
+        return [[replace(answer, stats=Stats(decode_tokens=10, decode_seconds=s)) for s in run] for run in seconds]
+
+    lead = spread.lead(runs([1, 1], [1, 1]), runs([1, 3], [3, 5]))
+    assert lead == {"value": 3, "low": 2, "high": 4, "runs": [2, 4]}
+    assert spread.lead(runs([1]), [[answer]]) is None
 
 
 def test_a_records_settings_reach_every_contender(run, llm, server, tmp_path):

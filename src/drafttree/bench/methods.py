@@ -8,6 +8,7 @@ from typing import Any
 from drafttree.bench import report_header
 from drafttree.bench.prompts import encode, generate
 from drafttree.bench.remote import Server
+from drafttree.bench.spread import lead, mean_run
 from drafttree.errors import require_extra
 from drafttree.formats.prompts import Entry, as_asked
 from drafttree.llm import LLM, runtime_of
@@ -54,7 +55,9 @@ def compare(
     contenders: dict[str, Speculation],
     servers: Sequence[Server],
     advance: Callable[[], None],
+    repeats: int = 1,
 ) -> dict[str, Any]:
+    """With `repeats`, the figures are those of the mean run."""
     encoded, filled = encode(llm, entries, template, params), runtime_of(llm).intake.defaults.fill_unset(params)
     remote = {server.url: server for server in servers}
     lossy = any(speculation.verifier == "relaxed" for speculation in contenders.values())
@@ -63,16 +66,17 @@ def compare(
     warm_up(llm, contenders.values())
     warm_servers(llm, servers, filled)
     labels = [*contenders, *remote]
-    results: dict[str, list[Result]] = {label: [] for label in labels}
-    for index, (entry, overrides) in enumerate(zip(entries, encoded, strict=True)):
-        for label in in_turn(labels, index):
+    repeated: dict[str, list[list[Result]]] = {label: [[] for _ in range(repeats)] for label in labels}
+    for turn, (entry, overrides) in enumerate(list(zip(entries, encoded, strict=True)) * repeats):
+        for label in in_turn(labels, turn):
             llm.reset()
             if label in remote:
                 result = remote[label].answer(entry, llm.has_chat_template, filled)
             else:
                 result = generate(llm, overrides, params, contenders[label])
-            results[label].append(result)
+            repeated[label][turn // len(entries)].append(result)
             advance()
+    results = {label: mean_run(runs) for label, runs in repeated.items()}
     for url in remote:
         counts = [total(results[label]).prompt_tokens for label in ("plain", url)]
         if counts[0] != counts[1]:
@@ -105,5 +109,7 @@ def compare(
         "scored_against": None if not lossy else "the references" if references is given else "plain's text",
         "methods": {label: overall[label] for label in contenders},
         "servers": {url: overall[url] for url in remote},
+        "repeats": repeats,
+        "leads": {url: {label: lead(repeated[label], repeated[url]) for label in contenders} for url in remote},
         "categories": {name: table([i for i, e in enumerate(entries) if e.category == name]) for name in categories},
     }

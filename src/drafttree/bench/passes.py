@@ -55,11 +55,14 @@ def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
     medians = {rows: statistics.median(seconds) for rows, seconds in times.items()}
     bandwidth, rate = (statistics.median(values) if values else None for values in (bandwidths, rates))
 
+    layout = model.ops.weight_layout if isinstance(model.ops, NativeOps) else None
+
     def limit(rows: int) -> float | None:
         return max(model.pass_bytes / bandwidth, rows * model.pass_weights / rate) if bandwidth and rate else None
 
     return {
         **header,
+        "weight_layout": {"name": layout.name, **layout._asdict()} if layout else None,
         "weight_bytes": model.pass_bytes,
         "read_bytes_per_second": bandwidth,
         "multiply_adds_per_second": rate,

@@ -1,4 +1,4 @@
-"""What quantized weights lose against the original ones, on the original's own answers."""
+"""What quantized weights, or a quantized KV cache, lose against the original on its own answers."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,9 @@ from drafttree.llm import LLM, runtime_of
 from drafttree.models import open_target
 from drafttree.models.base import Feed, Model, chain
 from drafttree.params import SamplingParams
+
+# The versions that are the same model, with these arguments of `LLM`.
+OWN_VERSIONS = {format: {"weights": format} for format in QUANTIZED} | {"kv-int8": {"kv_cache": "int8"}}
 
 
 def _logits(model: Model, tokens: Sequence[int], first: int) -> Iterator[NDArray[np.float32]]:
@@ -50,7 +53,7 @@ def measure(
     advance: Callable[[], None],
 ) -> dict[str, Any]:
     """A version is a format of ours, or another model. One is in memory at a time, so logits wait on disk."""
-    tokenizers = {name: open_target(name)[1] for name in versions if name not in QUANTIZED}
+    tokenizers = {name: open_target(name)[1] for name in versions if name not in OWN_VERSIONS}
     llm = load()
     for name, tokenizer in tokenizers.items():
         if difference := runtime_of(llm).tokenizer.difference(tokenizer):
@@ -65,7 +68,7 @@ def measure(
             advance()
         for name in versions:
             llm.close()
-            llm = load(draft=None, **({"weights": name} if name in QUANTIZED else {"model": name, "revision": None}))
+            llm = load(draft=None, **OWN_VERSIONS.get(name, {"model": name, "revision": None}))
             losses, agreed = [], 0
             for index, text in enumerate(texts):
                 for part, logits in enumerate(_logits(runtime_of(llm).target, *text)):

@@ -13,6 +13,7 @@ import numpy as np
 
 from drafttree.bench import report_header
 from drafttree.bench.prompts import generate
+from drafttree.bench.spread import estimate, resamples
 from drafttree.errors import install_hint
 from drafttree.formats.journal import Journal
 from drafttree.formats.prompts import Entry
@@ -26,7 +27,6 @@ SHAPES: dict[str, dict[int, tuple[int, Sequence[int]]]] = {
     "length": {2: (2, [2] * 2), 3: (3, [2] * 3), 4: (5, [2] * 4), 5: (6, [2] * 5)},
     "budget": {6: (2, [2, 2]), 10: (2, [2, 2, 1]), 14: (2, [2, 2, 2]), 21: (3, [3, 2, 2]), 30: (5, [2, 2, 2, 2])},
 }
-RESAMPLES = 2000
 
 
 class Setting(NamedTuple):
@@ -112,16 +112,11 @@ def summarize(
     setting: Setting, runs: Sequence[dict[str, Any]], plain: Sequence[dict[str, Any]], cost_ratio: float
 ) -> dict[str, Any]:
     """Each figure is a ratio of totals. Its interval comes from resampling the prompts."""
-    samples = np.random.default_rng(0).integers(len(runs), size=(RESAMPLES + 1, len(runs)))
-    samples[0] = range(len(runs))
+    samples = resamples(len(runs))
 
     def tokens_per(key: str, records: Sequence[dict[str, Any]]) -> Any:
         tokens, units = (np.array([record[k] for record in records])[samples].sum(1) for k in ("decode_tokens", key))
         return tokens / np.maximum(units, 1e-9)
-
-    def estimate(values: Any) -> dict[str, float]:
-        low, high = np.percentile(values[1:], [2.5, 97.5]).tolist()
-        return {"value": float(values[0]), "low": low, "high": high}
 
     efficiency, speed = tokens_per("decode_passes", runs), tokens_per("decode_seconds", runs)
     return {

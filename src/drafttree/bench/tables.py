@@ -77,6 +77,12 @@ def _print_servers(report: dict[str, Any]) -> None:
         for url, row in report["servers"].items()
     ]
     _table([*headers, "prefill\ntokens/s", "our prefill\nagainst it", "our\ntext"], rows)
+    for url, leads in report["leads"].items():
+        for label, lead in leads.items():
+            if lead:
+                runs = ", ".join(f"{ratio:.2f}x" for ratio in lead["runs"])
+                interval = f"95% interval over prompts {lead['low']:.2f}x to {lead['high']:.2f}x"
+                print(shown(f"{label} against {url}: {interval}; by run {runs}."))
 
 
 def print_load(report: dict[str, Any]) -> None:
@@ -117,6 +123,8 @@ def print_profile(report: dict[str, Any]) -> None:
         f"A step takes {1e3 * whole:.1f} ms. It makes {report['draft_passes_per_step']:.2f} draft passes, "
         f"verifies {report['nodes_per_pass']:.1f} nodes and yields {report['tokens_per_pass']:.2f} tokens."
     )
+    if serial := report.get("serial_seconds_per_step"):
+        footer += f"\n{1e3 * serial:.1f} ms of it ({serial / whole:.1%}) runs on one thread."
     print_table(report, ["ms per step", *parts], rows, footer)
 
 
@@ -137,6 +145,9 @@ def print_passes(report: dict[str, Any]) -> None:
     if bandwidth:
         footer += f" This machine reads {bandwidth / 1e9:.1f} GB/s"
         footer += f" and does {report['multiply_adds_per_second'] / 1e9:.0f}G multiply-adds a second."
+    if layout := report["weight_layout"]:
+        footer += "\nWeight layout {name}: {streams} stream(s), prefetched {lead_bytes} bytes ahead".format(**layout)
+        footer += f", with bf16 held in {12 if layout['bf12'] else 16} bits."
     if tree := report.get("tree_seconds"):
         together, in_turn = (report[f"paths_{how}_seconds"] / tree for how in ("together", "in_turn"))
         footer += f"\nA binary tree of 15 nodes takes {1e3 * tree:.1f} ms."

@@ -60,6 +60,8 @@ def _warn_of_ignored_flags(context: Context, kind: str) -> None:
         warn_of_ignored(context, set(drafting) - {"method"}, "on plain decoding")
     if not given["against"]:
         warn_of_ignored(context, ["against_fields", "against_key"], "without --against")
+    if kind != "methods":
+        warn_of_ignored(context, ["repeats"], f"with --{kind}")
     if kind != "load":
         warn_of_ignored(context, ["requests"], "without --load")
 
@@ -90,8 +92,11 @@ def bench(
     ] = None,
     against_fields: Annotated[str | None, Option(help="JSON, added to each request to those servers.")] = None,
     against_key: Annotated[str | None, Option(envvar="DRAFTTREE_AGAINST_KEY", help="Their API key.")] = None,
+    repeats: Annotated[
+        int | None, Option(min=1, help="How often to run the comparison. By default, twice with --against, else once.")
+    ] = None,
     quality: Annotated[
-        str | None, Option(help="Measure what versions of the model lose instead: 'int8,int4,model.gguf'.")
+        str | None, Option(help="Measure what versions of the model lose instead: 'int8,kv-int8,model.gguf'.")
     ] = None,
     profile: Annotated[bool, Option("--profile", help="Show where a step's time goes instead.")] = False,
     plot: Annotated[Path | None, Option(help="With --kernels or --load: a PNG file to draw in.")] = None,
@@ -183,8 +188,9 @@ def bench(
                 plot_load(report, plot)
         else:
             llm, show = load(), tables.print_methods
-            with progress("Measuring", count * len(entries)) as advance:
-                report = comparison.compare(llm, entries, template, params, contenders, servers, advance)
+            repeats = repeats or (2 if servers else 1)
+            with progress("Measuring", repeats * count * len(entries)) as advance:
+                report = comparison.compare(llm, entries, template, params, contenders, servers, advance, repeats)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
