@@ -218,7 +218,7 @@ def test_a_tree_larger_than_the_sliding_window(checkpoint, drafter, tmp_path):
         return edited_copy(folder, tmp_path / name, model_type="mistral", sliding_window=4) if is_model else folder
 
     llm = LLM(windowed(checkpoint(), "target"), windowed(drafter(), "drafter"))
-    assert llm._runtime.target.stack.blocks[0].options.window == 4
+    assert llm._runtime.target.parts.layers[0].blocks[0].options.window == 4
     assert len(check_against_plain(llm, vary(max_tokens=70)).token_ids) == 70
 
 

@@ -43,6 +43,8 @@ def test_unset_fields_come_from_the_generation_config(llm, checkpoint, tmp_path)
 
 @pytest.mark.parametrize("op", ["attend", "rank", "copy_slots", "gated"])
 def test_ctrl_c_anywhere_leaves_the_llm_usable(llm, monkeypatch, op):
+    if op in ("attend", "gated"):  # Only a pass that is not replayed can be stopped between its ops.
+        monkeypatch.setattr("drafttree.models.stack.MOST_REPLAYED_ROWS", 0)
     tree = Speculation("tree")
     expected, original = llm.generate("Hi", PARAMS, tree), getattr(llm._runtime.ops, op)
     for delay in range(4):

@@ -102,7 +102,8 @@ def test_old_rope_keys_mean_the_same(checkpoint, tmp_path):
     assert "rope_parameters" in json.loads((new / "config.json").read_text())
     scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
     old = edited_copy(new, tmp_path, rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
-    assert load(old).stack.blocks[0].rope.frequencies == load(new).stack.blocks[0].rope.frequencies
+    ours, theirs = (load(folder).parts.layers[0].blocks[0].rope for folder in (old, new))
+    assert ours.frequencies == theirs.frequencies
 
 
 @pytest.mark.parametrize("format", ["float32", "float16", "bfloat16", *NativeOps.formats])

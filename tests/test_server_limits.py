@@ -113,7 +113,8 @@ def test_silent_connections_are_bounded_and_lock_nobody_out(endless, tmp_path, s
             silent.append(stack.enter_context(socket.create_connection(("127.0.0.1", server.port))))
             silent[-1].sendall(sent)
         assert server.call("/v1/chat/completions", {"messages": CHAT, "max_tokens": 2})[0] == 200
-        assert (is_closed(silent[0]), is_closed(silent[-1]), server.metric("running")) == (True, False, 1)
+        assert (is_closed(silent[0]), is_closed(silent[-1])) == (True, False)
+        wait_for(lambda: server.metric("running") == 1)  # An answer is sent just before its request stops counting.
         busy.close()
     assert "Traceback" not in server.log
 
@@ -244,7 +245,7 @@ def test_a_fault_in_a_step_is_an_error_and_the_server_goes_on(llm, monkeypatch, 
     replica, params = Replica(llm, Defaults()), SamplingParams(seed=0, max_tokens=5)
     with closing(replica), serving_in_thread(replica, Settings(names=["tiny"])) as url:
         with monkeypatch.context() as patch:
-            patch.setattr(llm._runtime.ops, "attend", lambda *_: int("sec" + "ret"))
+            patch.setattr(llm._runtime.ops, "embed", lambda *_: int("sec" + "ret"))
             with pytest.raises(DrafttreeError, match="cut short by ValueError"):
                 Server(url).generate("Hi", params)
         assert Server(url).generate("Hi", params).text == llm.generate("Hi", params).text

@@ -1,6 +1,7 @@
 """The trace page, in a real browser."""
 
 import shutil
+from types import MappingProxyType
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -49,7 +50,7 @@ def test_model_text_stays_text(page, tmp_path):
     markup = "</script><img src=x onerror=\"document.title='hit'\"><!-- TRACE_DATA &amp; \u2028"
 
     class Markup:
-        special_tokens = ()
+        special_tokens = MappingProxyType({})
 
         def decode(self, tokens, **options):
             return markup * len(tokens)
