@@ -116,7 +116,8 @@ INLINE double peak_throughput_loop(int rounds, Sums... sums) {
     return peak_throughput_loop<Kernel>(rounds, sums..., (typename Kernel::Sum)splat(uint32_t(sizeof...(sums)) << 26));
   } else {
     Words factor = splat(uint32_t(rounds) | 0x30003000u);
-    for (int round = 0; round < rounds; ++round) ((pin(factor), sums = Kernel::multiply_add(sums, factor)), ...);
+    for (int round = 0; round < rounds; ++round)
+      ((pin(factor), sums = Kernel::multiply_add(sums, factor), pin(sums)), ...);
     [[maybe_unused]] volatile uint32_t used = sum_lanes((Words)(sums + ...));
     return double(rounds) * sizeof...(sums) * kLanes * Kernel::kProducts;
   }
