@@ -40,6 +40,7 @@ struct Pass {
   const Attention& options;
   Matrix& out;
   int size = cache.head_size, padded = cache.value_size();
+  int rotated = cos_sin ? cos_sin->columns() - 1 : 0;  // The dimensions that RoPE turns.
 
   // Normalizes, rotates and scales one query or key head. `spare` and `result` hold `padded` floats.
   void prepare(const float* head, const Norm* norm, int row, float scale, float* spare, float* result) const {
@@ -48,9 +49,11 @@ struct Pass {
       norm->apply(kernels, spare, spare);
     }
     const float* source = norm ? spare : head;
-    if (cos_sin) return kernels.rotate(source, cos_sin->row(row), size / 2, scale, result);
-    for (int i = 0; i < size; ++i) result[i] = source[i] * scale;
+    if (cos_sin) kernels.rotate(source, cos_sin->row(row), rotated / 2, scale, result);
+    for (int i = rotated; i < size; ++i) result[i] = source[i] * scale;
   }
+
+  float query_scale(int row) const { return cos_sin ? options.scale * cos_sin->row(row)[rotated] : options.scale; }
 
   // Stores the task's keys and values in the cache.
   void write(const Task& task, float* scratch) const {
@@ -60,6 +63,7 @@ struct Pass {
       const int slot = layout.spans[layout.rows[r].span].cache_slot(layout.rows[r].slot);
       prepare(keys->row(r) + task.head * size, options.key_norm, r, 1.0f, spare, key);
       std::copy_n(values->row(r) + task.head * size, size, value);
+      if (options.value_norm) options.value_norm->apply(kernels, value, value);
       cache.write(kernels, slot, options.layer, task.head, key, value, spare);
     }
   }
@@ -147,7 +151,7 @@ class Reader {
   void load_query(int q) {
     float* query = spare_ + pass_.padded;
     const float* given = pass_.queries->row(row_index(q)) + query_head(q) * pass_.size;
-    pass_.prepare(given, pass_.options.query_norm, row_index(q), pass_.options.scale, spare_, query);
+    pass_.prepare(given, pass_.options.query_norm, row_index(q), pass_.query_scale(row_index(q)), spare_, query);
     for (int i = 0; i < pass_.size; i += kGroup) std::copy_n(query + i, kGroup, queries_ + i * count_ + q * kGroup);
   }
 
@@ -228,15 +232,17 @@ std::vector<Task> cut_tasks(const Layout& layout, int heads, int gqa_ratio, int 
 
 }  // namespace
 
-Matrix rotation(const Layout& layout, std::span<const float> frequencies) {
+Matrix rotation(const Layout& layout, std::span<const float> frequencies, float amplitude, float growth, int period) {
+  require(period > 0, "the period must be positive");
   const int half = int(frequencies.size());
-  Matrix cos_sin(int(layout.rows.size()), 2 * half);
+  Matrix cos_sin(int(layout.rows.size()), 2 * half + 1);
   for (int r = 0; r < cos_sin.rows(); ++r) {
     for (int i = 0; i < half; ++i) {
       const float angle = float(layout.rows[r].position) * frequencies[i];
-      cos_sin.row(r)[i] = std::cos(angle);
-      cos_sin.row(r)[half + i] = std::sin(angle);
+      cos_sin.row(r)[i] = std::cos(angle) * amplitude;
+      cos_sin.row(r)[half + i] = std::sin(angle) * amplitude;
     }
+    cos_sin.row(r)[2 * half] = 1 + growth * std::log1p(float(layout.rows[r].position / period));
   }
   return cos_sin;
 }
@@ -252,7 +258,7 @@ Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const M
   require(!keys || !layout.has_query_only, "query-only rows have no slots to write to");
   require(!queries || (queries->columns() > 0 && queries->columns() % width == 0),
           "query heads must be a multiple of the cache's heads");
-  require(!cos_sin || (cos_sin->columns() == cache.head_size && cache.head_size % 2 == 0),
+  require(!cos_sin || (cos_sin->columns() - 1 <= cache.head_size && cos_sin->columns() % 2 == 1),
           "the rotation does not match the head size");
   require(!options.bias || (queries && options.bias->rows() == queries->columns() / cache.head_size &&
                             options.bias->columns() % 2 == 1),
@@ -260,7 +266,7 @@ Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const M
   require(options.layer >= 0 && options.layer < cache.layers, "the layer is outside the cache");
   require(layout.pages_needed <= cache.pages(), "a page is outside the cache");
   require(options.window >= 0, "the window must not be negative");
-  for (const Norm* norm : {options.query_norm, options.key_norm}) {
+  for (const Norm* norm : {options.query_norm, options.key_norm, options.value_norm}) {
     require(!norm || norm->size == cache.head_size, "a head's norm does not match its size");
   }
 

@@ -16,14 +16,17 @@ struct Attention {
   // Relative position bias, [query heads][2R + 1]. A score gains bias[head][R + clamp(key position - origin, -R, R)],
   // where `origin` is Layout::Row's.
   const Matrix* bias = nullptr;
+  const Norm* value_norm = nullptr;
 };
 
-// RoPE's table for a pass, [rows][2 * frequencies]: each row's cosines, then its sines.
-Matrix rotation(const Layout& layout, std::span<const float> frequencies);
+// RoPE's table for a pass, [rows][2 * frequencies + 1]. A row has its cosines and its sines, both times `amplitude`,
+// and then a factor for its queries: 1 + growth * ln(1 + floor(position / period)).
+Matrix rotation(const Layout& layout, std::span<const float> frequencies, float amplitude = 1, float growth = 0,
+                int period = 1);
 
 // Writes `keys` and `values`, [rows][cache heads * head size], to the cache, and then attends over it. `queries` and
 // the result are [rows][query heads * head size]. With null queries it only writes, and with null keys and values it
-// only reads. A null `cos_sin` skips RoPE.
+// only reads. RoPE turns the first dimensions of each head, two per frequency. A null `cos_sin` skips it.
 Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* cos_sin,
               Cache& cache, const Layout& layout, const Attention& options);
 

@@ -29,7 +29,7 @@ template <class T, size_t Dimensions>
 using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int>;
 using Values = std::vector<float>;
-using Stored = std::tuple<Array<uint8_t, 1>, std::string, int, int>;
+using Stored = std::tuple<Array<uint8_t, 1>, std::string, int, int, float, Array<uint8_t, 1>>;
 using PenaltyArrays = std::tuple<Array<int, 1>, Array<int, 1>, Array<float, 1>>;
 using LayoutFields = std::tuple<int, int, bool>;
 using RowParts = std::vector<std::tuple<const Matrix*, int, std::optional<Array<int, 1>>>>;  // Logits, row and ids.
@@ -49,8 +49,9 @@ Query query_of(const RowParts& parts, const LogitParams* params, uint64_t key) {
 }
 
 Source source_of(const Stored& stored) {
-  const auto& [bytes, format, outputs, inputs] = stored;
-  return {std::as_bytes(std::span(bytes.data(), bytes.size())), parse_format(format), outputs, inputs};
+  const auto& [bytes, format, outputs, inputs, factor, grid] = stored;
+  const auto view = [](const Array<uint8_t, 1>& array) { return std::as_bytes(std::span(array.data(), array.size())); };
+  return {view(bytes), parse_format(format), outputs, inputs, factor, view(grid)};
 }
 
 template <class T>
@@ -103,17 +104,17 @@ void bind_records(nb::module_& module) {
   nb::class_<Norm>(module, "Norm").def(nb::init<const Values&, float, bool, const Values&>());
 
   nb::class_<Mixer>(module, "Mixer")
-      .def("__init__", [](Mixer* self, std::tuple<int, int, int, int, int> shape, const Matrix& convolution,
-                          const Matrix& by_head, const Values& norm, float epsilon, float least, float most) {
-        const auto [heads, head_size, groups, state_size, taps] = shape;
-        new (self)
-            Mixer({heads, head_size, groups, state_size, taps}, convolution, by_head, norm, epsilon, least, most);
-      });
+      .def("__init__",
+           [](Mixer* self, std::tuple<int, int, int, int, int, std::string, bool> shape, const Matrix& convolution,
+              const Matrix& by_head, const Values& norm, float epsilon, float least, float most) {
+             const auto& [heads, head_size, groups, state_size, taps, kind, interleaved] = shape;
+             new (self) Mixer({heads, head_size, groups, state_size, taps, parse_mixer_kind(kind), interleaved},
+                              convolution, by_head, norm, epsilon, least, most);
+           });
 
   nb::class_<Recurrent>(module, "Recurrent")
       .def(nb::init<const Mixer&, int>())
       .def_prop_ro("bytes", &Recurrent::bytes)
-      .def("copy", [](const Recurrent& self) { return Recurrent(self); })
       .def("tolist", [](const Recurrent& self) {
         Values values;
         for (const Recurrent::Layer& layer : self.layers) {
@@ -170,7 +171,16 @@ void bind_block_ops(nb::class_<Device>& devices, nb::class_<Recording>& recordin
     recordings.def(name, [=](Recording& self, const nb::args& given) { return self.add(work, function, given); });
   };
   def("take", Work::other, +[](Device&, const Matrix& x, const Ids& rows) { return take_rows(x, rows); });
+  def(
+      "columns", Work::other,
+      +[](Device&, const Matrix& x, int first, int count) { return take_columns(x, first, count); });
   def("normalize", Work::matmuls, normalize);
+  def("add_normed", Work::matmuls, add_normed);
+  def(
+      "gate", Work::matmuls,
+      +[](Device& device, const Matrix& values, const Matrix& gates, const std::string& activation) {
+        return gate(device, values, gates, parse_activation(activation));
+      });
   def(
       "linear", Work::matmuls,
       +[](Device& device, const Matrix& x, const Weight& weight, const Norm* norm, const Matrix* residual,
@@ -181,10 +191,10 @@ void bind_block_ops(nb::class_<Device>& devices, nb::class_<Recording>& recordin
       "x"_a, "weight"_a, "norm"_a.none(), "residual"_a.none(), "activation"_a, "scale"_a);
   def(
       "linears", Work::matmuls,
-      +[](Device& device, const Matrix& x, const std::vector<const Weight*>& weights, const Norm* norm) {
-        return linear(device, x, weights, norm, nullptr);
-      },
-      "x"_a, "weights"_a, "norm"_a.none());
+      +[](Device& device, const Matrix& x, const std::vector<const Weight*>& weights, const Norm* norm,
+          const std::string& activation,
+          float scale) { return linear(device, x, weights, norm, nullptr, parse_activation(activation), scale); },
+      "x"_a, "weights"_a, "norm"_a.none(), "activation"_a, "scale"_a);
   def(
       "gated", Work::matmuls,
       +[](Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm,
@@ -194,13 +204,15 @@ void bind_block_ops(nb::class_<Device>& devices, nb::class_<Recording>& recordin
       "attend", Work::attention,
       +[](Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* cos_sin,
           Cache& cache, const Layout& layout, int layer, float scale, int window, const Norm* query_norm,
-          const Norm* key_norm, const Matrix* bias) {
+          const Norm* key_norm, const Matrix* bias, const Norm* value_norm) {
         return attend(device, queries, keys, values, cos_sin, cache, layout,
-                      {layer, scale, window, query_norm, key_norm, bias});
+                      {layer, scale, window, query_norm, key_norm, bias, value_norm});
       },
       "queries"_a.none(), "keys"_a.none(), "values"_a.none(), "rotation"_a.none(), "cache"_a, "layout"_a, "layer"_a,
-      "scale"_a, "window"_a, "query_norm"_a.none(), "key_norm"_a.none(), "bias"_a.none());
-  def("scan", Work::recurrence, scan);
+      "scale"_a, "window"_a, "query_norm"_a.none(), "key_norm"_a.none(), "bias"_a.none(), "value_norm"_a.none());
+  def("scan", Work::recurrence, scan, "gates"_a, "inputs"_a, "steps"_a, "mixer"_a, "states"_a, "layout"_a, "layer"_a,
+      "strengths"_a.none());
+  def("convolve", Work::recurrence, convolve);
 }
 
 void bind_other_ops(nb::class_<Device>& devices) {
@@ -232,14 +244,16 @@ void bind_other_ops(nb::class_<Device>& devices) {
               }),
           "x"_a, "scale"_a, "table"_a.none(), "layout"_a, "offset"_a)
       .def("replay", op(Work::recurrence, replay))
+      .def("snapshot", op(Work::recurrence, snapshot))
       .def("grow", op(
                        Work::other, +[](Device&, Cache& cache, int pages) { cache.grow(pages); }))
       .def("copy_slots", op(
                              Work::attention, +[](Device& device, Cache& cache, const Ids& sources,
                                                   const Ids& targets) { cache.copy(device, sources, targets); }))
       .def("rotation", op(
-                           Work::attention, +[](Device&, const Layout& layout,
-                                                const Values& frequencies) { return rotation(layout, frequencies); }))
+                           Work::attention,
+                           +[](Device&, const Layout& layout, const Values& frequencies, float amplitude, float growth,
+                               int period) { return rotation(layout, frequencies, amplitude, growth, period); }))
       .def("rank", op(
                        Work::sampling,
                        +[](Device& device, const std::vector<std::tuple<RowParts, const LogitParams*, uint64_t>>& asked,
@@ -310,6 +324,7 @@ NB_MODULE(_native, module) {
   module.def(
       "self_check", [](const std::string& name) { return self_check(find_kernels(name)); },
       nb::call_guard<nb::gil_scoped_release>());
+  module.def("held_bytes", [](const std::string& format) { return held_bytes(parse_format(format)); });
   module.def("decode", [](const Stored& stored) { return decode(source_of(stored)); });
   module.def(
       "sort_contexts",

@@ -1,63 +1,28 @@
-// Reads GGML's block formats into column blocks, and decodes those to floats.
-//
-// A column block is one group of 32 weights of one output column, arranged for the kernels.
-//
-//   F32, BF16  the values in order, one or two to a unit
-//   F16        the values in order, one to a field
-//   quantized  its levels in units, as `levels.h` says
-// A quantized format's fields are its fp16 scale and offset. A K-quant has one field, with two bytes of scales.
+// Reads GGML's block formats into column blocks.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
-
-#include "half.h"
-#include "kernels.h"
-#include "levels.h"
+#include "grid_blocks.h"
 
 namespace drafttree {
 
-struct ColumnBlock {
-  uint32_t units[kGroup];
-  uint16_t halves[kGroup];
-  uint16_t superblock[2];  // A K-quant's d and dmin, in fp16.
-};
-
-template <class T>
-T read_at(const std::byte* source, size_t index = 0) {
-  T value;
-  std::memcpy(&value, source + index * sizeof(T), sizeof(T));
-  return value;
+// The usual order of 32 nibbles in 16 bytes: the low ones come first.
+inline uint32_t nibble_quad(const std::byte* bytes, int quad) {
+  return read_at<uint32_t>(bytes, quad % 4) >> quad / 4 * 4;
 }
 
-// Packs a group's levels. `low(quad)` gives their low four bits and `high(quad)` the rest, at the bottom of each byte.
-// Other bits are ignored.
-template <int Bits, class Low, class High>
-void set_quads(ColumnBlock& column_block, Low low, High high) {
-  uint32_t quads[8];
-#pragma GCC unroll 8
-  for (int quad = 0; quad < 8; ++quad) {
-    quads[quad] = low(quad) & 15 * kEachByte;
-    if constexpr (Bits > 4) quads[quad] |= (high(quad) & ((1 << (Bits - 4)) - 1) * kEachByte) << 4;
-  }
-#pragma GCC unroll 8
-  for (int unit = 0; unit < Bits; ++unit) column_block.units[unit] = pack_unit<Bits>(quads, unit);
-}
-
-// Q4_0 to Q8_0. A file's block is [scale][offset, if any][high bits, if any][levels].
+// Q4_0 to Q8_0, and IQ4_NL. A file's block is [scale][offset, if any][high bits, if any][levels].
 template <class T>
 void read_plain_block(const std::byte* block, ColumnBlock& column_block) {
   std::memcpy(column_block.halves, block, 2 * T::kHalves);
   const std::byte* levels = block + 2 * T::kHalves + 4 * (T::kBits % 4);
-  const auto low = [&](int quad) { return read_at<uint32_t>(levels, quad % 4) >> quad / 4 * 4; };
+  const auto low = [&](int quad) { return nibble_quad(levels, quad); };
   if constexpr (T::kBits == 8) {
     for (int quad = 0; quad < 8; ++quad) column_block.units[quad] = read_at<uint32_t>(levels, quad) ^ 128 * kEachByte;
   } else if constexpr (T::kBits == 4) {
-    set_quads<4>(column_block, low, low);
+    set_quads<4>(column_block, low);
   } else if constexpr (T::kBits == 5) {
     const auto fifths = read_at<uint32_t>(levels - 4);
-    set_quads<5>(column_block, low,
-                 [&](int quad) { return (fifths >> 4 * quad & 15) * 0x00204081u; });  // Bit i to byte i.
+    set_quads<5>(column_block, low, [&](int quad) { return spread_bits(fifths >> 4 * quad); });
   } else {
     set_quads<6>(column_block, low, [&](int quad) {
       return read_at<uint32_t>(levels - 8, quad % 2) >> (quad % 4 / 2 * 4 + quad / 4 * 2);
@@ -84,9 +49,8 @@ void read_k_scale_min_block(const std::byte* block, int group, ColumnBlock& colu
 
 // Q6_K. A superblock is [128 bytes of low nibbles][64 bytes of high bits][16 scales][d].
 // The first half of each part holds groups 0 to 3.
-inline void read_k_scale16_block(const std::byte* block, int group, ColumnBlock& column_block) {
+inline void read_q6_k_block(const std::byte* block, int group, ColumnBlock& column_block) {
   column_block.superblock[0] = read_at<uint16_t>(block + 208);
-  column_block.superblock[1] = 0;
   column_block.halves[0] = read_at<uint16_t>(block + 192, group);
   const std::byte *low = block + group / 4 * 64 + group % 2 * 32, *high = block + 128 + group / 4 * 32;
   set_quads<6>(
@@ -94,11 +58,62 @@ inline void read_k_scale16_block(const std::byte* block, int group, ColumnBlock&
       [&](int quad) { return read_at<uint32_t>(high, quad) >> group % 4 * 2; });
 }
 
+// The low two bits of Q2_K and Q3_K, in 64 bytes. Each 32 of those hold four groups.
+inline uint32_t two_bit_quad(const std::byte* bytes, int group, int quad) {
+  return read_at<uint32_t>(bytes + group / 4 * 32, quad) >> group % 4 * 2;
+}
+
+// Q2_K. A superblock is [16 x (4 bits of scale, 4 of min)][levels][d][dmin].
+inline void read_q2_k_block(const std::byte* block, int group, ColumnBlock& column_block) {
+  std::memcpy(column_block.superblock, block + 80, 4);
+  column_block.halves[0] = read_at<uint16_t>(block, group);
+  set_quads<2>(column_block, [&](int quad) { return two_bit_quad(block + 16, group, quad); });
+}
+
+// Q3_K. A superblock is [32 bytes of third bits][low bits][the low nibbles of 16 scales][their top two bits][d].
+inline void read_q3_k_block(const std::byte* block, int group, ColumnBlock& column_block) {
+  const auto scale = [&](int i) {
+    return ((int(block[96 + i % 8]) >> i / 8 * 4 & 15) | (int(block[104 + i % 4]) >> i / 4 * 2 & 3) << 4) - 32;
+  };
+  column_block.superblock[0] = read_at<uint16_t>(block + 108);
+  column_block.halves[0] = byte_pair(scale(2 * group), scale(2 * group + 1));
+  set_quads<3, 2>(
+      column_block, [&](int quad) { return two_bit_quad(block + 32, group, quad); },
+      [&](int quad) { return read_at<uint32_t>(block, quad) >> group; });
+}
+
+// IQ4_XS. A superblock is [d][the top two bits of 8 scales][their low nibbles][16 bytes of codes for each group].
+inline void read_iq4_xs_block(const std::byte* block, int group, ColumnBlock& column_block) {
+  set_superblock(column_block, read_at<uint16_t>(block), [&](int i) {
+    return ((int(block[4 + i / 2]) >> i % 2 * 4 & 15) | (read_at<uint16_t>(block + 2) >> 2 * i & 3) << 4) - 32;
+  });
+  set_quads<4>(column_block, [&](int quad) { return nibble_quad(block + 8 + 16 * group, quad); });
+}
+
+// MXFP4. A block is [e][codes]. Its scale is 2^(e - 128), which is subnormal for an e under 2.
+inline void read_mxfp4_block(const std::byte* block, ColumnBlock& column_block) {
+  const int exponent = int(block[0]);
+  column_block.halves[0] = uint16_t(exponent < 2 ? 0x20 << exponent : (exponent - 1) << 7);
+  set_quads<4>(column_block, [&](int quad) { return nibble_quad(block + 1, quad); });
+}
+
+// NVFP4. A block is [4 scales][4 x 8 bytes of codes, the low nibbles first]. The scale 127, a NaN, counts as zero.
+inline void read_nvfp4_block(const std::byte* block, int group, ColumnBlock& column_block) {
+  const auto scale = [&](int half) {
+    return int(block[2 * group + half]) == 127 ? 0 : int(block[2 * group + half]) & 127;
+  };
+  column_block.halves[0] = byte_pair(scale(0), scale(1));
+  set_quads<4>(column_block, [&](int quad) {
+    return read_at<uint32_t>(block + 4 + 16 * group + quad / 4 * 8, quad % 2) >> quad % 4 / 2 * 4;
+  });
+}
+
 // Reads one group of a file's row. Only a row of floats can end inside a group, and is then padded with zeros.
+// `grid` is a grid format's codebook.
 template <Format F>
-void read_column_block(const std::byte* row, size_t row_bytes, int group, ColumnBlock& column_block) {
+void read_column_block(const std::byte* row, size_t row_bytes, int group, const std::byte* grid,
+                       ColumnBlock& column_block) {
   using T = Traits<F>;
-  constexpr size_t stored = kFormatInfo[int(F)].stored_bytes;
   if constexpr (T::kScaling == Scaling::None) {
     constexpr size_t size = T::kColumnBlockBytes;
     void* target = F == Format::F16 ? static_cast<void*>(column_block.halves) : column_block.units;
@@ -107,38 +122,29 @@ void read_column_block(const std::byte* row, size_t row_bytes, int group, Column
     } else {
       std::memcpy(target, row + group * size, size);
     }
-  } else if constexpr (T::kScaling == Scaling::KScaleMin) {
-    read_k_scale_min_block<T>(row + group / kSuperblockGroups * stored, group % kSuperblockGroups, column_block);
-  } else if constexpr (T::kScaling == Scaling::KScale16) {
-    read_k_scale16_block(row + group / kSuperblockGroups * stored, group % kSuperblockGroups, column_block);
   } else {
-    read_plain_block<T>(row + group * stored, column_block);
-  }
-}
-
-// Dequantizes a column block. Value i goes to values[i * stride].
-template <Format F>
-void decode_column_block(const ColumnBlock& column_block, float* values, int stride = 1) {
-  using T = Traits<F>;
-  if constexpr (T::kScaling == Scaling::None) {
-    for (int i = 0; i < kGroup; ++i) {
-      values[i * stride] = F == Format::F32   ? from_bits(column_block.units[i])
-                           : F == Format::F16 ? from_half(column_block.halves[i])
-                                              : from_bfloat(uint16_t(column_block.units[i / 2] >> i % 2 * 16));
-    }
-  } else {
-    const int bytes[] = {column_block.halves[0] & 255, column_block.halves[0] >> 8};
-    const float first = from_half(T::kHasSuperblock ? column_block.superblock[0] : column_block.halves[0]);
-    const float offset = T::kScaling == Scaling::Affine      ? from_half(column_block.halves[1])
-                         : T::kScaling == Scaling::KScaleMin ? -from_half(column_block.superblock[1]) * float(bytes[1])
-                                                             : 0.0f;
-    constexpr int middle = T::kScaling == Scaling::Affine || T::kScaling == Scaling::KScaleMin ? 0 : T::kMiddle;
-    for (int quad = 0; quad < 8; ++quad) {
-      const float scale =
-          T::kHasSuperblock ? first * float(int8_t(bytes[T::kScaling == Scaling::KScale16 ? quad / 4 : 0])) : first;
-      const uint32_t levels = unpack_quad<T::kBits>([&](int unit) { return column_block.units[unit]; }, quad);
-      for (int i = 0; i < 4; ++i)
-        values[(4 * quad + i) * stride] = scale * float(int(levels >> 8 * i & 255) - middle) + offset;
+    constexpr const FormatInfo& info = kFormatInfo[int(F)];
+    constexpr int groups = info.stored_values / kGroup;
+    const std::byte* block = row + size_t(group / groups) * info.stored_bytes;
+    group %= groups;
+    if constexpr (info.grid_bytes > 0) {
+      read_grid_block<F>(block, group, grid, column_block);
+    } else if constexpr (F == Format::Q2_K) {
+      read_q2_k_block(block, group, column_block);
+    } else if constexpr (F == Format::Q3_K) {
+      read_q3_k_block(block, group, column_block);
+    } else if constexpr (F == Format::Q4_K || F == Format::Q5_K) {
+      read_k_scale_min_block<T>(block, group, column_block);
+    } else if constexpr (F == Format::Q6_K) {
+      read_q6_k_block(block, group, column_block);
+    } else if constexpr (F == Format::IQ4_XS) {
+      read_iq4_xs_block(block, group, column_block);
+    } else if constexpr (F == Format::MXFP4) {
+      read_mxfp4_block(block, column_block);
+    } else if constexpr (F == Format::NVFP4) {
+      read_nvfp4_block(block, group, column_block);
+    } else {
+      read_plain_block<T>(block, column_block);
     }
   }
 }

@@ -15,11 +15,12 @@ constexpr int kTileRows = 64;    // The most rows in one such call.
 constexpr int kPageTokens = 32;  // Slots in one page of the KV cache.
 constexpr int kMostLanes = 16;   // Floats in the widest vector of any instruction set.
 
-constexpr int kSlice = 16;  // Columns of a Mamba-2 state that one walk of the tree updates.
+constexpr int kSlice = 16;  // Columns of a recurrent state that one walk of the tree updates.
 
-enum class Activation { none, silu, relu, gelu, gelu_tanh };
+// `softcap` is tanh(x / scale), with the epilogue's scale.
+enum class Activation { none, silu, relu, gelu, gelu_tanh, sigmoid, softcap };
 
-// The elementwise work fused into a matmul: out = activation(sum + bias) * scale * multiply + residual.
+// The elementwise work fused into a matmul: out = activation(factor * sum + bias) * scale * multiply + residual.
 // Null operands are skipped.
 struct Epilogue {
   const float* bias = nullptr;  // [column]
@@ -27,6 +28,7 @@ struct Epilogue {
   float scale = 1;
   const float* multiply = nullptr;  // Laid out like the output.
   const float* residual = nullptr;  // Laid out like the output.
+  float factor = 1;
 };
 
 // How a weight lies in memory, and how it is prefetched. Only speed depends on it: see `backends/weight_layout.py`.
@@ -50,6 +52,7 @@ struct Tile {
   size_t stream_bytes;          // The distance between streams.
   size_t first_block;           // The panel's first block, counted over the whole weight.
   const std::byte* superblock;  // For K-quants: the panel's superblock scales.
+  const CodeTable* table;       // For non-uniform formats.
   const uint8_t* high_bytes;    // For compressed bf16: the high byte of each of the 16 codes...
   const Escape* escapes;        // ...and the panel's escapes, in the order of their groups.
   const std::byte* inputs;      // [group][row], in the format's encoding
@@ -87,7 +90,8 @@ struct Product {
   const std::byte* prefetch;  // The next `right`.
 };
 
-// One Mamba-2 step on a slice of the state. `writes` is B, `reads` is C, and `inputs` is dt * x.
+// One step on a slice of a recurrent state. In Mamba-2, `writes` is B, `reads` is C, and `inputs` is dt * x.
+// In DeltaNet, `writes` is the key and `inputs` the delta.
 // to[n][i] = decay * from[n][i] + writes[n] * inputs[i], and out[i] = the sum over n of reads[n] * to[n][i].
 struct Recurrence {
   const float* from;  // [size][kSlice]. It may be `to`.
@@ -110,11 +114,16 @@ struct Kernels {
   void (*center)(const float* row, int count, int size, float* out);
   // out = row * scale + plus
   void (*add)(const float* row, float scale, const float* plus, int size, float* out);
-  // out = silu(bias + the sum of window[tap] * weights[tap])
-  void (*convolve)(const float* const* window, const float* weights, const float* bias, int taps, int size, float* out);
-  // values *= silu(gates)
-  void (*gate)(const float* gates, int size, float* values);
+  // out = activation(bias + the sum of window[tap] * weights[tap])
+  void (*convolve)(const float* const* window, const float* weights, const float* bias, int taps, int size,
+                   Activation activation, float* out);
+  // out = values * activation(gates)
+  void (*gate)(const float* values, const float* gates, int size, Activation activation, float* out);
   void (*recur)(const Recurrence&);
+  // Reads a slice of a state, [size][kSlice], with two vectors: by_key[i] = the sum over n of key[n] * state[n][i].
+  void (*recall)(const float* state, const float* key, const float* query, int size, float* by_key, float* by_query);
+  // The dot product of two vectors of any size.
+  float (*dot)(const float* first, const float* second, int size);
   // RoPE: rotates pairs (i, i + half) and scales them. `cos_sin` holds `half` cosines, then `half` sines. Any size.
   void (*rotate)(const float* head, const float* cos_sin, int half, float scale, float* out);
   void (*to_half)(const float* values, int size, uint16_t* out);

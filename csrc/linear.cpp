@@ -43,24 +43,27 @@ class Inputs {
  private:
   void multiply_panel(const Weight& weight, int panel, Matrix& out, const Epilogue& epilogue) const {
     const Matmul& matmul = device_.kernels.matmul[int(weight.format)];
+    const FormatInfo& info = kFormatInfo[int(weight.format)];
     const int groups = weight.groups(), column = panel * weight.panel_columns;
     for (int tile = 0; tile < tiles_; ++tile) {
       const size_t row = first_row(tile), at = row * out.stride() + column;
-      matmul.tile({.weights = weight.data.get(),
-                   .layout = weight.layout,
-                   .stream_bytes = weight.stream_bytes,
-                   .first_block = size_t(panel) * groups,
-                   .superblock = weight.superblock(panel),
-                   .high_bytes = weight.bf12 ? weight.bf12->high_bytes() : nullptr,
-                   .escapes = weight.bf12 ? weight.bf12->escapes(panel) : nullptr,
-                   .inputs = device_.encoded[int(weight.format)].data() + row * groups * matmul.encoded_bytes,
-                   .rows = first_row(tile + 1) - int(row),
-                   .groups = groups,
-                   .out = out.row(0) + at,
-                   .out_stride = size_t(out.stride()),
-                   .epilogue = {weight.bias.empty() ? nullptr : weight.bias.data() + column, epilogue.activation,
-                                epilogue.scale, epilogue.multiply ? epilogue.multiply + at : nullptr,
-                                epilogue.residual ? epilogue.residual + at : nullptr}});
+      matmul.tile(
+          {.weights = weight.data.get(),
+           .layout = weight.layout,
+           .stream_bytes = weight.stream_bytes,
+           .first_block = size_t(panel) * groups,
+           .superblock = weight.superblock(panel),
+           .table = &info.table,
+           .high_bytes = weight.bf12 ? weight.bf12->high_bytes() : nullptr,
+           .escapes = weight.bf12 ? weight.bf12->escapes(panel) : nullptr,
+           .inputs = device_.encoded[int(weight.format)].data() + row * groups * matmul.encoded_bytes,
+           .rows = first_row(tile + 1) - int(row),
+           .groups = groups,
+           .out = out.row(0) + at,
+           .out_stride = size_t(out.stride()),
+           .epilogue = {weight.bias.empty() ? nullptr : weight.bias.data() + column, epilogue.activation,
+                        epilogue.scale, epilogue.multiply ? epilogue.multiply + at : nullptr,
+                        epilogue.residual ? epilogue.residual + at : nullptr, weight.factor * info.table.unit}});
     }
   }
 
@@ -107,7 +110,7 @@ void Norm::apply(const Kernels& kernels, const float* row, float* out) const {
 }
 
 Activation parse_activation(const std::string& name) {
-  constexpr std::array names{"", "silu", "relu", "gelu", "gelu_tanh"};
+  constexpr std::array names{"", "silu", "relu", "gelu", "gelu_tanh", "sigmoid", "softcap"};
   const auto found = std::ranges::find(names, name);
   require(found != names.end(), "unknown activation");
   return Activation(found - names.begin());
@@ -127,6 +130,32 @@ Matrix add(Device& device, const Matrix& x, float scale, const Matrix* plus) {
   for (int r = 0; r < x.rows(); ++r) {
     device.kernels.add(x.row(r), scale, plus ? plus->row(r) : zeros.data(), x.stride(), out.row(r));
   }
+  return out;
+}
+
+Matrix add_normed(Device& device, const Matrix& x, const Matrix& update, const Norm& norm, float scale) {
+  require(update.rows() == x.rows() && update.columns() == x.columns() && norm.size == x.columns(),
+          "the summands and the norm differ in shape");
+  Matrix out(x.rows(), x.columns());
+  run_over(device, x, x.rows(), [&](int r, int) {
+    float* row = out.row(r);
+    norm.apply(device.kernels, update.row(r), row);
+    device.kernels.add(row, 1, x.row(r), x.stride(), row);
+    for (int i = 0; scale != 1 && i < x.columns(); ++i) row[i] *= scale;
+  });
+  return out;
+}
+
+Matrix gate(Device& device, const Matrix& values, const Matrix& gates, Activation activation) {
+  require(gates.rows() == values.rows() && gates.columns() > 0 && values.columns() % gates.columns() == 0,
+          "the gates do not match the values");
+  Matrix out(values.rows(), values.columns());
+  const int repeats = values.columns() / gates.columns();
+  run_over(device, values, values.rows(), [&](int r, int) {
+    float* row = out.row(r);
+    for (int i = 0; repeats > 1 && i < gates.columns(); ++i) std::fill_n(row + i * repeats, repeats, gates.row(r)[i]);
+    device.kernels.gate(values.row(r), repeats > 1 ? row : gates.row(r), out.stride(), activation, row);
+  });
   return out;
 }
 
@@ -172,6 +201,13 @@ Matrix take_rows(const Matrix& x, std::span<const int> rows) {
     require(rows[r] >= 0 && rows[r] < x.rows(), "a row is outside the matrix");
     std::copy_n(x.row(rows[r]), x.columns(), out.row(r));
   }
+  return out;
+}
+
+Matrix take_columns(const Matrix& x, int first, int count) {
+  require(first >= 0 && count > 0 && count <= x.columns() - first, "a column is outside the matrix");
+  Matrix out(x.rows(), count);
+  for (int r = 0; r < x.rows(); ++r) std::copy_n(x.row(r) + first, count, out.row(r));
   return out;
 }
 

@@ -31,6 +31,13 @@ Matrix normalize(Device& device, const Matrix& x, const Norm& norm);
 // x * scale + plus, which may be null.
 Matrix add(Device& device, const Matrix& x, float scale, const Matrix* plus);
 
+// (x + norm(update)) * scale
+Matrix add_normed(Device& device, const Matrix& x, const Matrix& update, const Norm& norm, float scale);
+
+// values * activation(gates). With fewer gates than values, each serves an equal run of them, such as a head.
+Matrix gate(Device& device, const Matrix& values, const Matrix& gates, Activation activation);
+
 Matrix take_rows(const Matrix& x, std::span<const int> rows);
+Matrix take_columns(const Matrix& x, int first, int count);
 
 }  // namespace drafttree

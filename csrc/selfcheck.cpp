@@ -49,14 +49,17 @@ std::vector<int> first(int count, int start = 0) {
 Weight random_weight(Device& device, Format format) {
   const FormatInfo& info = kFormatInfo[int(format)];
   const int inputs = round_up(kWidth, info.stored_values), size = info.stored_bytes;
-  std::vector<std::byte> bytes(size_t{kOutputs} * inputs / info.stored_values * size);
+  std::vector<std::byte> bytes(size_t{kOutputs} * inputs / info.stored_values * size), grid(info.grid_bytes);
   std::minstd_rand random(1);
   for (size_t i = 0; i < bytes.size(); ++i) {
     const int at = int(i % size), value = int(random() >> 8 & 255);
-    bytes[i] =
-        std::byte(at == 1 || at == 3 || at == size - 1 ? (value & 0x81) | (info.bits < 16 ? 0x18 : 0x3c) : value);
+    const bool is_exponent = at == 1 || at == 3 || at == size - 1 || (format == Format::Q2_K && at == size - 3);
+    bytes[i] = std::byte(is_exponent ? (value & 0x81) | (info.bits < 16 ? 0x18 : 0x3c) : value);
+    if (format == Format::MXFP4 && at == 0) bytes[i] = std::byte(120 + value % 4);
   }
-  return pack_weight(device, {bytes, format, kOutputs, inputs}, format, flatten(random_matrix(1, kOutputs, 1)));
+  for (std::byte& place : grid) place = std::byte(random() % 3);
+  const Source source{bytes, format, kOutputs, inputs, 1, grid};
+  return pack_weight(device, source, format, flatten(random_matrix(1, kOutputs, 1)));
 }
 
 Outcome try_matmul(Device& device, Format format) {
@@ -121,14 +124,16 @@ Outcome try_activation(Device& device, Activation activation) {
   return {flatten(gated(device, random_matrix(2, kWidth, 2), weight, weight, &norm, activation)), 1e-5f};
 }
 
-Outcome try_scan(Device& device) {
-  const MixerShape shape{2, kHeadSize, 1, 5, 3};
+Outcome try_scan(Device& device, MixerKind kind) {
+  const MixerShape shape{2, kHeadSize, 1, 21, 3, kind};
   const Mixer mixer(shape, random_matrix(4, shape.channels(), 1), random_matrix(3, 2, 2),
                     flatten(random_matrix(1, shape.inner(), 3)), 1e-5f, 0, 1);
   const auto run = [&](Recurrent& state, const std::vector<int>& rows, const std::vector<int>& parents) {
     const auto part = [&](int columns) { return take_rows(random_matrix(4, columns, columns), rows); };
     const Layout layout({{{0}, 0, parents, int(rows.size())}});
-    return flatten(scan(device, part(shape.inner()), part(shape.channels()), part(2), mixer, {&state}, layout, 0));
+    const Matrix steps = part(2);
+    return flatten(scan(device, part(shape.inner()), part(shape.channels()), steps, mixer, {&state}, layout, 0,
+                        kind == MixerKind::deltanet ? &steps : nullptr));
   };
   Recurrent tree(mixer, 1), stepped(mixer, 1);
   Outcome outcome{run(tree, first(4), {-1, 0, 0, 1}), 1e-4f};
@@ -156,7 +161,9 @@ Outcomes try_all(const Kernels& kernels) {
                     {"attention (fp32)", try_attention(device, CacheType::F32, 1e-5f)},
                     {"GELU", try_activation(device, Activation::gelu)},
                     {"GELU by tanh", try_activation(device, Activation::gelu_tanh)},
-                    {"the scan", try_scan(device)},
+                    {"Mamba-2", try_scan(device, MixerKind::mamba2)},
+                    {"DeltaNet", try_scan(device, MixerKind::deltanet)},
+                    {"soft-capping", try_activation(device, Activation::softcap)},
                     {"sampling", try_sampling(device)}};
   for (int format = 0; format < kFormats; ++format) {
     const std::string name = kFormatInfo[format].name;

@@ -21,7 +21,8 @@ struct Place {
   Place(const Weight& weight, int panel, int group)
       : columns(weight.panel_columns),
         block(weight.block(panel, group)),
-        superblock(weight.superblock(panel) + size_t(group / kSuperblockGroups) * 4 * kPanel) {}
+        superblock(weight.superblock(panel) +
+                   size_t(group / kSuperblockGroups) * 2 * Traits<F>::kSuperblockHalves * kPanel) {}
 
   // Calls copy(address in the weight, address in the column block, bytes) for each unit and field.
   template <class Copy>
@@ -30,9 +31,8 @@ struct Place {
     for (int i = 0; i < T::kUnits; ++i) copy(block + 4 * (i * columns + column), column_block.units + i, 4);
     for (int i = 0; i < T::kHalves; ++i)
       copy(block + 2 * ((2 * T::kUnits + i) * columns + column), column_block.halves + i, 2);
-    if constexpr (T::kHasSuperblock) {
-      for (int i = 0; i < 2; ++i) copy(superblock + 2 * (i * kPanel + column), column_block.superblock + i, 2);
-    }
+    for (int i = 0; i < T::kSuperblockHalves; ++i)
+      copy(superblock + 2 * (i * kPanel + column), column_block.superblock + i, 2);
   }
   void put(int column, ColumnBlock& column_block) const {
     for_each_piece(column, column_block,
@@ -63,6 +63,7 @@ size_t check_source(const Source& source) {
   require(source.inputs % info.stored_values == 0, "a row must hold whole blocks");
   const size_t row_bytes = size_t(source.inputs / info.stored_values) * info.stored_bytes;
   require(source.bytes.size() == source.outputs * row_bytes, "the weight's bytes do not match its shape");
+  require(int(source.grid.size()) == info.grid_bytes, "the grid does not match the format");
   return row_bytes;
 }
 
@@ -80,11 +81,11 @@ void pack_panel(const Kernels& kernels, const Source& source, size_t row_bytes, 
     if (weight.bf12) place.block = reinterpret_cast<std::byte*>(uncompressed.data());
     for (int column = 0; column < used; ++column) {
       __builtin_prefetch(next + (size_t(group) * columns + column) * group_bytes, 0, 2);
-      read_column_block<Stored>(rows + column * row_bytes, row_bytes, group, column_block);
+      read_column_block<Stored>(rows + column * row_bytes, row_bytes, group, source.grid.data(), column_block);
       if (weight.format == Stored) {
         place.put(column, column_block);
       } else {
-        decode_column_block<Stored>(column_block, values + column, kPanel);
+        decode_column_block<Stored>(column_block, group, 1, values + column, kPanel);
       }
     }
     if (weight.bf12) weight.bf12->compress(uncompressed, panel, group, weight.block(panel, group));
@@ -104,7 +105,7 @@ Weight::Weight(const Kernels& kernels, Format format, int outputs, int inputs, W
   layout.bf12 &= format == Format::BF16;
   with_format(format, [&]<Format F> {
     block_bytes = size_t(layout.bf12 ? Bf12::kColumnBlockBytes : Traits<F>::kColumnBlockBytes) * panel_columns;
-    superblock_bytes = Traits<F>::kHasSuperblock ? size_t(groups() / kSuperblockGroups) * 4 * kPanel : 0;
+    superblock_bytes = size_t(groups() / kSuperblockGroups) * 2 * Traits<F>::kSuperblockHalves * kPanel;
   });
   // The extra block keeps the streams from lying a power of two apart, in the same cache sets and memory banks.
   stream_bytes = (size_t(panels()) * groups() / layout.streams + 1) * block_bytes;
@@ -115,6 +116,14 @@ Format parse_format(const std::string& name) {
     if (name == kFormatInfo[i].name) return Format(i);
   }
   throw std::invalid_argument("unknown weight format " + name);
+}
+
+size_t held_bytes(Format format) {
+  size_t bytes = 0;
+  with_format(format, [&]<Format F> {
+    bytes = kSuperblockGroups * Traits<F>::kColumnBlockBytes + 2 * Traits<F>::kSuperblockHalves;
+  });
+  return bytes;
 }
 
 Weight pack_weight(Device& device, const Source& source, Format format, std::span<const float> bias,
@@ -128,6 +137,7 @@ Weight pack_weight(Device& device, const Source& source, Format format, std::spa
   Weight weight(device.kernels, format, source.outputs, source.inputs, layout);
   if (least) weight.bf12.emplace(*least, weight.panels(), weight.panel_columns);
   weight.data = device.arena.take(weight.bytes());
+  weight.factor = source.factor;
   weight.bias.assign(bias.begin(), bias.end());
   if (!bias.empty()) weight.bias.resize(round_up(source.outputs, kGroup));
   with_format(source.format, [&]<Format F> {
@@ -144,8 +154,8 @@ Matrix decode(const Source& source) {
     ColumnBlock column_block;
     for (int r = 0; r < out.rows(); ++r) {
       for (int group = 0; group < out.stride() / kGroup; ++group) {
-        read_column_block<F>(source.bytes.data() + r * row_bytes, row_bytes, group, column_block);
-        decode_column_block<F>(column_block, out.row(r) + group * kGroup);
+        read_column_block<F>(source.bytes.data() + r * row_bytes, row_bytes, group, source.grid.data(), column_block);
+        decode_column_block<F>(column_block, group, source.factor, out.row(r) + group * kGroup);
       }
     }
   });
@@ -159,7 +169,7 @@ Matrix embed(const Weight& weight, std::span<const int> ids) {
     for (int r = 0; r < out.rows(); ++r) {
       for (int group = 0; group < weight.groups(); ++group) {
         gather<F>(weight, ids[r], group, column_block);
-        decode_column_block<F>(column_block, out.row(r) + group * kGroup);
+        decode_column_block<F>(column_block, group, weight.factor, out.row(r) + group * kGroup);
       }
     }
   });
@@ -174,6 +184,7 @@ Weight subset(Device& device, const Weight& weight, std::span<const int> ids) {
   const auto buffer = std::make_shared<Buffer>();  // Not from the arena: a request's own subset is short-lived.
   part.data = {buffer, buffer->reserve(part.bytes())};
   std::memset(part.data.get(), 0, part.bytes());
+  part.factor = weight.factor;
   const int columns = part.panel_columns;
   with_format(weight.format, [&]<Format F> {
     device.pool.run(part.panels(), [&](int panel, int) {

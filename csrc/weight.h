@@ -1,6 +1,6 @@
 // A weight matrix, repacked once for the kernels.
 // Outputs are cut into panels of Matmul::panel_columns, and a panel's inputs into blocks of one group. A block holds
-// one column block (`ggml_blocks.h`) per output, interleaved piece by piece, so that one vector load serves one output
+// one column block (`column_block.h`) per output, interleaved piece by piece, so that one vector load serves one output
 // per lane. Block i lies in stream i % streams, one of several far-apart regions: some processors read several
 // sequential streams faster than one. A K-quant's superblock scales follow the streams, interleaved in the same way.
 #pragma once
@@ -37,6 +37,7 @@ struct Weight {
   size_t superblock_bytes;  // Per panel.
   std::shared_ptr<std::byte> data;
   std::optional<Bf12> bf12;  // If `layout.bf12`.
+  float factor = 1;          // Multiplies every value.
   std::vector<float> bias;   // Empty, or padded like the outputs.
 };
 
@@ -47,7 +48,12 @@ struct Source {
   std::span<const std::byte> bytes;
   Format format;
   int outputs, inputs;
+  float factor = 1;                      // Multiplies every value, as a tensor in FP8 or NVFP4 has it.
+  std::span<const std::byte> grid = {};  // A grid format's codebook: see `grid_blocks.h`.
 };
+
+// The memory that 256 values of a format take once they are packed.
+size_t held_bytes(Format format);
 
 // Repacks a matrix for the device's kernels.
 // `format` is the source's own, which keeps its values exactly, or one to quantize to.

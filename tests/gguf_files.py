@@ -9,8 +9,27 @@ import torch
 from tiny import TEMPLATE, reference_model
 
 Type = gguf.GGMLQuantizationType
-QUANTIZED = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"]
+GRIDS = ["iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_s", "iq1_m"]
+QUANTIZED = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
+QUANTIZED += ["iq4_nl", "iq4_xs", "mxfp4", "nvfp4", *GRIDS]
+# The index of a block's first fp16 scale, and a size for it.
+SCALES = {"q2_k": (-2, 4e-3), "q3_k": (-1, 1e-3), "iq4_nl": (0, 7e-4), "iq4_xs": (0, 4e-5), "iq3_s": (0, 3e-4)}
+SCALES |= dict.fromkeys(("iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"), (0, 5e-4)) | {"iq1_s": (0, 5e-3)}
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05}  # For whole blocks.
+
+
+def _tame(blocks, dtype, random):
+    if dtype == "mxfp4":
+        blocks[:, 0] = 119 + blocks[:, 0] % 4
+    elif dtype == "nvfp4":  # Half of these are subnormal.
+        blocks[:, :4] %= 16
+    elif dtype == "iq1_m":  # Its scale is in the top nibbles of the last four fields.
+        blocks[:, -1] = blocks[:, -1] & 15 | 0x10
+        blocks[:, -3] |= 0xC0
+    else:
+        index, size = SCALES[dtype]
+        for field in (index, -1) if dtype == "q2_k" else (index,):
+            blocks.view(np.float16)[:, field] = size * random.uniform(0.5, 1.5, len(blocks))
 
 
 def random_blocks(dtype, outputs, inputs, seed=0):
@@ -18,6 +37,9 @@ def random_blocks(dtype, outputs, inputs, seed=0):
     values, size = gguf.GGML_QUANT_SIZES[Type[dtype.upper()]]
     random = np.random.default_rng(seed)
     blocks = random.integers(0, 256, (outputs * inputs // values, size), np.uint8)
+    if dtype[0] != "q" or dtype in SCALES:
+        _tame(blocks, dtype, random)
+        return blocks.reshape(outputs, -1)
     levels = 2 ** int(dtype[1])
     scale = 0.15 / levels / {"q4_k": 32, "q5_k": 32, "q6_k": 64}.get(dtype, 1)
     fields = (
@@ -30,7 +52,7 @@ def random_blocks(dtype, outputs, inputs, seed=0):
 
 
 def _encode(values, dtype, seed):
-    if dtype.endswith("k"):  # The package cannot make these.
+    if dtype.endswith("k") or dtype.startswith(("iq", "nv")):  # The package cannot make these.
         return random_blocks(dtype, *values.shape, seed)
     return gguf.quants.quantize(values, Type[dtype.upper()])
 

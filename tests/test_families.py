@@ -16,8 +16,8 @@ from tiny import END, edited_copy, outcome, pages_in_use, random_tokens, read_te
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.models.base import Feed
 
-FAMILIES = ["gpt2", "opt", "mamba2", "granitemoehybrid", "t5", "bart"]
-RECURRENT = ["mamba2", "granitemoehybrid"]
+RECURRENT = ["mamba2", "granitemoehybrid", "qwen3_5_text", "lfm2", "lfm3"]
+FAMILIES = ["gpt2", "opt", "t5", "bart", "smollm3", "phi3", "ministral3", "gemma3_text", "gemma4_text", *RECURRENT]
 TREE = Speculation("tree", 7)
 RULES = {"forced_bos_token_id": 9, "forced_eos_token_id": END, "min_length": 12, "no_repeat_ngram_size": 2}
 
@@ -54,7 +54,7 @@ def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, m
     params = [vary(seed=n, max_tokens=45, logprobs=1 if backend == "native" else None) for n in range(len(prompts))]
     alone = [outcome(cold.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)]
     for pages in (8, 10):  # Which of these runs out in mid-answer depends on the size of the family's states.
-        monkeypatch.setattr(scheduler, "pages", 3 * scheduler._state_pages + pages)
+        monkeypatch.setattr(scheduler, "pages", 3 * scheduler.footprint.state_pages + pages)
         batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
         assert list(map(outcome, batch)) == alone
     assert preemptions(small) > before
@@ -67,7 +67,7 @@ def test_a_preempted_request_resumes_with_the_same_tokens(pair_of, family, monke
     expected = [outcome(llm.generate(PROMPT, own, PLAIN)) for own in params]
     scheduler = llm._runtime.engine.scheduler
     before = scheduler.preemptions
-    monkeypatch.setattr(scheduler, "pages", 3 * scheduler._state_pages + 6)
+    monkeypatch.setattr(scheduler, "pages", 3 * scheduler.footprint.state_pages + 6)
     results = llm.generate_batch([PROMPT] * 3, params, TREE)
     assert (list(map(outcome, results)), scheduler.preemptions > before) == (expected, True)
 

@@ -13,7 +13,6 @@ from tiny import VOCABULARY, edited_copy, fixed_target, outcome, pages_in_use, r
 from training import load_student, train
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
-from drafttree.engine.engine import state_pages
 from drafttree.formats.drafter import write_drafter
 from drafttree.speculation.policies import best_first
 from drafttree.speculation.strategy import Strategy
@@ -80,7 +79,9 @@ def test_guesses_do_not_depend_on_the_cache_or_the_batch(checkpoint, trained, ki
     alone = [roomy.reset() or roomy.generate(prompt, SAMPLED, sd).token_ids for prompt in prompts]
     page = sum(model.token_bytes for model in roomy._runtime.engine.networks) * 32
     tight = LLM(
-        checkpoint(family), folder, cache_bytes=page * (2 * (state_pages(roomy._runtime.engine.networks) + 2) + 1)
+        checkpoint(family),
+        folder,
+        cache_bytes=page * (2 * (roomy._runtime.engine.scheduler.footprint.state_pages + 2) + 1),
     )
     tight.generate(PROMPT, SAMPLED, Speculation("plain"))  # The target has this text, and the drafter has not.
     for llm in (roomy, tight):

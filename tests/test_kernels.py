@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from drafttree import DrafttreeError
 from drafttree.backends import _native, native
 from drafttree.backends.native import NativeOps
-from drafttree.backends.ops import PAGE_TOKENS, AttentionOptions, KvShape, LogitParams, Ops, Row, Span
+from drafttree.backends.ops import PAGE_TOKENS, AttentionOptions, KvShape, LogitParams, Ops, RopeAngles, Row, Span
 from drafttree.backends.torch.ops import DTYPES, TorchOps
 from drafttree.backends.weight_layout import WeightLayout
-from drafttree.formats.tensors import FLOAT_TYPES, StoredTensor
+from drafttree.formats.tensors import FLOAT_TYPES, StoredTensor, grid_of
 
 FORMATS = [*FLOAT_TYPES, *NativeOps.formats]
 
@@ -108,7 +108,7 @@ def attend(ops, q, k, v, spans, size, cache_type, window):
     for span in spans:
         layout = ops.layout([span])
         queries, *new_kv = (ops.from_numpy(x[start : start + span.query_rows]) for x in (q, k, v))
-        rotation = ops.rotation(layout, [0.7**i for i in range(size // 2)])
+        rotation = ops.rotation(layout, RopeAngles([0.7**i for i in range(size // 2)]))
         outputs.append(ops.to_numpy(ops.attend(queries, cache, 1, layout, options, rotation, new_kv)))
         start += span.query_rows
     return np.concatenate(outputs)
@@ -201,7 +201,9 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
 
     def attention(pages=(0,), keys=x):
         layout = ops.layout([Span(list(pages), 0, [-1], 1)])
-        return ops.attend(x, cache, 0, layout, AttentionOptions(1.0), ops.rotation(layout, [1.0] * 4), (keys, x))
+        return ops.attend(
+            x, cache, 0, layout, AttentionOptions(1.0), ops.rotation(layout, RopeAngles([1.0] * 4)), (keys, x)
+        )
 
     def rank_trimmed(ids):
         return ops.rank(Row(ops.scatter_logits(1, 8, [(0, np.array(ids, np.int32), x)]), 0), LogitParams(8), 0, 1)
@@ -236,11 +238,18 @@ def test_bindings_refuse_bad_shapes_and_indices(stored):
         lambda: ops.rank(Row(x, 1), LogitParams(8), 0, 1),
         lambda: ops.rank(Row(x, 0), LogitParams(8, repeated=[8]), 0, 1),
         lambda: ops.logprobs(Row(x, 0), 8, 0),
-        lambda: ops._device.pack((np.zeros(7, np.uint8), "f32", 1, 2), "f32", [], WeightLayout()),
-        lambda: ops._device.pack((np.zeros(8, np.uint8), "f32", 1, 2), "f32", [], WeightLayout(streams=3)),
-        lambda: ops._device.pack((np.zeros(144, np.uint8), "q4_k", 1, 288), "q4_k", [], WeightLayout()),
-        lambda: ops._device.pack((np.zeros(1024, np.uint8), "f32", 1, 256), "q4_k", [], WeightLayout()),
-        lambda: _native.decode((np.zeros(17, np.uint8), "q4_0", 1, 32)),
+        lambda: ops._device.pack((np.zeros(7, np.uint8), "f32", 1, 2, 1.0, grid_of("f32")), "f32", [], WeightLayout()),
+        lambda: ops._device.pack(
+            (np.zeros(8, np.uint8), "f32", 1, 2, 1.0, grid_of("f32")), "f32", [], WeightLayout(streams=3)
+        ),
+        lambda: ops._device.pack(
+            (np.zeros(144, np.uint8), "q4_k", 1, 288, 1.0, grid_of("f32")), "q4_k", [], WeightLayout()
+        ),
+        lambda: ops._device.pack(
+            (np.zeros(1024, np.uint8), "f32", 1, 256, 1.0, grid_of("f32")), "q4_k", [], WeightLayout()
+        ),
+        lambda: _native.decode((np.zeros(17, np.uint8), "q4_0", 1, 32, 1.0, grid_of("q4_0"))),
+        lambda: _native.decode((np.zeros(110, np.uint8), "iq3_s", 1, 256, 1.0, grid_of("iq3_xxs"))),
     ):
         with pytest.raises(ValueError):
             call()

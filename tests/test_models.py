@@ -4,7 +4,18 @@ import json
 
 import numpy as np
 import pytest
-from tiny import as_array, edited_copy, log_softmax, random_tokens, read_text, reference_logprobs, reference_model
+from tiny import (
+    FULL,
+    SLIDING,
+    YARN,
+    as_array,
+    edited_copy,
+    log_softmax,
+    random_tokens,
+    read_text,
+    reference_logprobs,
+    reference_model,
+)
 
 from drafttree.backends import open_backend
 from drafttree.backends.native import NativeOps
@@ -19,6 +30,17 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "short_factor": [1.0, 1.1, 1.3],
+    "long_factor": [1.5, 3.0, 9.0],
+    "partial_rotary_factor": 0.5,
+}
+STRETCHED = {
+    FULL: {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
+    SLIDING: {"rope_type": "default", "rope_theta": 50.0},
+}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama, tied and sharded": ("llama", {"tie_word_embeddings": True, "shard": "20KB"}),
@@ -29,6 +51,44 @@ VARIANTS = {
     "qwen2": ("qwen2", {}),
     "qwen2, one sliding layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 20}),
+    "qwen3 with yarn": ("qwen3", {"rope_parameters": YARN}),
+    "yarn in full": (
+        "llama",
+        {"rope_parameters": YARN | {"truncate": False, "beta_fast": 3.0, "beta_slow": 0.2, "attention_factor": 1.4}},
+    ),
+    "smollm3": ("smollm3", {}),
+    "smollm3 with a window": (
+        "smollm3",
+        {"use_sliding_window": True, "sliding_window": 6, "no_rope_layer_interval": 2},
+    ),
+    "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5 with yarn": (
+        "qwen3_5_text",
+        {"rope_parameters": YARN | {"mrope_section": [1, 1, 0]}, "tie_word_embeddings": True, "attention_bias": True},
+    ),
+    "gemma 3": ("gemma3_text", {"tie_word_embeddings": True, "rope_parameters": STRETCHED}),
+    "gemma 3 as the 27B": ("gemma3_text", {"query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}),
+    "gemma 4 as the E2B": ("gemma4_text", {"tie_word_embeddings": True}),
+    "gemma 4 as the 31B": (
+        "gemma4_text",
+        {
+            "hidden_size_per_layer_input": 0,
+            "num_kv_shared_layers": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+        },
+    ),
+    "gemma 4 as the 12B": ("gemma4_unified_text", {}),
+    "lfm2": ("lfm2", {}),
+    "lfm2 with biases": ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "lfm3": ("lfm3", {}),
+    "lfm3 without extras": ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
+    "phi-3": ("phi3", {"sliding_window": 7}),
+    "phi-4-mini": (
+        "phi3",
+        {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32, "tie_word_embeddings": True},
+    ),
+    "ministral 3": ("ministral3", {}),
     "gpt2": ("gpt2", {}),
     "gpt2, scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
     "opt": ("opt", {}),
@@ -91,7 +151,9 @@ def test_half_precision_matches_transformers(checkpoint, kernels, variant, dtype
     assert errors_against_transformers(checkpoint(family, dtype=dtype, **options), "native").mean() < 0.03
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "granite with rope", "t5", "bart"])
+@pytest.mark.parametrize(
+    "variant", ["gpt2", "granite with rope", "t5", "bart", "qwen3.5", "gemma 4 as the E2B", "lfm3"]
+)
 def test_every_kernel_set_runs_every_kind_of_block(checkpoint, kernels, variant):
     family, options = VARIANTS[variant]
     assert errors_against_transformers(checkpoint(family, **options), "native").mean() < 0.03
@@ -103,7 +165,7 @@ def test_old_rope_keys_mean_the_same(checkpoint, tmp_path):
     scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
     old = edited_copy(new, tmp_path, rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
     ours, theirs = (load(folder).parts.layers[0].blocks[0].rope for folder in (old, new))
-    assert ours.frequencies == theirs.frequencies
+    assert ours.usual == theirs.usual
 
 
 @pytest.mark.parametrize("format", ["float32", "float16", "bfloat16", *NativeOps.formats])

@@ -1,12 +1,25 @@
 """Each quantized type on each set of kernels, against the gguf package."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
-from gguf_files import QUANTIZED, Type, random_blocks
+from gguf_files import GRIDS, QUANTIZED, Type, random_blocks
 
 from drafttree.backends.native import NativeOps, decode
 from drafttree.formats.tensors import StoredTensor
+
+# The bytes of a block that hold its levels, where its name does not tell.
+LEVELS = {
+    "q2_k": (16, 80),
+    "q3_k": (0, 96),
+    "q6_k": (0, 192),
+    "iq4_xs": (8, None),
+    "mxfp4": (1, None),
+    "nvfp4": (4, None),
+}
+LEVELS |= dict.fromkeys(("iq4_nl", *GRIDS), (2, None)) | {"iq1_m": (0, 48)}
 
 
 @pytest.fixture
@@ -36,7 +49,10 @@ def test_values_are_unchanged_and_memory_is_near_the_files(ops, stored, dtype):
     assert np.array_equal(values_of(ops, weight, 91), values)
     assert np.array_equal(values_of(ops, ops.subset(weight, ids), 5), values[ids])
     large, _ = stored(random_blocks(dtype, 512, 512), dtype)
-    assert ops.weight(large, None).bytes < 1.05 * large.size_bytes
+    held = ops.weight(large, None).bytes
+    assert held == pytest.approx(ops.weight_bytes(large, None), rel=0.01)
+    # A grid type is expanded to four bits and its scales. MXFP4's scale takes two bytes.
+    assert held < (4.6 / 8 * large.count if dtype in GRIDS else (1.07 if dtype == "mxfp4" else 1.05) * large.size_bytes)
 
 
 @pytest.mark.parametrize("dtype", QUANTIZED)
@@ -57,15 +73,35 @@ def test_products_are_close_and_ignore_other_rows(ops, stored, dtype):
 
 @pytest.mark.parametrize("dtype", QUANTIZED)
 def test_extreme_levels_do_not_overflow(ops, stored, dtype):
-    data = random_blocks(dtype, 4, 256)
-    blocks = data.reshape(4, -1, gguf.GGML_QUANT_SIZES[Type[dtype.upper()]][1])
-    levels = slice(0, 192) if dtype == "q6_k" else slice({"0": 2, "1": 4, "k": 16}[dtype[-1]], None)
-    blocks[:, :, levels] = np.array([0x00, 0xFF, 0x7F, 0x80])[:, None, None]
+    data = random_blocks(dtype, 5, 256)
+    blocks = data.reshape(5, -1, gguf.GGML_QUANT_SIZES[Type[dtype.upper()]][1])
+    blocks[:, :, slice(*LEVELS.get(dtype) or ({"0": 2, "1": 4, "k": 16}[dtype[-1]], None))] = np.array(
+        [0x00, 0xFF, 0x7F, 0x80, 0x77]
+    )[:, None, None]
     tensor, values = stored(data, dtype)
     patterns = [[1], [-1], [1, -1], [1, 0], [1, 1, 0, 0], [1] + [0] * 7, [0.51, 0.51, 0, 0, 1, 0, 0, 0], [0]]
     x = np.array([np.resize(pattern, 256) for pattern in patterns])
     error = np.abs(product(ops, x, ops.weight(tensor, None)) - x @ values.T)
     assert (error <= 0.02 * np.abs(x) @ np.abs(values).T).all()
+
+
+@pytest.mark.parametrize("dtype", ["mxfp4", "nvfp4"])
+def test_every_fp4_scale_is_exact(ops, stored, dtype):
+    data = random_blocks(dtype, 256, 64)
+    data[:, 0] = np.arange(256).clip(max=240)  # Above that, MXFP4's products overflow a float.
+    tensor, values = stored(data, dtype)
+    weight = ops.weight(tensor, None)
+    assert np.array_equal(values_of(ops, weight, 256), values)
+    np.testing.assert_allclose(product(ops, np.eye(64), weight), values.T, rtol=1e-6, atol=1e-40)
+
+
+@pytest.mark.parametrize(("dtype", "format"), [("nvfp4", None), ("iq2_s", None), ("q8_0", "int4")])
+def test_a_tensors_own_scale_multiplies_its_values(ops, stored, dtype, format):
+    tensor, _ = stored(random_blocks(dtype, 40, 256), dtype)
+    plain, scaled = (ops.weight(replace(tensor, factor=factor), format) for factor in (1.0, 0.25))
+    x, ids = np.random.default_rng(0).standard_normal((3, 256)), np.array([7, 33], np.int32)
+    assert np.array_equal(values_of(ops, scaled, 40), values_of(ops, plain, 40) / 4)
+    assert np.array_equal(product(ops, x, ops.subset(scaled, ids)), product(ops, x, plain)[:, ids] / 4)
 
 
 def test_the_forks_q6_0(ops, tmp_path):

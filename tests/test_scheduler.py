@@ -2,7 +2,9 @@
 
 from types import SimpleNamespace
 
-from drafttree.engine.scheduler import MAX_RUNNING, MIXED_PREFILL_ROWS, PREFILL_ROWS, Scheduler
+from drafttree.engine.footprint import PREFILL_ROWS, Footprint
+from drafttree.engine.scheduler import MAX_RUNNING, MIXED_PREFILL_ROWS, Scheduler
+from drafttree.models.base import Window
 
 
 class FakeRequest:
@@ -35,7 +37,7 @@ def run_pass(scheduler):
 
 
 def start(pages, *lengths):
-    scheduler = Scheduler(pages, 0, NoCache())
+    scheduler = Scheduler(pages, Footprint([SimpleNamespace(token_bytes=1, state_bytes=0, window=Window())]), NoCache())
     scheduler.waiting.extend(FakeRequest(number, length) for number, length in enumerate(lengths))
     return scheduler
 

@@ -10,7 +10,7 @@ from driving import make_request, step, submit, with_costs
 from tiny import FUZZ, VOCABULARY, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
-from drafttree.engine.engine import page_bytes, state_pages
+from drafttree.engine.footprint import Footprint
 from drafttree.speculation.strategy import Strategy
 from drafttree.tree import ROOT
 
@@ -40,7 +40,16 @@ def random_params(rng):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("llama", None), ("granitemoehybrid", None), ("bart", None), ("t5", "specdec")]
+    ("family", "kind"),
+    [
+        ("llama", None),
+        ("granitemoehybrid", None),
+        ("qwen3_5_text", None),
+        ("gemma4_text", None),
+        ("lfm3", None),
+        ("bart", None),
+        ("t5", "specdec"),
+    ],
 )
 def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind):
     drafter = trained(kind, family)[0] if kind else checkpoint(family, disturb=0.01)
@@ -48,7 +57,8 @@ def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind)
         LLM(checkpoint(family), None, prefix_cache=False),
         LLM(checkpoint(family), drafter)._runtime.engine.networks,
     )
-    llm = LLM(checkpoint(family), drafter, cache_bytes=page_bytes(models) * (9 + 3 * state_pages(models)))
+    footprint = Footprint(models)
+    llm = LLM(checkpoint(family), drafter, cache_bytes=footprint.page_bytes * (9 + 3 * footprint.state_pages))
     with_costs(llm, 12)
     engine, rng, texts, live = llm._runtime.engine, random.Random(0), [random_tokens(90)], {}
     outputs = {}

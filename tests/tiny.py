@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers, and ways to look at them."""
 
+import copy
 import json
 import os
 import shutil
@@ -35,6 +36,9 @@ SHAPE = {
     "eos_token_id": END,
 }
 COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": END, "pad_token_id": 1}
+FULL, SLIDING = "full_attention", "sliding_attention"
+GEMMA = SHAPE | {"sliding_window": 9, "pad_token_id": 1, "tie_word_embeddings": False}  # Tied, it only repeats itself.
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
 SHAPES = {
     "gpt2": COMMON | {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 300, "initializer_range": 0.15},
     "opt": COMMON
@@ -70,6 +74,47 @@ SHAPES = {
         "attention_multiplier": 0.4,
         "logits_scaling": 0.8,
     },
+    "smollm3": SHAPE | {"num_hidden_layers": 4, "pad_token_id": 1},
+    "phi3": SHAPE | {"pad_token_id": 1, "original_max_position_embeddings": 512},
+    "ministral3": SHAPE
+    | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
+    "qwen3_5_text": SHAPE
+    | {
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 10,
+        "linear_value_head_dim": 20,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 100.0,
+            "mrope_section": [1, 1, 0],
+            "mrope_interleaved": True,
+        },
+    },
+    "gemma3_text": GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2, "query_pre_attn_scalar": 12},
+    "gemma4_text": GEMMA
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+        "global_head_dim": 24,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "final_logit_softcapping": 4.0,
+    },
+    "gemma4_unified_text": GEMMA
+    | {
+        "layer_types": [SLIDING, FULL],
+        "global_head_dim": 24,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "lfm2": SHAPE | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32, "pad_token_id": 1},
+    "lfm3": SHAPE
+    | {"num_hidden_layers": 4, "layer_types": ["conv", FULL, SLIDING, "conv"], "sliding_window": 9, "pad_token_id": 1},
     "t5": COMMON
     | {
         "d_model": 48,
@@ -127,7 +172,7 @@ def make_checkpoint(
     **config,
 ):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **SHAPES.get(family, SHAPE) | config)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPES.get(family, SHAPE) | config))
     model = auto_class(config).from_config(config)
     with torch.no_grad():
         if family == "bart":
@@ -135,6 +180,12 @@ def make_checkpoint(
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide a mix-up.
                 parameter += 0.15 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 1.4)
+        for name, parameter in model.named_parameters():
+            if name.endswith("linear_attn.A_log"):  # From a head that forgets nothing to one that forgets at once.
+                parameter.copy_(torch.linspace(-6, 2, len(parameter)))
         for parameter in model.parameters():
             parameter += disturb * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
@@ -206,7 +257,10 @@ def outcome(result):
 
 
 def pages_in_use(llm):
-    return sum(model.cache.pages_in_use for model in llm._runtime.engine.networks)
+    caches = [model.cache for model in llm._runtime.engine.networks]
+    return sum(
+        cache.pages_in_use for cache in [*caches, *(getattr(cache, "windows", None) for cache in caches)] if cache
+    )
 
 
 def p_value(counts, probabilities):

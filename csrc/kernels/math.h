@@ -50,6 +50,8 @@ INLINE Floats activate(Activation activation, Floats x) {
     case Activation::relu: return larger(x, Floats{});
     case Activation::gelu: return gelu(x);
     case Activation::gelu_tanh: return x / (1.0f + exp(-1.595769122f * (x + 0.044715f * x * x * x)));
+    case Activation::sigmoid: return 1.0f / (1.0f + exp(-x));
+    case Activation::softcap: return 1.0f - 2.0f / (1.0f + exp(x + x));
     default: return x;
   }
 }

@@ -20,6 +20,21 @@ void add(const float* row, float scale, const float* plus, int size, float* out)
   for (int i = 0; i < size; i += kLanes) store(out + i, load<Floats>(row + i) * scale + load<Floats>(plus + i));
 }
 
+void gate(const float* values, const float* gates, int size, Activation activation, float* out) {
+  for (int i = 0; i < size; i += kLanes) {
+    store(out + i, load<Floats>(values + i) * activate(activation, load<Floats>(gates + i)));
+  }
+}
+
+float dot(const float* first, const float* second, int size) {
+  Floats sums{};
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) sums = fma(load<Floats>(first + i), load<Floats>(second + i), sums);
+  float sum = sum_lanes(sums);
+  for (; i < size; ++i) sum += first[i] * second[i];
+  return sum;
+}
+
 void rotate(const float* __restrict head, const float* __restrict cos_sin, int half, float scale,
             float* __restrict out) {
   for (int i = 0; i < half; ++i) {

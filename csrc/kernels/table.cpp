@@ -36,6 +36,13 @@ namespace {
 #include "recurrence.h"
 // clang-format on
 
+template <Format F>
+constexpr Matmul kBytes = matmul_of<ByteKernel<F>>();
+
+// A table is read at run time, so two kernels serve all grid formats.
+template <Format F>
+constexpr Matmul kGrid = kBytes < Traits<F>::kHasScale16 ? Format::IQ2_S : Format::IQ4_XS > ;
+
 }  // namespace
 
 namespace tables {
@@ -43,23 +50,29 @@ namespace tables {
 extern const Matmul DRAFTTREE_ISA;
 constinit const Matmul DRAFTTREE_ISA = matmul_of<FloatKernel<BFloatPairs>>();
 #else
+using enum Format;
 extern const Kernels DRAFTTREE_ISA;
 constinit const Kernels DRAFTTREE_ISA = {
     .name = QUOTE(DRAFTTREE_ISA),
     .lanes = kLanes,
+    // In the order of `Format`.
+    // clang-format off
     .matmul = {matmul_of<FloatKernel<Widening<ReadF32>>>(), matmul_of<FloatKernel<Widening<ReadF16>>>(),
                matmul_of<FloatKernel<Widening<ReadBF16>>>(),
-               matmul_of<ByteKernel<Format::Q8_0>>(quantize<Format::Q8_0>),
-               matmul_of<ByteKernel<Format::Q4_0>>(quantize<Format::Q4_0>), matmul_of<ByteKernel<Format::Q4_1>>(),
-               matmul_of<ByteKernel<Format::Q5_0>>(), matmul_of<ByteKernel<Format::Q5_1>>(),
-               matmul_of<ByteKernel<Format::Q6_0>>(), matmul_of<ByteKernel<Format::Q4_K>>(),
-               matmul_of<ByteKernel<Format::Q5_K>>(), matmul_of<ByteKernel<Format::Q6_K>>()},
+               matmul_of<ByteKernel<Q8_0>>(quantize<Q8_0>), matmul_of<ByteKernel<Q4_0>>(quantize<Q4_0>),
+               kBytes<Q4_1>, kBytes<Q5_0>, kBytes<Q5_1>, kBytes<Q6_0>,
+               kBytes<Q2_K>, kBytes<Q3_K>, kBytes<Q4_K>, kBytes<Q5_K>, kBytes<Q6_K>,
+               kBytes<IQ4_NL>, kBytes<IQ4_XS>, kBytes<MXFP4>, kBytes<NVFP4>,
+               kGrid<IQ3_S>, kGrid<IQ3_XXS>, kGrid<IQ2_S>, kGrid<IQ2_XS>, kGrid<IQ2_XXS>, kGrid<IQ1_S>, kGrid<IQ1_M>},
+    // clang-format on
     .rms_norm = rms_norm,
     .center = center,
     .add = add,
     .convolve = convolve,
     .gate = gate,
     .recur = recur,
+    .recall = recall,
+    .dot = dot,
     .rotate = rotate,
     .to_half = to_halves,
     .product = product,

@@ -98,8 +98,9 @@ __attribute__((noinline)) void store_tile(const Tile& tile, const Floats* sums, 
   for (int r = 0; r < tile.rows; ++r) {
     for (int c = 0; c < vectors; ++c) {
       const size_t at = r * tile.out_stride + c * kLanes;
-      Floats value = *sums++;
+      Floats value = *sums++ * epilogue.factor;
       if (epilogue.bias) value += load<Floats>(epilogue.bias + c * kLanes);
+      if (epilogue.activation == Activation::softcap) value /= epilogue.scale;
       value = activate(epilogue.activation, value) * epilogue.scale;
       if (epilogue.multiply) value *= load<Floats>(epilogue.multiply + at);
       if (epilogue.residual) value += load<Floats>(epilogue.residual + at);

@@ -12,7 +12,8 @@ from drafttree.backends import choose_backend, open_backend
 from drafttree.backends.ops import PAGE_TOKENS, Ops
 from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.loading import load_drafter
-from drafttree.engine.engine import Engine, page_bytes, state_pages
+from drafttree.engine.engine import Engine
+from drafttree.engine.footprint import Footprint
 from drafttree.engine.intake import Intake
 from drafttree.engine.loop import EngineLoop, RequestGroup
 from drafttree.engine.request import Item, Request
@@ -28,6 +29,7 @@ from drafttree.speculation.proposers.corpus import read_texts
 from drafttree.speculation.proposers.external import ExternalDrafter, names_a_class
 from drafttree.speculation.resources import Corpora, Resources, TrimmedHeads
 from drafttree.speculation.speculator import Speculator
+from drafttree.text.endings import dropped_endings
 from drafttree.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
@@ -120,17 +122,19 @@ def load_runtime(
     draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)
     speculator = Speculator(target, drafter)
 
-    page = page_bytes(speculator.networks)
-    spare = state_pages(speculator.networks)
+    footprint = Footprint(speculator.networks)
+    page = footprint.page_bytes
     kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
     if cache_bytes is None:
-        cache_bytes = max((spare + 1) * page, int(CACHE_FRACTION[ops.backend] * ops.free_bytes()))
-    pages = check_integer("cache_bytes", cache_bytes, (spare + 1) * page) // page
+        cache_bytes = max(footprint.pages(1) * page, int(CACHE_FRACTION[ops.backend] * ops.free_bytes()))
+    pages = check_integer("cache_bytes", cache_bytes, footprint.pages(1) * page) // page
     limit = target.max_context
     if max_context is not None:
         limit = check_integer("max_context", max_context, 2, limit)
-    limited_by = "max_context" if limit <= (pages - spare) * PAGE_TOKENS else "cache_bytes"
-    limit = min(limit, (pages - spare) * PAGE_TOKENS)
+    limited_by = "max_context" if footprint.pages(limit) <= pages else "cache_bytes"
+    limit = footprint.most_tokens(pages, limit)
+    for network in speculator.networks:
+        network.cache.expect_dropped(lambda: dropped_endings(tokenizer))
 
     calibrated = None
     if calibration is not None:

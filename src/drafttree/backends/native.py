@@ -32,6 +32,7 @@ from drafttree.backends.ops import (
     Norm,
     Ranking,
     Recurrent,
+    RopeAngles,
     Rotation,
     Row,
     Span,
@@ -40,7 +41,7 @@ from drafttree.backends.ops import (
 )
 from drafttree.backends.weight_layout import WeightLayout, choose_layout, forced_layout
 from drafttree.errors import DrafttreeError
-from drafttree.formats.tensors import BLOCKS, StoredTensor
+from drafttree.formats.tensors import BLOCKS, StoredTensor, grid_of
 
 KERNELS_VARIABLE = "DRAFTTREE_KERNELS"
 QUANTIZED = {"int8": "q8_0", "int4": "q4_0"}
@@ -63,19 +64,22 @@ def choose_kernels() -> str:
     return names[-1]
 
 
-def decode(tensor: StoredTensor) -> NDArray[np.float32]:
-    """The values of a matrix of any type."""
-    return np.asarray(_native.decode((tensor.raw(), tensor.dtype, *tensor.shape)).numpy())
+def _source(tensor: StoredTensor, raw: NDArray[np.uint8]) -> tuple[Any, ...]:
+    """A matrix as the kernels take it."""
+    return raw, tensor.dtype, *tensor.shape, tensor.factor, grid_of(tensor.dtype)
 
 
-def _bytes_as(dtype: str, count: int) -> int:
-    values, size = BLOCKS[dtype]
-    return count * size // values
+def decode(tensor: StoredTensor, rows: NDArray[np.uint8] | None = None) -> NDArray[np.float32]:
+    """The values of a matrix of any type. Given the bytes of some `rows`, one below the other, only theirs."""
+    if rows is not None:
+        tensor = tensor.rows(0, len(rows))
+    return np.asarray(_native.decode(_source(tensor, tensor.raw() if rows is None else rows.ravel())).numpy())
 
 
 def _held_as(tensor: StoredTensor, format: str | None) -> str:
     """The type that a tensor has in memory: that of `format`, unless the stored type is no larger."""
-    return min(tensor.dtype, QUANTIZED[format] if format else tensor.dtype, key=lambda dtype: _bytes_as(dtype, 256))
+    asked = QUANTIZED[format] if format else tensor.dtype
+    return min(tensor.dtype, asked, key=lambda dtype: BLOCKS[dtype][1] / BLOCKS[dtype][0])
 
 
 class NativeKvStore:
@@ -151,19 +155,24 @@ class NativeOps:
 
     def weight_bytes(self, tensor: StoredTensor, format: str | None) -> int:
         dtype = _held_as(tensor, format)
-        size = _bytes_as(dtype, tensor.count)
+        size: int = tensor.count * _native.held_bytes(dtype) // 256
         return size * 3 // 4 if dtype == "bf16" and self.weight_layout.bf12 else size
 
     def weight(self, tensor: StoredTensor, format: str | None, bias: StoredTensor | None = None) -> Weight:
         biases = bias.floats().tolist() if bias else []
-        stored = (tensor.raw(), tensor.dtype, *tensor.shape)
-        return self._device.pack(stored, _held_as(tensor, format), biases, self.weight_layout)
+        return self._device.pack(_source(tensor, tensor.raw()), _held_as(tensor, format), biases, self.weight_layout)
 
     def norm(self, weight: Floats, epsilon: float, centered: bool = False, bias: Floats | None = None) -> Norm:
         return _native.Norm(weight.tolist(), epsilon, centered, [] if bias is None else bias.tolist())
 
     def normalize(self, x: Matrix, norm: Norm) -> Matrix:
         return self._device.normalize(x, norm)
+
+    def add_normed(self, x: Matrix, update: Matrix, norm: Norm, scale: float = 1.0) -> Matrix:
+        return self._device.add_normed(x, update, norm, scale)
+
+    def gate(self, values: Matrix, gates: Matrix, activation: Activation = "") -> Matrix:
+        return self._device.gate(values, gates, activation)
 
     def from_numpy(self, values: NDArray[np.float32]) -> Matrix:
         return _native.Matrix(values)
@@ -187,6 +196,9 @@ class NativeOps:
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix:
         return self._device.take(x, rows)
 
+    def columns(self, x: Matrix, first: int, count: int) -> Matrix:
+        return self._device.columns(x, first, count)
+
     def concat(self, parts: Sequence[Any], axis: int) -> Matrix:
         return parts[0] if len(parts) == 1 else _native.Matrix(np.concatenate([part.numpy() for part in parts], axis))
 
@@ -201,8 +213,15 @@ class NativeOps:
     ) -> Matrix:
         return self._device.linear(x, weight, norm, residual, activation, scale)
 
-    def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm | None = None) -> list[Matrix]:
-        return self._device.linears(x, weights, norm)
+    def linears(
+        self,
+        x: Matrix,
+        weights: Sequence[Weight],
+        norm: Norm | None = None,
+        activation: Activation = "",
+        scale: float = 1.0,
+    ) -> list[Matrix]:
+        return self._device.linears(x, weights, norm, activation, scale)
 
     def gated(
         self, x: Matrix, gate: Weight, up: Weight, norm: Norm | None = None, activation: Activation = "silu"
@@ -223,8 +242,8 @@ class NativeOps:
     def layout(self, spans: Sequence[Span]) -> Layout:
         return _native.Layout(spans)
 
-    def rotation(self, layout: Layout, frequencies: Sequence[float]) -> Rotation:
-        return self._device.rotation(layout, frequencies)
+    def rotation(self, layout: Layout, angles: RopeAngles) -> Rotation:
+        return self._device.rotation(layout, *angles)
 
     def write_kv(
         self, keys: Matrix, values: Matrix, store: Any, layer: int, layout: Layout, rotation: Rotation | None = None
@@ -244,10 +263,7 @@ class NativeOps:
     ) -> Matrix:
         cache, index = store.layers[layer]
         keys, values = new_kv or (None, None)
-        scale, window, query_norm, key_norm, bias = options
-        return self._device.attend(
-            queries, keys, values, rotation, cache, layout, index, scale, window, query_norm, key_norm, bias
-        )
+        return self._device.attend(queries, keys, values, rotation, cache, layout, index, *options)
 
     def mixer(self, weights: MixerWeights) -> Mixer:
         matrices = map(self.from_numpy, (weights.convolution, weights.by_head))
@@ -265,11 +281,18 @@ class NativeOps:
         states: Sequence[Recurrent],
         layout: Layout,
         layer: int,
+        strengths: Matrix | None = None,
     ) -> Matrix:
-        return self._device.scan(gates, inputs, steps, mixer, states, layout, layer)
+        return self._device.scan(gates, inputs, steps, mixer, states, layout, layer, strengths)
+
+    def convolve(self, inputs: Matrix, mixer: Mixer, states: Sequence[Recurrent], layout: Layout, layer: int) -> Matrix:
+        return self._device.convolve(inputs, mixer, states, layout, layer)
 
     def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
         self._device.replay(mixers, state, path)
+
+    def snapshot(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> Recurrent:
+        return self._device.snapshot(mixers, state, path)
 
     def record(self, function: Callable[..., Sequence[Matrix]], inputs: int) -> Callable[..., Sequence[Matrix]]:
         recording = _native.Recording()

@@ -29,17 +29,15 @@ class KvStore(Protocol):
 
 
 class Recurrent(Protocol):
-    """A handle on one sequence's recurrent states, one per Mamba layer, with the inputs of its tentative nodes."""
+    """A handle on one sequence's recurrent states, one per recurrent layer, with the inputs of its tentative nodes."""
 
     @property
     def bytes(self) -> int: ...
 
-    def copy(self) -> "Recurrent": ...
-
 
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
-Activation = Literal["", "silu", "relu", "gelu", "gelu_tanh"]
+Activation = Literal["", "silu", "relu", "gelu", "gelu_tanh", "sigmoid", "softcap"]
 CacheType = Literal["f32", "f16", "int8"]  # How keys and values are stored. int8 has a scale per slot and head.
 Ranking = tuple[list[int], list[float]]
 
@@ -87,6 +85,17 @@ class AttentionOptions(NamedTuple):
     # [query heads, 2R + 1]. A score gains bias[head, R + clamp(key position - query position, -R, R)].
     # The position of a query-only row is its index in its span.
     bias: Matrix | None = None
+    value_norm: Norm | None = None  # Applied to each head.
+
+
+class RopeAngles(NamedTuple):
+    """What RoPE does at each position."""
+
+    # The angle per position of each pair of dimensions (i, i + len(frequencies)). Dimensions past those stay.
+    frequencies: Sequence[float]
+    amplitude: float = 1.0  # Multiplies the dimensions that turn, in queries and keys.
+    query_growth: float = 0.0  # Queries are multiplied by 1 + query_growth * ln(1 + position // growth_period).
+    growth_period: int = 1
 
 
 class Row(NamedTuple):
@@ -123,24 +132,29 @@ class LogitParams(NamedTuple):
 
 
 class MixerShape(NamedTuple):
-    """The sizes of a Mamba-2 layer. The heads of a group use the same B and C; `taps` is the convolution's width."""
+    """The sizes of a recurrent layer: a causal convolution over `taps` tokens, and a state for each head.
+
+    The heads of a group share Mamba-2's B and C, or DeltaNet's key and query. A mere convolution has no state.
+    """
 
     heads: int
     head_size: int
     groups: int
     state_size: int
     taps: int
+    kind: Literal["mamba2", "deltanet", "convolution"] = "mamba2"
+    interleaved: bool = False  # Whether head h is in group h % groups. Otherwise a group's heads are neighbours.
 
 
 class MixerWeights(NamedTuple):
-    """A Mamba-2 layer, between its two projections."""
+    """A recurrent layer, between its two projections. A mere convolution has only the first two fields."""
 
     shape: MixerShape
-    convolution: Floats  # [taps + 1, channels]. The last row is the bias.
-    by_head: Floats  # [3, heads]: A, the bias of dt, and D.
-    norm: Floats  # The weight of the gated RMS norm.
-    epsilon: float
-    step_limits: tuple[float, float]  # dt is clamped to these.
+    convolution: Floats  # [taps + 1, channels]. The last row is the bias. The channels are x, B and C; or q, k and v.
+    by_head: Floats = np.zeros((3, 1), np.float32)  # [3, heads]: A, the bias of dt, and Mamba-2's D.
+    norm: Floats = np.zeros(0, np.float32)  # The weight of the gated RMS norm: [heads * head_size].
+    epsilon: float = 0.0
+    step_limits: tuple[float, float] = (0.0, np.inf)  # dt is clamped to these.
 
 
 class Ops(Protocol):
@@ -167,6 +181,12 @@ class Ops(Protocol):
 
     def normalize(self, x: Matrix, norm: Norm) -> Matrix: ...
 
+    def add_normed(self, x: Matrix, update: Matrix, norm: Norm, scale: float = 1.0) -> Matrix:
+        """(x + norm(update)) * scale"""
+
+    def gate(self, values: Matrix, gates: Matrix, activation: Activation = "") -> Matrix:
+        """values * activation(gates). With fewer gates than values, each serves a run of them, such as a head."""
+
     def from_numpy(self, values: NDArray[np.float32]) -> Matrix: ...
 
     def to_numpy(self, x: Matrix) -> NDArray[np.float32]: ...
@@ -187,6 +207,8 @@ class Ops(Protocol):
 
     def take(self, x: Matrix, rows: Sequence[int]) -> Matrix: ...
 
+    def columns(self, x: Matrix, first: int, count: int) -> Matrix: ...
+
     def concat(self, parts: Sequence[Matrix], axis: int) -> Matrix: ...
 
     def linear(
@@ -198,10 +220,17 @@ class Ops(Protocol):
         activation: Activation = "",
         scale: float = 1.0,
     ) -> Matrix:
-        """residual + scale * activation(weight(norm(x)))"""
+        """residual + scale * activation(weight(norm(x))). The activation "softcap" is tanh(value / scale)."""
 
-    def linears(self, x: Matrix, weights: Sequence[Weight], norm: Norm | None = None) -> list[Matrix]:
-        """Each weight applied to the same norm(x)."""
+    def linears(
+        self,
+        x: Matrix,
+        weights: Sequence[Weight],
+        norm: Norm | None = None,
+        activation: Activation = "",
+        scale: float = 1.0,
+    ) -> list[Matrix]:
+        """`linear` for each weight, on the same norm(x)."""
 
     def gated(
         self, x: Matrix, gate: Weight, up: Weight, norm: Norm | None = None, activation: Activation = "silu"
@@ -220,8 +249,8 @@ class Ops(Protocol):
     def layout(self, spans: Sequence[Span]) -> Layout:
         """Lays out a pass whose rows are those of each span in turn."""
 
-    def rotation(self, layout: Layout, frequencies: Sequence[float]) -> Rotation:
-        """RoPE's angles at each row's position. Frequency i turns the dimensions (i, i + head_size / 2)."""
+    def rotation(self, layout: Layout, angles: RopeAngles) -> Rotation:
+        """RoPE at each row's position."""
 
     def write_kv(
         self, keys: Matrix, values: Matrix, store: KvStore, layer: int, layout: Layout, rotation: Rotation | None = None
@@ -259,17 +288,27 @@ class Ops(Protocol):
         states: Sequence[Recurrent],
         layout: Layout,
         layer: int,
+        strengths: Matrix | None = None,
     ) -> Matrix:
-        """Mamba-2's convolution, recurrence, gate and norm along each row's ancestors. No state advances."""
+        """A mixer's convolution, recurrence, gate and norm along each row's ancestors. No state advances.
+
+        `steps` (dt) and DeltaNet's `strengths` (beta, before its sigmoid) are [rows, heads].
+        """
+
+    def convolve(self, inputs: Matrix, mixer: Mixer, states: Sequence[Recurrent], layout: Layout, layer: int) -> Matrix:
+        """`scan` for a mixer that is only a convolution."""
 
     def replay(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> None:
         """Advances the state along one path of its tentative nodes, and then drops all of them."""
+
+    def snapshot(self, mixers: Sequence[Mixer], state: Recurrent, path: Sequence[int]) -> Recurrent:
+        """What `replay` would leave, as a new state."""
 
     def record(self, function: Callable[..., Sequence[Matrix]], inputs: int) -> Callable[..., Sequence[Matrix]]:
         """A quicker way to call function(ops, *inputs) many times, as a CUDA graph is.
 
         `function` may run only once, on placeholders. So it must hand its inputs to ops without looking into them, and
-        use only the ops of blocks: matmuls, `normalize`, `take`, `write_kv`, `attend` and `scan`.
+        use only the ops of blocks: those from matrices to matrices, but for `concat`, and `write_kv`.
         """
 
     def rank(

@@ -18,9 +18,9 @@ from drafttree.measuring import total, warm_up
 from drafttree.params import SamplingParams, Speculation
 
 KINDS = {
-    "matmuls": ("linear", "linears", "gated", "normalize"),
+    "matmuls": ("linear", "linears", "gated", "normalize", "add_normed", "gate"),
     "attention": ("attend", "write_kv", "rotation", "copy_slots"),
-    "recurrence": ("scan", "replay"),
+    "recurrence": ("scan", "convolve", "replay", "snapshot"),
     "sampling": ("ranks", "probabilities", "logprobs", "scatter_logits", "subset"),
 }
 REST = "Python and the rest"

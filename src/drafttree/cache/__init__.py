@@ -1,1 +1,1 @@
-"""What models remember of sequences: paged keys and values, cached prefixes and recurrent states."""
+"""What models remember of sequences: paged keys and values, cached prefixes, windows and recurrent states."""

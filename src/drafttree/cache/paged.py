@@ -3,12 +3,15 @@
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from drafttree.backends.ops import PAGE_TOKENS, KvStore, Ops, Span
 from drafttree.cache.prefixes import Page
+from drafttree.cache.window import WindowPages, WindowTable
+
+WORTH_SAVING = 16  # A save where a prompt diverges from a cached one must spare this many tokens of prefill.
 
 
 def pages_for(tokens: int) -> int:
@@ -24,9 +27,13 @@ class PagedState:
     tokens: list[int] = field(default_factory=list)  # The committed ones, then the tentative ones.
     parents: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
+    window: WindowTable = field(default_factory=WindowTable)  # For layers with a sliding window.
+    # The lengths of the text from which a later one is likely to go on. Windows and recurrent states are kept there.
+    saves: Collection[int] = ()
 
-    def slot(self, index: int) -> int:
-        return self.pages[index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS
+
+def _slots(pages: Sequence[int], indices: Sequence[int]) -> list[int]:
+    return [pages[index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS for index in indices]
 
 
 class PagedCache:
@@ -37,21 +44,35 @@ class PagedCache:
     first, so that a page is never evicted before those that continue it.
     """
 
-    def __init__(self, ops: Ops, store: KvStore) -> None:
+    def __init__(self, ops: Ops, store: KvStore, windows: WindowPages | None = None) -> None:
         self._ops = ops
         self.store = store
+        self.windows = windows
+        self._dropped_endings: Sequence[Sequence[int]] = ()
         self._pages: list[Page] = []
         self.limit(math.inf, 0)
 
     def limit(self, pages: float, idle_pages: int) -> None:
         self._most = pages
         self._most_idle = idle_pages
+        if self.windows:
+            self.windows.limit(pages, idle_pages)
         self.clear()
+
+    def expect_dropped(self, find_endings: Callable[[], Sequence[Sequence[int]]]) -> None:
+        if self._resumes_only_at_saves:
+            self._dropped_endings = find_endings()
+
+    @property
+    def _resumes_only_at_saves(self) -> bool:
+        return self.windows is not None
 
     def clear(self) -> None:
         self._pages = [Page(number) for number in range(len(self._pages))]
         self._free = list(range(len(self._pages)))
         self._idle: OrderedDict[Page, None] = OrderedDict()
+        if self.windows:
+            self.windows.clear()
         self.forget()
 
     def forget(self) -> None:
@@ -71,7 +92,12 @@ class PagedCache:
     def _evict(self) -> None:
         page, _ = self._idle.popitem(last=False)
         page.detach()
+        self._give_back(page)
+
+    def _give_back(self, page: Page) -> None:
         heapq.heappush(self._free, page.number)
+        if self.windows:
+            self.windows.drop(page.number)
 
     def _take(self) -> int:
         if not self._free and self._idle and (len(self._idle) >= self._most_idle or len(self._pages) >= self._most):
@@ -92,7 +118,7 @@ class PagedCache:
         if not page.users and page.parent:
             self._idle[page] = None
         elif not page.users:
-            heapq.heappush(self._free, page.number)
+            self._give_back(page)
 
     def _find(self, text: Sequence[int]) -> tuple[list[Page], int]:
         """The pages of the longest cached prefix of `text`, and its length. The last page may match only in part."""
@@ -107,18 +133,33 @@ class PagedCache:
             length += count
         return pages, length
 
+    def _reusable(self, text: Sequence[int], pages: Sequence[Page], length: int) -> int:
+        """How much of what `_find` found can be gone on from."""
+        return self.windows.reusable([page.number for page in pages], length) if self.windows else length
+
     def cached(self, text: Sequence[int]) -> int:
-        return self._find(text)[1]
+        return self._reusable(text, *self._find(text))
+
+    def _saves(self, text: Sequence[int], reused: int, divergence: int) -> set[int]:
+        """The end of what the next turn of a chat will repeat, and where this text leaves a cached one."""
+        endings = (list(ending[:-1]) for ending in self._dropped_endings)  # `text` lacks the prompt's last token.
+        dropped = max((len(ending) for ending in endings if list(text[len(text) - len(ending) :]) == ending), default=0)
+        return {len(text) - dropped, *([divergence] if divergence >= reused + WORTH_SAVING else [])}
 
     def open(self, text: Sequence[int] = ()) -> PagedState:
         """A state that holds as much of `text` as is cached."""
-        pages, length = self._find(text)
-        state = PagedState(self._root, length, list(text[:length]), pages=[self._hold(page) for page in pages])
-        if started := length % PAGE_TOKENS:
-            sources = [state.slot(index) for index in range(length - started, length)]
+        pages, divergence = self._find(text)
+        length = self._reusable(text, pages, divergence)
+        numbers = [self._hold(page) for page in pages[: pages_for(length)]]
+        state = PagedState(self._root, length, list(text[:length]), pages=numbers)
+        state.saves = self._saves(text, length, divergence)
+        if self.windows:
+            state.window = self.windows.open(numbers, length)
+        if started := range(length - length % PAGE_TOKENS, length):
+            sources, shared = _slots(numbers, started), self._pages[numbers[-1]]
             state.pages[-1] = self._take()
-            self._ops.copy_slots(self.store, sources, [state.slot(index) for index in range(length - started, length)])
-            self._release(pages[-1])
+            self._ops.copy_slots(self.store, sources, _slots(state.pages, started))
+            self._release(shared)
         return state
 
     def extend(self, state: PagedState, tokens: Sequence[int], parents: Sequence[int]) -> Span:
@@ -127,6 +168,8 @@ class PagedCache:
         state.parents.extend(parents)
         while len(state.pages) < pages_for(len(state.tokens)):
             state.pages.append(self._take())
+        if self.windows:
+            self.windows.resize(state.window, len(state.pages))
         return Span(state.pages, state.length, state.parents, len(parents))
 
     def commit(self, state: PagedState, path: Sequence[int]) -> None:
@@ -135,12 +178,16 @@ class PagedCache:
         start = state.length
         moves = [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]
         if moves:
-            sources, targets = ([state.slot(index) for index in side] for side in zip(*moves, strict=True))
-            self._ops.copy_slots(self.store, sources, targets)
+            sides = list(zip(*moves, strict=True))
+            self._ops.copy_slots(self.store, *(_slots(state.pages, side) for side in sides))
+            if self.windows:
+                self._ops.copy_slots(self.windows.store, *(_slots(state.window.pages, side) for side in sides))
         state.tokens[start:] = [state.tokens[start + node] for node in path]
         self._truncate(state, start + len(path))
         for index in range(start // PAGE_TOKENS, len(state.pages)):
             self._publish(state, index)
+        if self.windows:
+            self.windows.slide(state.window, state.length, state.saves)
 
     def _publish(self, state: PagedState, index: int) -> None:
         """Enters a state's page in the prefix tree. If an identical full page is there, it takes that instead."""
@@ -156,6 +203,8 @@ class PagedCache:
             self._release(page)
         else:
             page.attach(parent, tokens)
+        if self.windows:
+            self.windows.publish(state.pages[index], state.window.pages[index])
 
     def free(self, state: PagedState) -> None:
         self._truncate(state, 0)
@@ -164,6 +213,8 @@ class PagedCache:
         state.length = length
         state.parents = []
         del state.tokens[length:]
+        if self.windows:
+            self.windows.resize(state.window, pages_for(length))
         while len(state.pages) > pages_for(length):
             self._release(self._pages[state.pages.pop()])
 

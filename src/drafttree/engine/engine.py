@@ -1,27 +1,16 @@
 """The one step. Prefill is a chain of known tokens, plain decoding an empty tree, and a batch several trees."""
 
 import time
-from collections.abc import Sequence
 from types import TracebackType
 
-from drafttree.backends.ops import PAGE_TOKENS
 from drafttree.engine.batch import Batch, Entry, pack
+from drafttree.engine.footprint import Footprint
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Plan, Scheduler
 from drafttree.errors import CutShort, DrafttreeError, is_local_fault
-from drafttree.models.base import Model, Network, Output
+from drafttree.models.base import Model, Output
 from drafttree.speculation.speculator import Speculator
 from drafttree.speculation.strategy import Proposal, Verdict
-
-
-def page_bytes(networks: Sequence[Network]) -> int:
-    """The memory that one page of tokens takes, in the target and the drafter together."""
-    return PAGE_TOKENS * sum(network.token_bytes for network in networks)
-
-
-def state_pages(networks: Sequence[Network]) -> int:
-    """The room that each request takes beside its tokens, such as recurrent states."""
-    return -(-sum(network.state_bytes for network in networks) // page_bytes(networks))
 
 
 class Engine:
@@ -34,7 +23,7 @@ class Engine:
         self.networks = speculator.networks
         for network in self.networks:
             network.cache.limit(pages, idle_pages)
-        self.scheduler = Scheduler(pages, state_pages(self.networks), _States(target, speculator))
+        self.scheduler = Scheduler(pages, Footprint(self.networks), _States(target, speculator))
 
     def step(self) -> None:
         plan = self.scheduler.plan()

@@ -3,13 +3,13 @@
 from collections import deque
 from typing import NamedTuple, Protocol
 
-from drafttree.cache.paged import pages_for
 from drafttree.cache.prefixes import common_length
+from drafttree.engine.footprint import PREFILL_ROWS, Footprint
 from drafttree.engine.request import Request
 
-# The most rows of prompts in one pass. Both are multiples of every register tile's rows.
-PREFILL_ROWS = 192  # Enough that arithmetic, not memory, limits the pass.
-MIXED_PREFILL_ROWS = 48  # While other requests decode, so that their streams stall less.
+# In place of PREFILL_ROWS while other requests decode, so that their streams stall less. Both are multiples of every
+# register tile's rows.
+MIXED_PREFILL_ROWS = 48
 DRAFTER_ROWS_PER_ROW = 4  # A drafter is at least this much quicker, so it may read this many rows for each of those.
 MAX_RUNNING = 32
 WORTH_WAITING = 8  # A request waits a pass if another is about to cache this many tokens of its text.
@@ -62,10 +62,9 @@ class Scheduler:
     turn into the same tokens.
     """
 
-    def __init__(self, pages: int, state_pages: int, states: States) -> None:
-        """`state_pages` is the room that each request takes beside its tokens."""
+    def __init__(self, pages: int, footprint: Footprint, states: States) -> None:
         self.pages = pages
-        self._state_pages = state_pages
+        self.footprint = footprint
         self._states = states
         self._shortest_first = False
         self.waiting: deque[Request] = deque()
@@ -85,7 +84,7 @@ class Scheduler:
         self.waiting = deque(request for request in self.waiting if not request.closed)
 
     def _pages_needed(self, request: Request) -> int:
-        return self._state_pages + pages_for(len(request.tokens) + request.max_draft_nodes)
+        return self.footprint.pages(len(request.tokens), request.max_draft_nodes)
 
     def _admit(self) -> None:
         pages = sum(map(self._pages_needed, self.running))

@@ -12,6 +12,7 @@ from drafttree.formats.tensors import StoredTensor, read_safetensors
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+TEXT_KEYS = ("vocab_size", "eos_token_id")
 
 UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 2, 3, 4, 5  # GGUF's token types, for tokens that no merge makes.
 
@@ -101,6 +102,8 @@ def read_checkpoint(name: str, folder: Path) -> Checkpoint:
     if not (folder / "config.json").exists() and (files := sorted(folder.glob("*.gguf"))):
         raise DrafttreeError(f"{name} is a folder of GGUF files; name one of them, such as {files[0]}.")
     config = read_json(folder / "config.json")
+    if isinstance(text_config := config.get("text_config"), dict):  # A multimodal model keeps these with its text part.
+        config |= {key: text_config[key] for key in TEXT_KEYS if key in text_config and config.get(key) is None}
     require_weights(name, [path.name for path in folder.glob("*")])
     tensors = {key: tensor for file in weight_files(folder) for key, tensor in read_safetensors(folder / file).items()}
     return Checkpoint(name, folder, config, read_json(folder / "generation_config.json", optional=True), tensors)

@@ -13,7 +13,9 @@ from drafttree.formats.tensors import StoredTensor
 
 Tensors = dict[str, StoredTensor]
 
-TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<part>weight|bias)")
+TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>[\w.]+?)(?P<part>\.(?:weight|bias|scale|input_scale))?")
+# Ollama's own files hold the vision and audio parts and the MTP layer too.
+NOT_TEXT = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 # The keys under general.sampling, and their names in a generation config.
 SAMPLING = {
     "temp": "temperature",
@@ -50,6 +52,17 @@ class Metadata:
         """A key of the model's architecture, such as block_count for llama.block_count."""
         return self.get(f"{self.architecture}.{key}", kind, default)
 
+    def is_list(self, key: str) -> bool:
+        """Whether a key of the architecture is a list with some items."""
+        value = self._values.get(f"{self.architecture}.{key}")
+        return isinstance(value, list) and bool(value)
+
+    def by_layer(self, key: str, kind: type, layers: int, default: Any = _REQUIRED) -> list[Any]:
+        """A key of the architecture that has either one value for all layers, or a list with one for each."""
+        if self.is_list(key):
+            return self.items(f"{self.architecture}.{key}", kind, layers)
+        return [self.hparam(key, kind, default)] * layers
+
     def items(self, key: str, kind: type, length: int | None = None) -> list[Any]:
         """A list, which is empty if the file lacks it. As in llama.cpp, items past `length` are dropped."""
         items: list[Any] = self.get(key, list, [])
@@ -71,6 +84,7 @@ class GgufMap(NamedTuple):
     # Given that config, undoes what llama.cpp's converter did to tensors. They still have their GGUF names.
     convert: Callable[[Tensors, Mapping[str, Any]], Tensors]
     # Modules by their GGUF names, with {} for a layer's number, as in "blk.{}.attn_q": "layers.{}.self_attn.q_proj".
+    # A name with its ending, as in "blk.{}.ssm_dt.bias", stands for that one tensor.
     names: Mapping[str, str]
 
 
@@ -80,7 +94,10 @@ def _rename(name: str, names: Mapping[str, str]) -> str:
     if not match:
         return name
     module = match["module"] if match["layer"] is None else "blk.{}." + match["module"]
-    return f"{names[module].format(match['layer'])}.{match['part']}" if module in names else name
+    part = match["part"] or ""
+    if module + part in names:
+        return names[module + part].format(match["layer"])
+    return names[module].format(match["layer"]) + part if module in names else name
 
 
 def _vocabulary(metadata: Metadata) -> Vocabulary:
@@ -123,7 +140,7 @@ def read_gguf_checkpoint(name: str, path: Path, architectures: Mapping[str, Gguf
     if metadata.architecture not in architectures:
         metadata.refuse("general.architecture", f"with one of: {', '.join(architectures)}")
     gguf_map = architectures[metadata.architecture]
-    tensors = dict(file.tensors)
+    tensors = {key: tensor for key, tensor in file.tensors.items() if not key.startswith(NOT_TEXT)}
     config = gguf_map.read_config(metadata, tensors)
     vocabulary = _vocabulary(metadata)
     generation = {name: metadata.get(f"general.sampling.{key}", float, None) for key, name in SAMPLING.items()}

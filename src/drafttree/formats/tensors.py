@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,30 @@ FLOAT_TYPES = ("f32", "f16", "bf16")
 BLOCKS: dict[str, tuple[int, int]] = {
     **{"f32": (1, 4), "f16": (1, 2), "bf16": (1, 2)},
     **{"q8_0": (32, 34), "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24)},
-    **{"q6_0": (32, 26), "q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210)},
+    **{"q6_0": (32, 26), "q2_k": (256, 84), "q3_k": (256, 110), "q4_k": (256, 144), "q5_k": (256, 176)},
+    **{"q6_k": (256, 210), "iq4_nl": (32, 18), "iq4_xs": (256, 136), "mxfp4": (32, 17), "nvfp4": (64, 36)},
+    **{"iq3_s": (256, 110), "iq3_xxs": (256, 98), "iq2_s": (256, 82), "iq2_xs": (256, 74), "iq2_xxs": (256, 66)},
+    **{"iq1_s": (256, 50), "iq1_m": (256, 56)},
 }
+
+
+def _fp8_as_bf16() -> NDArray[np.uint16]:
+    """The bf16 bits of each E4M3 number. Moved into an fp16's place, it is 256 times too small."""
+    bits = np.arange(256, dtype=np.uint16)
+    values = ((bits & 128) << 8 | (bits & 127) << 7).view(np.float16).astype(np.float32) * 256
+    return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+
+@cache
+def grid_of(dtype: str) -> NDArray[np.uint8]:
+    """The codebook of an IQ1, IQ2 or IQ3 type, with each value as its place in the type's alphabet. Else empty."""
+    if not dtype.startswith(("iq1", "iq2", "iq3")):
+        return np.zeros(0, np.uint8)
+    from gguf import quants
+
+    quant = getattr(quants, dtype.upper())
+    quant.init_grid()
+    return np.searchsorted(quant.grid_map, quant.grid.ravel()).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -32,6 +55,10 @@ class StoredTensor:
     paired_rows: int = 0
     # If set, the file holds the transpose of a matrix whose rows from this one on are ours.
     first_column: int | None = None
+    # If set, (period, start, count): of every `period` rows in the file, `count` from `start` on are ours.
+    row_runs: tuple[int, int, int] | None = None
+    is_fp8: bool = False  # Whether the file holds it in E4M3. `raw` widens that to bf16, which is exact.
+    factor: float = 1.0  # Multiplies a matrix's values.
 
     @property
     def count(self) -> int:
@@ -46,9 +73,18 @@ class StoredTensor:
             return replace(self, shape=shape, first_column=self.first_column + start)
         return replace(self, shape=shape, offset=self.offset + start * size, size_bytes=count * size)
 
+    def rows_of_each(self, period: int, start: int, count: int) -> "StoredTensor":
+        """`count` rows of every `period`, such as a part of each head."""
+        return replace(self, shape=(self.shape[0] // period * count, *self.shape[1:]), row_runs=(period, start, count))
+
     def raw(self) -> NDArray[np.uint8]:
         """Maps just this tensor, so that loading never holds more than one tensor of the file in memory."""
-        raw = np.memmap(self.path, np.uint8, "r", self.offset, self.size_bytes)
+        raw: NDArray[np.uint8] = np.memmap(self.path, np.uint8, "r", self.offset, self.size_bytes)
+        if self.is_fp8:
+            raw = _fp8_as_bf16()[raw].view(np.uint8)
+        if self.row_runs:
+            period, start, count = self.row_runs
+            return raw.reshape(self.shape[0] // count, period, -1)[:, start : start + count].ravel()
         if self.first_column is not None:
             values = raw.view(f"u{BLOCKS[self.dtype][1]}").reshape(self.shape[1], -1)
             return np.ascontiguousarray(values[:, self.first_column :][:, : self.shape[0]].T).view(np.uint8).ravel()
@@ -81,7 +117,6 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name, entry in header.items():
         start, end = entry["data_offsets"]
-        tensors[name] = StoredTensor(
-            path, 8 + length + start, end - start, entry["dtype"].lower(), tuple(entry["shape"])
-        )
+        tensor = StoredTensor(path, 8 + length + start, end - start, entry["dtype"].lower(), tuple(entry["shape"]))
+        tensors[name] = replace(tensor, dtype="bf16", is_fp8=True) if tensor.dtype == "f8_e4m3" else tensor
     return tensors

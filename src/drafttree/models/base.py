@@ -1,6 +1,6 @@
 """What the engine knows of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -79,6 +79,12 @@ class PrefixCache(Protocol):
         That is once it has `pages` pages in all, or `idle_pages` idle ones. With no `idle_pages`, no prefix is kept.
         """
 
+    def expect_dropped(self, find_endings: Callable[[], Sequence[Sequence[int]]]) -> None:
+        """Learns the tokens at the end of a chat's prompt that its next turn will lack, such as an opening <think>.
+
+        Only a cache that cannot go on from any prefix needs them, and calls `find_endings`.
+        """
+
     def cached(self, text: Sequence[int]) -> int:
         """How many tokens at the start of `text` are cached: the length of the state that `open` would return."""
 
@@ -97,6 +103,9 @@ class NoPages:
     def limit(self, pages: float, idle_pages: int) -> None:
         pass
 
+    def expect_dropped(self, find_endings: Callable[[], Sequence[Sequence[int]]]) -> None:
+        pass
+
     def cached(self, text: Sequence[int]) -> int:
         return 0
 
@@ -107,6 +116,13 @@ class NoPages:
         pass
 
 
+class Window(NamedTuple):
+    """The part of a network's cache that sliding-window layers take."""
+
+    tokens: int = 0  # How many tokens it keeps.
+    token_bytes: int = 0
+
+
 class Network(Protocol):
     """What a language model and a trained drafter have in common: a cache to size, passes to time, and logits."""
 
@@ -115,6 +131,7 @@ class Network(Protocol):
     pass_bytes: int  # The size of the weights that one pass reads.
     token_bytes: int  # The cache that one token takes.
     state_bytes: int  # The cache that one sequence takes beside its tokens, such as a recurrent state.
+    window: Window  # Its `token_bytes` are a part of the network's.
 
     @property
     def ops(self) -> Ops: ...

@@ -1,7 +1,7 @@
 """The blocks that every family is made of, over `Ops`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
 from drafttree.backends.ops import (
@@ -32,8 +32,13 @@ class PassInputs(NamedTuple):
     rotations: Mapping[Rope, Rotation]  # One for each distinct RoPE among the layers.
     kept_rows: Rows | None = None  # The rows whose results are wanted. None is all.
     source_layout: Layout | None = None  # With an encoder: the same rows, as query-only rows over their sources.
-    recurrent: Sequence[Recurrent] = ()  # With Mamba layers: the state of each sequence.
+    recurrent: Sequence[Recurrent] = ()  # With recurrent layers: the state of each sequence.
     rows: int = 0  # In the whole pass. Blocks must not depend on it, since one recording serves any number.
+    window_store: KvStore | None = None  # With sliding-window layers: their store...
+    window_layout: Layout | None = None  # ...and the same rows in its pages.
+    token_inputs: Sequence[Matrix] = ()  # With per-layer embeddings: each row's embedding, and its row of their table.
+    # The same pass as if it had only `kept_rows`. It is there if blocks after the last that mixes rows need it.
+    kept: "PassInputs | None" = None
 
 
 class Block(Protocol):
@@ -59,14 +64,19 @@ class Residual:
 
     output: Weight
     norm: Norm | None = None
-    norm_after_residual: Norm | None = None  # As in BART. This is not Gemma's norm before the sum.
+    norm_after_residual: Norm | None = None  # As in BART.
     scale: float = 1.0
+    # With an `output_norm`, as in Gemma, the form is sum_scale * (x + output_norm(output(f(norm(x))))) instead.
+    output_norm: Norm | None = None
+    sum_scale: float = 1.0
 
     def add_output(self, ops: Ops, x: Matrix, update: Matrix, keep: Rows | None) -> Matrix:
-        """Finishes the block, given update = f(norm(x)). The sum is fused into the output matmul."""
+        """Finishes the block, given update = f(norm(x))."""
         if keep is not None:
             x = ops.take(x, keep)
             update = ops.take(update, keep)
+        if self.output_norm is not None:
+            return ops.add_normed(x, ops.linear(update, self.output), self.output_norm, self.sum_scale)
         x = ops.linear(update, self.output, None, x, "", self.scale)
         return x if self.norm_after_residual is None else ops.normalize(x, self.norm_after_residual)
 
@@ -93,18 +103,32 @@ class Mlp(Residual):
 class Attention(Residual):
     """Causal self-attention over a tree: each row sees the committed text, its ancestors and itself."""
 
-    mixes_rows: ClassVar[bool] = True
-    projections: Sequence[Weight]  # To queries, keys and values.
-    layer: int  # Its index in the KV store, which counts only attention layers.
+    # To queries, keys and values. Without the last, the values are the keys before their norm and RoPE. With only the
+    # first, it reads what an earlier block has cached as the same `layer`.
+    projections: Sequence[Weight]
+    layer: int  # Blocks with one number share their keys and values.
     kv_shape: KvShape
     options: AttentionOptions
     rope: Rope | None = None
+    gate: Weight | None = None  # The result is multiplied by its sigmoid. It has an output per dimension, or per head.
+    # Where `Stack` has put the layer: its index in the window store, or else in the main one.
+    place: tuple[bool, int] = field(init=False, default=(False, 0))
+
+    @property
+    def mixes_rows(self) -> bool:
+        return len(self.projections) > 1
 
     def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
         ops = inputs.ops
-        queries, keys, values = ops.linears(x, self.projections, self.norm)
+        projected = ops.linears(x, [*self.projections, *([] if self.gate is None else [self.gate])], self.norm)
+        queries, *kv = projected[: len(self.projections)]
+        is_windowed, index = self.place
+        store, layout = (inputs.window_store, inputs.window_layout) if is_windowed else (inputs.store, inputs.layout)
+        assert store is not None and layout is not None
         rotation = None if self.rope is None else inputs.rotations[self.rope]
-        update = ops.attend(queries, inputs.store, self.layer, inputs.layout, self.options, rotation, (keys, values))
+        update = ops.attend(queries, store, index, layout, self.options, rotation, (kv[0], kv[-1]) if kv else None)
+        if self.gate is not None:
+            update = ops.gate(update, projected[-1], "sigmoid")
         return self.add_output(ops, x, update, keep)
 
 
@@ -123,6 +147,8 @@ class EncoderAttention(Attention):
 class CrossAttention(Attention):
     """Attends to the keys and values made of the encoder's output, without RoPE. Its one projection makes queries."""
 
+    mixes_rows = True  # Its layout has all rows.
+
     def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
         assert inputs.source_layout is not None
         ops = inputs.ops
@@ -132,19 +158,50 @@ class CrossAttention(Attention):
 
 
 @dataclass(kw_only=True)
-class Mamba(Residual):
-    """Mamba-2 over a tree: each row continues the recurrence from its parent."""
+class Scan(Residual):
+    """Mamba-2 or Gated DeltaNet over a tree: each row continues the recurrence from its parent."""
 
     mixes_rows: ClassVar[bool] = True
-    projections: Sequence[Weight]  # To the gate, the convolution's input, and dt.
+    projections: Sequence[Weight]  # To the gate, the convolution's input, dt and, for DeltaNet, beta.
     mixer: Mixer
-    layer: int  # Its index in a recurrent state, which counts only Mamba layers.
+    layer: int  # Its index in a recurrent state, which counts only recurrent layers.
 
     def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
         ops = inputs.ops
-        gates, conv_inputs, steps = ops.linears(x, self.projections, self.norm)
-        update = ops.scan(gates, conv_inputs, steps, self.mixer, inputs.recurrent, inputs.layout, self.layer)
+        gates, conv_inputs, steps, *strengths = ops.linears(x, self.projections, self.norm)
+        update = ops.scan(
+            gates, conv_inputs, steps, self.mixer, inputs.recurrent, inputs.layout, self.layer, *strengths
+        )
         return self.add_output(ops, x, update, keep)
+
+
+class ShortConvolution(Scan):
+    """LFM's C * convolution(B * x), along each row's ancestors. Its projections are to B, C and x."""
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        ops = inputs.ops
+        before, after, values = ops.linears(x, self.projections, self.norm)
+        mixed = ops.convolve(ops.gate(values, before), self.mixer, inputs.recurrent, inputs.layout, self.layer)
+        return self.add_output(ops, x, ops.gate(mixed, after), keep)
+
+
+@dataclass(kw_only=True)
+class PerLayerInput(Residual):
+    """Gemma 4's activation(gate(x)) * e, for e = (table[token] + embedding_norm(projection(embedding))) / sqrt(2)."""
+
+    mixes_rows: ClassVar[bool] = False
+    gate: Weight
+    activation: Activation
+    projection: Weight
+    embedding_norm: Norm
+    columns: tuple[int, int]  # The first of this layer's columns in the table, and their number.
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        ops = inputs.ops
+        embedded, table = inputs.token_inputs
+        projected = ops.linear(embedded, self.projection)
+        own = ops.add_normed(ops.columns(table, *self.columns), projected, self.embedding_norm, 0.5**0.5)
+        return self.add_output(ops, x, ops.gate(own, ops.linear(x, self.gate), self.activation), keep)
 
 
 @dataclass

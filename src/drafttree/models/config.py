@@ -1,6 +1,6 @@
 """Reads a model's config, and refuses by name what we do not implement."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 from drafttree.backends.ops import Activation
@@ -11,6 +11,8 @@ ACTIVATIONS: dict[str, Activation] = {
     **{"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"},
     **{"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
 }
+
+FULL, SLIDING = "full_attention", "sliding_attention"  # Types of layer.
 
 
 class Unsupported(DrafttreeError):
@@ -51,6 +53,14 @@ class Config:
         for key, values in supported.items():
             if self.get(key) is not None and self.raw[key] not in values:
                 refuse(key, self.raw[key], values)
+
+    def layer_types(self, supported: Collection[str], default: Callable[[int], str]) -> list[str]:
+        """The type of each layer. Where the config has no list, layer i has the type `default(i)`."""
+        layers = self.size("num_hidden_layers", most=2**14)
+        kinds = self.get("layer_types") or [default(index) for index in range(layers)]
+        if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in tuple(supported) for kind in kinds):
+            refuse("layer_types", kinds, supported)
+        return kinds
 
     def require_class(self, ending: str) -> None:
         if self.get("architectures") and ending not in str(self.raw["architectures"]):

@@ -1,5 +1,6 @@
 """A decoder-only model: an embedding, a stack of layers and an output head."""
 
+import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple
 
 from drafttree.backends.ops import Matrix, Norm, Span, Weight
 from drafttree.cache.paged import Paged, pages_for
+from drafttree.cache.window import WindowTable
 from drafttree.models.base import Feed, Output, Verifies, chain, finish_pass
 from drafttree.models.blocks import Embedding, Layer, PassInputs
 from drafttree.models.lm_head import LmHead
 from drafttree.models.loader import Loader, SizedWeight
+from drafttree.models.mapped import MappedTable
 from drafttree.models.stack import Layers, Stack
 
 PROBE_BYTES = 32 << 20  # Enough weights to time, in about a millisecond.
@@ -27,6 +30,8 @@ class Parts:
     norm: Norm | None  # After the last layer.
     projection: Weight | None = None  # Between that norm and the unembedding, as in OPT-350M.
     unembedding: SizedWeight
+    softcap: float = 0.0  # For `LmHead`.
+    per_layer_table: MappedTable | None = None  # For `PerLayerInput`.
 
 
 class PreparedPass(NamedTuple):
@@ -48,12 +53,14 @@ class Decoder(Paged):
         self.vocab_size = parts.vocab_size
         self.max_context = parts.max_context
         self.embedding = parts.embedding.tokens
-        self.stack = Stack(self.ops, parts.layers, loader.cache_type)
+        self.stack = Stack(self.ops, parts.layers, loader.cache_type, min(parts.max_context, loader.max_context))
         # With a projection, `run` applies the norm, so that hidden states always have the width of the head's weight.
-        self.lm_head = LmHead(self.ops, parts.unembedding.weight, parts.norm if parts.projection is None else None)
+        head_norm = parts.norm if parts.projection is None else None
+        self.lm_head = LmHead(self.ops, parts.unembedding.weight, head_norm, parts.softcap)
         self.cache = self.stack.cache
         self.token_bytes = self.stack.token_bytes
         self.state_bytes = self.stack.state_bytes
+        self.window = self.stack.window
         self.pass_bytes = parts.unembedding.bytes + sum(layer.bytes for layer in parts.layers)
         self.pass_weights = parts.unembedding.weights + sum(layer.weights for layer in parts.layers)
         self._probed_layers = 0
@@ -70,10 +77,16 @@ class Decoder(Paged):
         feeds, tokens, inputs = prepared
         assert inputs is not None
         parts = self.parts
-        hidden, tapped = self.stack.run(parts.embedding(tokens, inputs), inputs, taps)
+        hidden, tapped = self.stack.run(*self._embed(tokens, inputs), taps)
         if parts.projection is not None:
             hidden = self.ops.linear(hidden, parts.projection, parts.norm)
         return finish_pass(self, feeds, hidden, tapped)
+
+    def _embed(self, tokens: Sequence[int], inputs: PassInputs) -> tuple[Matrix, PassInputs]:
+        x = self.parts.embedding(tokens, inputs)
+        if table := self.parts.per_layer_table:
+            inputs = inputs._replace(token_inputs=[x, self.ops.from_numpy(table.rows(tokens))])
+        return x, inputs
 
     def logits(self, hidden: Matrix) -> Matrix:
         return self.lm_head(hidden)
@@ -91,10 +104,13 @@ class Decoder(Paged):
         layers = self._next_probed_layers()
         state = self.cache.open()
         page = self.cache.extend(state, [0], [-1]).pages  # One page stands in for the whole context.
+        pages = pages_for(context + rows)
+        stretched = copy.copy(state)
+        stretched.window = WindowTable(state.window.pages * pages)
         probed = Layers(layers)
         start = time.perf_counter()
-        inputs = self._lay_out_probe(Span(page * pages_for(context + rows), context, list(chain(rows)), rows), state)
-        hidden, _ = probed.run(self.parts.embedding([0] * rows, inputs), inputs)
+        inputs = self._lay_out_probe(Span(page * pages, context, list(chain(rows)), rows), stretched)
+        hidden, _ = probed.run(*self._embed([0] * rows, inputs))
         self.ops.to_numpy(hidden)  # Waits for a GPU.
         seconds = time.perf_counter() - start
         self.cache.free(state)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from drafttree.backends.ops import Floats, Ids, Matrix, Norm, Ops, Weight
+from drafttree.backends.ops import Activation, Floats, Ids, Matrix, Norm, Ops, Weight
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,15 @@ class LmHead:
     ops: Ops
     weight: Weight  # [tokens, hidden_size]
     norm: Norm | None = None  # The model's final norm.
+    softcap: float = 0.0  # Unless 0, a logit x becomes softcap * tanh(x / softcap).
 
     def __call__(self, hidden: Matrix) -> Matrix:
         """[rows, hidden_size] to [rows, tokens]."""
-        return self.ops.linear(hidden, self.weight, self.norm)
+        return self.ops.linear(hidden, self.weight, self.norm, None, *self._epilogue)
+
+    @property
+    def _epilogue(self) -> tuple[Activation, float]:
+        return ("softcap", self.softcap) if self.softcap else ("", 1.0)
 
     def features(self, hidden: Matrix) -> Matrix:
         """The hidden states after the final norm, as the weight sees them."""
@@ -34,7 +39,7 @@ class LmHead:
 
     def call_subsets(self, hidden: Matrix, subsets: Sequence["LmHead"]) -> list[Matrix]:
         """The logits of several subsets of this head, in one op that norms `hidden` once."""
-        return self.ops.linears(hidden, [subset.weight for subset in subsets], self.norm)
+        return self.ops.linears(hidden, [subset.weight for subset in subsets], self.norm, *self._epilogue)
 
     def to_numpy(self, ids: Sequence[int]) -> tuple[Floats, Floats]:
         """The weight's rows for these tokens, [tokens, hidden_size], and their biases, [tokens]."""

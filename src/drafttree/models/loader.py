@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,9 +13,16 @@ from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor
 from drafttree.models.blocks import Block, Layer
+from drafttree.models.mapped import MappedTable
 
 # Embeddings and the output head keep 8 bits even under int4: their errors reach the logits without averaging out.
 SENSITIVE = re.compile(r"embed|lm_head|shared\.weight|wte|wpe")
+# A multimodal checkpoint names its text part's tensors in one of these ways.
+WRAPPED_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
+WRAPPED_HEAD = "language_model."
+# The endings of a matrix's scale, in GGUF and in FP8 checkpoints. Those of its input serve only GPUs' FP8 or FP4 math.
+WEIGHT_SCALES = ("scale", "weight_scale_inv")
+INPUT_SCALES = ("input_scale", "activation_scale")
 
 
 class SizedWeight(NamedTuple):
@@ -32,14 +40,19 @@ class Loader:
         prefix: str,
         ignored: str,
         kv_cache: CacheType | None,
+        max_context: int | None = None,
     ) -> None:
         """Names lose their `prefix`, if they have it. Tensors that match the pattern `ignored` hold no weights."""
         self._name = checkpoint.name
         self._format = format
         self.ops = ops
-        self._is_gguf = checkpoint.is_gguf
-        tensors = checkpoint.tensors.items()
-        self.unused = {name.removeprefix(prefix): tensor for name, tensor in tensors if not re.search(ignored, name)}
+        self.is_gguf = checkpoint.is_gguf
+        self.max_context = max_context or 2**30  # The user's limit.
+        self.unused = {
+            WRAPPED_MODEL.sub("model.", name).removeprefix(WRAPPED_HEAD).removeprefix(prefix): tensor
+            for name, tensor in checkpoint.tensors.items()
+            if not re.search(ignored, name)
+        }
         self._bytes = self._weights = 0
         self._kv_cache = kv_cache
         self._is_narrow = format is not None  # Whether the weights are narrower than fp32.
@@ -69,6 +82,15 @@ class Loader:
             )
         return tensor
 
+    def _scaled(self, name: str, matrix: StoredTensor) -> StoredTensor:
+        """A module's matrix, with the scale that the checkpoint may hold for the whole of it."""
+        for ending in INPUT_SCALES:
+            self.unused.pop(f"{name}.{ending}", None)
+        for ending in WEIGHT_SCALES:
+            if (scale := self.unused.get(f"{name}.{ending}")) and scale.count == 1:
+                matrix = replace(matrix, factor=matrix.factor * self.unused.pop(f"{name}.{ending}").floats().item())
+        return matrix
+
     def _weight(self, name: str, matrix: StoredTensor, bias: StoredTensor | None) -> Weight:
         format = self._format_of(f"{name}.weight")
         self._bytes += self.ops.weight_bytes(matrix, format)
@@ -78,27 +100,64 @@ class Loader:
     def floats(self, name: str, *shape: int) -> Floats:
         return self._take(name, *shape).floats()
 
-    def linears(
-        self, name: str, outputs: Sequence[int], inputs: int, bias: bool = False, transposed: bool = False
-    ) -> list[Weight]:
-        """Splits a fused matrix, such as QKV, into weights with these numbers of `outputs`.
+    def _module(
+        self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool = False
+    ) -> tuple[StoredTensor, StoredTensor | None]:
+        """A linear module's matrix and bias.
 
         `bias` is what the config says. A GGUF file says nothing: each matrix has a bias if the file holds one.
         """
-        if self._is_gguf:
+        if self.is_gguf:
             bias = f"{name}.bias" in self.unused
-        shape = (inputs, sum(outputs)) if transposed else (sum(outputs), inputs)
-        matrix = self._take(f"{name}.weight", *shape)
-        biases = self._take(f"{name}.bias", sum(outputs)) if bias else None
-        matrix = matrix.transposed() if transposed else matrix
+        matrix = self._take(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
+        biases = self._take(f"{name}.bias", outputs) if bias else None
+        return self._scaled(name, matrix.transposed() if transposed else matrix), biases
+
+    def linears(
+        self,
+        name: str,
+        outputs: Sequence[int],
+        inputs: int,
+        bias: bool = False,
+        transposed: bool = False,
+        factor: float = 1.0,
+    ) -> list[Weight]:
+        """Splits a fused matrix, such as QKV, into weights with these numbers of `outputs`, each times `factor`."""
+        matrix, biases = self._module(name, sum(outputs), inputs, bias, transposed)
+        matrix = replace(matrix, factor=matrix.factor * factor)
         parts = zip(accumulate(outputs, initial=0), outputs, strict=False)
         return [self._weight(name, matrix.rows(*part), biases and biases.rows(*part)) for part in parts]
+
+    def halves_of_heads(self, name: str, heads: int, size: int, inputs: int, bias: bool) -> list[Weight]:
+        """Splits a matrix that has `size` rows of one weight and then `size` of another, for each head in turn."""
+        matrix, biases = self._module(name, 2 * heads * size, inputs, bias)
+        runs = [(2 * size, start, size) for start in (0, size)]
+        return [self._weight(name, matrix.rows_of_each(*run), biases and biases.rows_of_each(*run)) for run in runs]
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False) -> Weight:
         return self.linears(name, [outputs], inputs, bias, transposed)[0]
 
-    def rms_norm(self, name: str, size: int, epsilon: float, scale: float = 1.0) -> Norm:
-        return self.ops.norm(self.floats(f"{name}.weight", size) * np.float32(scale), epsilon)
+    def mapped(self, name: str, rows: int, columns: int, factor: float) -> MappedTable:
+        return MappedTable(replace(self._take(f"{name}.weight", rows, columns), factor=factor))
+
+    def convolution(self, name: str, channels: int, taps: int, bias: bool) -> Floats:
+        """A depthwise convolution, as `MixerWeights` has it."""
+        shape = (channels, taps) if self.is_gguf else (channels, 1, taps)
+        weights = self.floats(f"{name}.weight", *shape).reshape(channels, taps).T
+        biases = self.floats(f"{name}.bias", channels) if bias else np.zeros(channels, np.float32)
+        return np.ascontiguousarray(np.vstack([weights, biases]))
+
+    def skip(self, *modules: str) -> None:
+        """Drops the tensors of modules that some checkpoints hold, and that the model never uses."""
+        starts = tuple(f"{module}." for module in modules)
+        self.unused = {name: tensor for name, tensor in self.unused.items() if not name.startswith(starts)}
+
+    def rms_norm(self, name: str, size: int, epsilon: float, scale: float = 1.0, plus_one: bool = False) -> Norm:
+        """With `plus_one`, the checkpoint holds each weight less one. GGUF's converter has added that back."""
+        weight = self.floats(f"{name}.weight", size)
+        if plus_one and not self.is_gguf:
+            weight += 1
+        return self.ops.norm(weight * np.float32(scale), epsilon)
 
     def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
         return self.ops.norm(self.floats(f"{name}.weight", size), epsilon, True, self.floats(f"{name}.bias", size))
@@ -119,7 +178,7 @@ class Loader:
             self._is_narrow = True
         biases = self._take(bias, 1, size) if bias in self.unused else None
         biases = StoredTensor(biases.path, biases.offset, biases.size_bytes, biases.dtype, (size,)) if biases else None
-        if self._is_gguf and "lm_head.bias" in self.unused:
+        if self.is_gguf and "lm_head.bias" in self.unused:
             biases = self._take("lm_head.bias", size)
         for copy in copies:
             if np.array_equal(self.unused[f"{copy}.weight"].raw(), tensor.raw()):
@@ -127,8 +186,8 @@ class Loader:
         output = (
             tensor if tied and "lm_head.weight" not in self.unused else self._take("lm_head.weight", size, hidden_size)
         )
-        weight = self._weight("lm_head", output, biases)
-        embedding = weight if output is tensor else self._weight(name, tensor, None)
+        weight = self._weight("lm_head", self._scaled(name if output is tensor else "lm_head", output), biases)
+        embedding = weight if output is tensor else self._weight(name, self._scaled(name, tensor), None)
         return embedding, SizedWeight(weight, self.ops.weight_bytes(output, self._format_of("lm_head")), output.count)
 
     def layers(self, count: int, build: Callable[[int], Sequence[Block]]) -> list[Layer]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from drafttree.backends.torch.attention import rotate
+from drafttree.backends.torch.attention import TorchRotation
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.redrafter import Recurrence
@@ -194,7 +194,8 @@ class BlockAttention:
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions.expand(x.shape[:2]).reshape(-1, 1) * torch.tensor(FREQUENCIES, device=self._device)
-        return rotate(x.reshape(len(angles), -1, HEAD_SIZE), angles).reshape(x.shape)
+        rotation = TorchRotation(angles.cos()[:, None], angles.sin()[:, None], None)
+        return rotation.apply(x.reshape(len(angles), -1, HEAD_SIZE)).reshape(x.shape)
 
     def __call__(self, layer: int, *parts: Tensor) -> Tensor:
         queries, *keys_values = (part.view(self._texts, -1, part.shape[1]) for part in parts)

@@ -125,7 +125,8 @@ class TorchLayout:
         members = defaultdict(list)  # By their number of rows, rounded up to a power of two.
         first = 0
         for host in hosts:
-            members[1 << (host.query_rows - 1).bit_length()].append((first, host))
+            if host.query_rows:
+                members[1 << (host.query_rows - 1).bit_length()].append((first, host))
             first += host.query_rows
         self.groups = [_group(group, rows, device) for rows, group in members.items()]
         padded_rows = np.zeros(first, np.int64)  # Where each row lies in the groups' concatenated outputs.
@@ -138,13 +139,22 @@ class TorchLayout:
         positions = np.concatenate([host.query_positions for host in hosts])
         self.padded_rows, self.slots, self.positions = upload([padded_rows, slots, positions], device)
 
+    def split(self, x: Tensor) -> Sequence[Tensor]:
+        """Each span's rows."""
+        return torch.split(x, [span.query_rows for span in self.spans])
+
     @cached_property
     def trees(self) -> list[TorchTree]:
         return [TorchTree(host.parents, host.query_rows, send(host.ancestors, self._device)) for host in self._hosts]
 
 
-def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """Applies RoPE to [rows, heads, head_size]. `angles` is [rows, head_size / 2]."""
-    first, second = heads.float().chunk(2, -1)
-    cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+class TorchRotation(NamedTuple):
+    cos: Tensor  # [rows, 1, frequencies]
+    sin: Tensor
+    query_scales: Tensor | None  # [rows, 1, 1]
+
+    def apply(self, heads: Tensor) -> Tensor:
+        """Applies RoPE to [rows, heads, head_size]."""
+        cos, sin, half = self.cos, self.sin, self.cos.shape[-1]
+        first, second, rest = heads.float().tensor_split([half, 2 * half], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(heads.dtype)

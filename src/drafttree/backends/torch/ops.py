@@ -23,12 +23,13 @@ from drafttree.backends.ops import (
     MixerWeights,
     Ops,
     Ranking,
+    RopeAngles,
     Row,
     Span,
 )
 from drafttree.backends.torch import sampling
-from drafttree.backends.torch.attention import TorchKvStore, TorchLayout, rotate
-from drafttree.backends.torch.recurrent import TorchMixer, TorchRecurrent
+from drafttree.backends.torch.attention import TorchKvStore, TorchLayout, TorchRotation
+from drafttree.backends.torch.recurrent import MIXERS, TorchConvolution, TorchRecurrent, TorchScan
 from drafttree.backends.torch.transfer import upload
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.tensors import StoredTensor
@@ -52,6 +53,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "softcap": torch.tanh,
 }
 
 
@@ -92,7 +95,7 @@ class TorchOps:
     def _load(self, tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
         if len(tensor.shape) == 1:
             values = torch.from_numpy(tensor.floats())
-        elif tensor.dtype in DTYPES:
+        elif tensor.dtype in DTYPES and tensor.factor == 1:
             values = torch.from_numpy(np.array(tensor.raw())).view(DTYPES[tensor.dtype]).reshape(tensor.shape)
         else:
             values = torch.tensor(decode(tensor))
@@ -121,6 +124,13 @@ class TorchOps:
         values = functional.rms_norm(values, x.shape[-1:], norm.weight, norm.epsilon)
         return (values if norm.bias is None else values + norm.bias).to(x.dtype)
 
+    def add_normed(self, x: Tensor, update: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
+        return (x + self.normalize(update, norm)) * scale
+
+    def gate(self, values: Tensor, gates: Tensor, activation: Activation = "") -> Tensor:
+        runs = values.unflatten(1, (gates.shape[1], -1))
+        return torch.flatten(runs * ACTIVATIONS[activation](gates)[..., None], 1)
+
     def from_numpy(self, values: NDArray[np.float32]) -> Tensor:
         return torch.tensor(values, device=self.device)
 
@@ -146,6 +156,9 @@ class TorchOps:
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x[upload([rows], self.device)[0]]
 
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return x[:, first : first + count]
+
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
 
@@ -158,13 +171,21 @@ class TorchOps:
         activation: Activation = "",
         scale: float = 1.0,
     ) -> Tensor:
-        out = ACTIVATIONS[activation](functional.linear(self.normalize(x, norm).to(weight[0].dtype), *weight))
+        out = functional.linear(self.normalize(x, norm).to(weight[0].dtype), *weight)
+        out = ACTIVATIONS[activation](out / scale if activation == "softcap" else out)
         out = out if scale == 1 else out * scale
         return out if residual is None else residual + out
 
-    def linears(self, x: Tensor, weights: Sequence[Linear], norm: Norm | None = None) -> list[Tensor]:
+    def linears(
+        self,
+        x: Tensor,
+        weights: Sequence[Linear],
+        norm: Norm | None = None,
+        activation: Activation = "",
+        scale: float = 1.0,
+    ) -> list[Tensor]:
         x = self.normalize(x, norm)
-        return [self.linear(x, weight) for weight in weights]
+        return [self.linear(x, weight, None, None, activation, scale) for weight in weights]
 
     def gated(
         self, x: Tensor, gate: Linear, up: Linear, norm: Norm | None = None, activation: Activation = "silu"
@@ -184,22 +205,30 @@ class TorchOps:
     def layout(self, spans: Sequence[Span]) -> TorchLayout:
         return TorchLayout(spans, self.device)
 
-    def rotation(self, layout: TorchLayout, frequencies: Sequence[float]) -> Tensor:
-        key = tuple(frequencies)
+    def rotation(self, layout: TorchLayout, angles: RopeAngles) -> TorchRotation:
+        key = tuple(angles.frequencies)
         if key not in self._frequencies:
             self._frequencies[key] = torch.tensor(key, device=self.device)
-        return layout.positions.float()[:, None] * self._frequencies[key]
+        turned = layout.positions.float()[:, None, None] * self._frequencies[key]
+        periods = (layout.positions // angles.growth_period).float()[:, None, None]
+        query_scales = 1 + angles.query_growth * periods.log1p() if angles.query_growth else None
+        return TorchRotation(turned.cos() * angles.amplitude, turned.sin() * angles.amplitude, query_scales)
 
-    def _split_heads(self, x: Tensor, head_size: int, norm: Norm | None, rotation: Tensor | None) -> Tensor:
+    def _split_heads(self, x: Tensor, head_size: int, norm: Norm | None, rotation: TorchRotation | None) -> Tensor:
         """[rows, heads * head_size] as [rows, heads, head_size], normed and rotated."""
-        x = self.normalize(x.reshape(len(x), -1, head_size), norm)
-        return x if rotation is None else rotate(x, rotation)
+        x = self.normalize(x.unflatten(1, (-1, head_size)), norm)
+        return x if rotation is None else rotation.apply(x)
 
     def _write(
-        self, kv: tuple[Tensor, Tensor], data: Tensor, slots: Tensor, key_norm: Norm | None, rotation: Tensor | None
+        self,
+        kv: tuple[Tensor, Tensor],
+        data: Tensor,
+        slots: Tensor,
+        norms: Sequence[Norm | None],
+        rotation: TorchRotation | None,
     ) -> None:
-        keys = self._split_heads(kv[0], data.shape[-1], key_norm, rotation)
-        values = self._split_heads(kv[1], data.shape[-1], None, None)
+        keys = self._split_heads(kv[0], data.shape[-1], norms[0], rotation)
+        values = self._split_heads(kv[1], data.shape[-1], norms[1], None)
         limit = torch.finfo(data.dtype).max  # An infinity in an fp16 cache would make every later row NaN.
         data[:, slots] = torch.stack([keys, values]).float().clamp(-limit, limit).to(data.dtype)
 
@@ -210,9 +239,9 @@ class TorchOps:
         store: TorchKvStore,
         layer: int,
         layout: TorchLayout,
-        rotation: Tensor | None = None,
+        rotation: TorchRotation | None = None,
     ) -> None:
-        self._write((keys, values), store.layer(layer), layout.slots, None, rotation)
+        self._write((keys, values), store.layer(layer), layout.slots, (None, None), rotation)
 
     def attend(
         self,
@@ -221,21 +250,25 @@ class TorchOps:
         layer: int,
         layout: TorchLayout,
         options: AttentionOptions,
-        rotation: Tensor | None = None,
+        rotation: TorchRotation | None = None,
         new_kv: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        scale, window, query_norm, key_norm, bias = cast(Any, options)  # Its handles are this back end's types.
+        if not layout.groups:
+            return queries
+        scale, window, query_norm, key_norm, bias, value_norm = cast(Any, options)  # Its handles are our types.
         data = store.layer(layer)
         if new_kv is not None:
-            self._write(new_kv, data, layout.slots, key_norm, rotation)
+            self._write(new_kv, data, layout.slots, (key_norm, value_norm), rotation)
         queries = self._split_heads(queries, data.shape[-1], query_norm, rotation)
+        if rotation is not None and rotation.query_scales is not None:
+            queries = queries * rotation.query_scales.to(queries.dtype)
         mixed = [group.attend(queries, data, scale, window, bias) for group in layout.groups]
         return torch.cat(mixed)[layout.padded_rows]
 
-    def mixer(self, weights: MixerWeights) -> TorchMixer:
-        return TorchMixer(weights, self.device)
+    def mixer(self, weights: MixerWeights) -> TorchConvolution:
+        return MIXERS[weights.shape.kind](weights, self.device)
 
-    def recurrent(self, mixers: Sequence[TorchMixer]) -> TorchRecurrent:
+    def recurrent(self, mixers: Sequence[TorchConvolution]) -> TorchRecurrent:
         return TorchRecurrent([mixer.start() for mixer in mixers])
 
     def scan(
@@ -243,23 +276,38 @@ class TorchOps:
         gates: Tensor,
         inputs: Tensor,
         steps: Tensor,
-        mixer: TorchMixer,
+        mixer: TorchScan,
         states: Sequence[TorchRecurrent],
         layout: TorchLayout,
         layer: int,
+        strengths: Tensor | None = None,
     ) -> Tensor:
-        counts = [span.query_rows for span in layout.spans]
+        by_head = steps if strengths is None else torch.cat([steps, strengths], 1)
         outputs = []
         for state, tree, *projected in zip(
-            states, layout.trees, torch.split(inputs, counts), torch.split(steps, counts), strict=True
+            states, layout.trees, layout.split(inputs), layout.split(by_head), strict=True
         ):
-            state.layers[layer] = mixer.keep(state.layers[layer], tree, *projected)
-            outputs.append(mixer.scan(state.layers[layer], tree))
-        return mixer.finish(torch.cat(outputs), gates)
+            state.layers[layer], output = mixer.scan(state.layers[layer], tree, *projected)
+            outputs.append(output)
+        return mixer.finish(torch.cat(outputs), gates.float()).to(gates.dtype)
 
-    def replay(self, mixers: Sequence[TorchMixer], state: TorchRecurrent, path: Sequence[int]) -> None:
+    def convolve(
+        self, inputs: Tensor, mixer: TorchConvolution, states: Sequence[TorchRecurrent], layout: TorchLayout, layer: int
+    ) -> Tensor:
+        outputs = []
+        for state, tree, own in zip(states, layout.trees, layout.split(inputs), strict=True):
+            state.layers[layer], output = mixer.convolve(state.layers[layer], tree, own)
+            outputs.append(output)
+        return torch.cat(outputs).to(inputs.dtype)
+
+    def replay(self, mixers: Sequence[TorchConvolution], state: TorchRecurrent, path: Sequence[int]) -> None:
+        state.layers = self.snapshot(mixers, state, path).layers
+
+    def snapshot(
+        self, mixers: Sequence[TorchConvolution], state: TorchRecurrent, path: Sequence[int]
+    ) -> TorchRecurrent:
         (nodes,) = upload([path], self.device)
-        state.layers = [mixer.replay(layer, nodes) for mixer, layer in zip(mixers, state.layers, strict=True)]
+        return TorchRecurrent([mixer.replay(layer, nodes) for mixer, layer in zip(mixers, state.layers, strict=True)])
 
     def record(self, function: Callable[..., Sequence[Tensor]], inputs: int) -> Callable[..., Sequence[Tensor]]:
         return partial(function, self)

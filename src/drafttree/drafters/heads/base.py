@@ -13,7 +13,7 @@ from drafttree.drafters.trim import TrimmedHead
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.drafter import HeadConfig, TargetFingerprint, damaged
-from drafttree.models.base import Model, NoPages, PrefixCache
+from drafttree.models.base import Model, NoPages, PrefixCache, Window
 from drafttree.models.decoder import Decoder
 from drafttree.text.tokenizer import Tokenizer
 
@@ -80,6 +80,7 @@ class TrainedHead:
     taps: Sequence[int] = ()
     one_shot = False
     token_bytes = state_bytes = 0
+    window = Window()
 
     @staticmethod
     def shapes(head_config: HeadConfig) -> dict[str, Shape]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from drafttree.backends.ops import PAGE_TOKENS, AttentionOptions, KvShape, Matrix, Ops, Row, Span, Weight
+from drafttree.backends.ops import PAGE_TOKENS, AttentionOptions, KvShape, Matrix, Ops, RopeAngles, Row, Span, Weight
 from drafttree.cache.paged import PagedCache, PagedState, pages_for
 from drafttree.drafters.base import DrafterContext, DrafterStatus, DraftPass, ScoreJob, apply_head
 from drafttree.drafters.heads.base import HeadState, Shape, TrainedHead
@@ -20,6 +20,7 @@ HEAD_SIZE = 64
 SCORE_SCALE = HEAD_SIZE**-0.5
 ATTENTION = AttentionOptions(SCORE_SCALE)
 FREQUENCIES = [1000 ** (-pair / (HEAD_SIZE // 2)) for pair in range(HEAD_SIZE // 2)]
+ANGLES = RopeAngles(FREQUENCIES)
 
 # Given a layer and queries, attends to the source. Given keys and values too, attends to the text and the whole block.
 Attend = Callable[..., Matrix]
@@ -157,7 +158,7 @@ class SpecDrafter(TrainedHead):
     def remember(self, state: PagedState, tokens: Sequence[int], features: Matrix, count: int, side: str) -> None:
         ops, pages = self.ops, self.cache.extend(state, tokens, chain(len(tokens))).pages
         layout = ops.layout([Span(pages, state.length, list(chain(count)), count)])
-        rotation = ops.rotation(layout, FREQUENCIES) if side == "hidden" else None
+        rotation = ops.rotation(layout, ANGLES) if side == "hidden" else None
         for layer, (keys, values) in enumerate(self._network.memory(features, side)):
             ops.write_kv(keys, values, self.cache.store, layer, layout, rotation)
         self.cache.commit(state, range(len(tokens)))
@@ -166,7 +167,7 @@ class SpecDrafter(TrainedHead):
         """The masks are written as a chain, and then read everything, which lets them see each other."""
         ops, store = self.ops, self.cache.store
         written = ops.layout(spans)
-        rotation, source = ops.rotation(written, FREQUENCIES), ops.layout(sources) if self.target.max_source else None
+        rotation, source = ops.rotation(written, ANGLES), ops.layout(sources) if self.target.max_source else None
         whole = ops.layout([Span(span.pages, span.committed + span.query_rows, [], span.query_rows) for span in spans])
 
         def attend(layer: int, queries: Matrix, keys: Matrix | None = None, values: Matrix | None = None) -> Matrix:

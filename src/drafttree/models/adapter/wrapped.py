@@ -12,7 +12,7 @@ from drafttree.backends.ops import Matrix
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.backends.torch.transfer import upload
 from drafttree.errors import DrafttreeError
-from drafttree.models.base import Feed, Output, Verifies, finish_pass
+from drafttree.models.base import Feed, Output, Verifies, Window, finish_pass
 
 UNLIMITED = 1 << 20
 
@@ -58,6 +58,7 @@ class Adapter:
     lm_head = None
     max_source = 0
     state_bytes = 0
+    window = Window()
 
     def __init__(self, wrapped: Wrapped) -> None:
         self._wrapped = wrapped

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from drafttree.formats.gguf_checkpoint import GgufMap
 from drafttree.models.base import Model
 from drafttree.models.config import Config, refuse
-from drafttree.models.families import llama
+from drafttree.models.families import gemma3, gemma4, lfm, llama, ministral, phi, qwen3_5, smollm3
 from drafttree.models.families.bart import Bart
 from drafttree.models.families.gpt2 import Gpt2
 from drafttree.models.families.llama import Llama
@@ -27,6 +27,14 @@ class Family(Protocol):
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Llama),
+    "smollm3": smollm3.SmolLm3,
+    "qwen3_5_text": qwen3_5.Qwen35,
+    "gemma3_text": gemma3.Gemma3,
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), gemma4.Gemma4),
+    "lfm2": lfm.Lfm2,
+    "lfm3": lfm.Lfm3,
+    "phi3": phi.Phi3,
+    "ministral3": ministral.Ministral3,
     "gpt2": Gpt2,
     "opt": Opt,
     "mamba2": Mamba2,
@@ -34,12 +42,51 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Family]] = {
     "t5": T5,
     "bart": Bart,
 }
-GGUF_ARCHITECTURES: dict[str, GgufMap] = {**llama.GGUF}  # By a file's general.architecture.
+# Multimodal models, with the usual type of their text part, which is all that we run.
+WRAPPERS = {
+    "qwen3_5": "qwen3_5_text",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "lfm2_vl": "lfm2",
+    "lfm3_vl": "lfm3",
+    "mistral3": "mistral",
+}
+# By a file's general.architecture.
+GGUF_ARCHITECTURES: dict[str, GgufMap] = {
+    name: gguf_map
+    for module in (llama, smollm3, qwen3_5, gemma3, gemma4, lfm, phi, ministral)
+    for name, gguf_map in module.GGUF.items()
+}
+# Their published checkpoints still name the code that they came with, which transformers has since taken over.
+OWN_CODE_IS_KNOWN = ("phi3", "lfm3")
+
+
+def _text_part(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config of a multimodal model's text part. Any other config is returned as it is."""
+    name = raw.get("model_type")
+    if not isinstance(name, str) or name not in WRAPPERS:
+        return raw
+    Config(raw, {}).require_class("ForConditionalGeneration")
+    if not isinstance(text := raw.get("text_config"), dict):
+        refuse("text_config", text, ["the text model's settings"])
+    is_tied = raw.get("tie_word_embeddings", True) or text.get("tie_word_embeddings")  # A stored head still wins.
+    return {"model_type": WRAPPERS[name], **text, "tie_word_embeddings": is_tied}
+
+
+def _check_quantization(given: Any) -> None:
+    """Of quantized safetensors we read only FP8 with one scale for each matrix, as Ministral 3 has it."""
+    is_fp8 = isinstance(given, dict) and given.get("quant_method") == "fp8"
+    if given is not None and not (is_fp8 and given.get("weight_block_size", "the default") is None):
+        refuse("quantization_config", given)
 
 
 def read_family(raw: Mapping[str, Any]) -> Family:
-    name = raw.get("model_type")
+    text = _text_part(raw)
+    name = text.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         refuse("model_type", name, FAMILIES)
-    Config(raw, {}).require({"quantization_config": (), "auto_map": ()})
-    return FAMILIES[name](raw)
+    _check_quantization(raw.get("quantization_config"))
+    if name not in OWN_CODE_IS_KNOWN:
+        Config(raw, {}).require({"auto_map": ()})
+    return FAMILIES[name](text)

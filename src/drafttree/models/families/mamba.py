@@ -8,7 +8,7 @@ import numpy as np
 
 from drafttree.backends.ops import AttentionOptions, MixerShape, MixerWeights
 from drafttree.models import rope
-from drafttree.models.blocks import Attention, Block, Embedding, Mamba, Mlp
+from drafttree.models.blocks import Attention, Block, Embedding, Mlp, Scan
 from drafttree.models.config import Config, refuse
 from drafttree.models.decoder import Decoder, Parts
 from drafttree.models.families.llama import GroupedHeads
@@ -94,21 +94,19 @@ class Mixers:
         self.conv_bias = bool(config.get(keys.conv_bias))
         self.limits = _step_limits(config.get("time_step_limit", (0.0, math.inf)))
 
-    def load(self, loader: Loader, name: str, norm: str, layer: int, scale: float = 1.0) -> Mamba:
+    def load(self, loader: Loader, name: str, norm: str, layer: int, scale: float = 1.0) -> Scan:
         shape = self.shape
         channels = self.intermediate_size + 2 * shape.groups * shape.state_size  # The convolution sees x, B and C.
-        taps = loader.floats(f"{name}.conv1d.weight", channels, 1, shape.taps)[:, 0].T
-        bias = loader.floats(f"{name}.conv1d.bias", channels) if self.conv_bias else np.zeros(channels, np.float32)
         rates, step_biases, skips = (loader.floats(f"{name}.{part}", shape.heads) for part in ("A_log", "dt_bias", "D"))
         weights = MixerWeights(
             shape,
-            np.ascontiguousarray(np.vstack([taps, bias])),
+            loader.convolution(f"{name}.conv1d", channels, shape.taps, self.conv_bias),
             np.stack([-np.exp(rates), step_biases, skips]),
             loader.floats(f"{name}.norm.weight", self.intermediate_size),
             self.epsilon,
             self.limits,
         )
-        return Mamba(
+        return Scan(
             norm=loader.rms_norm(norm, self.hidden_size, self.epsilon),
             projections=loader.linears(
                 f"{name}.in_proj", [self.intermediate_size, channels, shape.heads], self.hidden_size, self.bias
@@ -154,7 +152,7 @@ class Granite:
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
         config = Config(raw, GRANITE_DEFAULTS)
-        config.require({"num_local_experts": (0,), "position_embedding_type": ("rope", "nope"), **rope.IDLE})
+        config.require({"num_local_experts": (0,), "position_embedding_type": ("rope", "nope")})
         self.epsilon = config.number("rms_norm_eps", 1e-6)
         self.mixers = Mixers(config, GRANITE_KEYS, self.epsilon)
         self.heads = GroupedHeads(config)
@@ -162,11 +160,7 @@ class Granite:
         self.vocab_size = config.size("vocab_size")
         self.max_context = config.size("max_position_embeddings", most=2**30)
         self.intermediate_size = config.size("shared_intermediate_size", 1024)
-        count = config.size("num_hidden_layers", most=2**14)
-        kinds = config.get("layer_types", ["mamba"] * count)
-        if not isinstance(kinds, list) or len(kinds) != count or not all(kind in tuple(IS_RECURRENT) for kind in kinds):
-            refuse("layer_types", kinds, IS_RECURRENT)
-        self.is_recurrent = [IS_RECURRENT[kind] for kind in kinds]
+        self.is_recurrent = [IS_RECURRENT[kind] for kind in config.layer_types(IS_RECURRENT, lambda _: "mamba")]
         self.tied = bool(config.get("tie_word_embeddings"))
         self.bias = bool(config.get("attention_bias"))
         self.embedding_scale = config.number("embedding_multiplier", 1)
