@@ -14,7 +14,8 @@ INDEX_FILE = "model.safetensors.index.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TEXT_KEYS = ("vocab_size", "eos_token_id")
 
-UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 2, 3, 4, 5  # GGUF's token types, for tokens that no merge makes.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # GGUF's token types. The last four are added tokens.
+SPACE = "\u2581"  # How SentencePiece spells a space.
 
 
 def read_text(path: Path) -> str:
@@ -70,7 +71,7 @@ class Vocabulary:
     """A tokenizer as a GGUF file describes it."""
 
     path: Path
-    model: str  # "llama" is SentencePiece, and "gpt2" byte-level BPE.
+    model: str  # "llama" is SentencePiece. "gpt2" and "gemma4" are BPE.
     splitter: str  # The pre-tokenizer's name: tokenizer.ggml.pre.
     tokens: list[str]
     kinds: list[int]  # Each token's type.
@@ -83,6 +84,7 @@ class Vocabulary:
     adds_space: bool
     template: str | None
     tool_template: str | None
+    rstrip: frozenset[int] = frozenset()  # Added tokens that take the whitespace after them.
 
 
 @dataclass(frozen=True)

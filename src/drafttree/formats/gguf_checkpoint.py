@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from drafttree.errors import DrafttreeError
-from drafttree.formats.checkpoint import Checkpoint, Vocabulary
+from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.gguf import read_gguf, refuse_damaged, shard_names
-from drafttree.formats.gguf_end_tokens import END_ROLES, find_end_tokens
+from drafttree.formats.gguf_vocabulary import read_vocabulary
 from drafttree.formats.tensors import StoredTensor
 
 Tensors = dict[str, StoredTensor]
@@ -100,40 +100,6 @@ def _rename(name: str, names: Mapping[str, str]) -> str:
     return names[module].format(match["layer"]) + part if module in names else name
 
 
-def _vocabulary(metadata: Metadata) -> Vocabulary:
-    def setting(key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        return metadata.get(f"tokenizer.ggml.{key}", kind, default)
-
-    def token(key: str, default: int | None) -> int | None:
-        number: int | None = setting(f"{key}_token_id", int, default)
-        return number if number is not None and 0 <= number < len(tokens) else None
-
-    model = setting("model", str)
-    tokens = metadata.items("tokenizer.ggml.tokens", str)
-    if not tokens:
-        refuse_damaged(metadata.path, "it has no tokenizer.ggml.tokens")
-    defaults = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
-    ids = {role: token(role, defaults.get(role)) for role in ("bos", "unknown", "padding", *END_ROLES)}
-    named = {role: number for role, number in ids.items() if number is not None}
-    ends = find_end_tokens(tokens, named)
-    return Vocabulary(
-        path=metadata.path,
-        model=model,
-        splitter=setting("pre", str, "default"),
-        tokens=tokens,
-        kinds=metadata.items("tokenizer.ggml.token_type", int, len(tokens)) or [1] * len(tokens),
-        scores=metadata.items("tokenizer.ggml.scores", float, len(tokens)),
-        merges=metadata.items("tokenizer.ggml.merges", str),
-        named=named,
-        end_tokens=ends.ids,
-        also_control=ends.found_by_text,
-        adds_start=setting("add_bos_token", bool, None),
-        adds_space=setting("add_space_prefix", bool, True),
-        template=metadata.get("tokenizer.chat_template", str, None),
-        tool_template=metadata.get("tokenizer.chat_template.tool_use", str, None),
-    )
-
-
 def read_gguf_checkpoint(name: str, path: Path, architectures: Mapping[str, GgufMap]) -> Checkpoint:
     file = read_gguf(path)
     metadata = Metadata(path.with_name(shard_names(path.name)[0]), file.metadata)
@@ -142,7 +108,7 @@ def read_gguf_checkpoint(name: str, path: Path, architectures: Mapping[str, Gguf
     gguf_map = architectures[metadata.architecture]
     tensors = {key: tensor for key, tensor in file.tensors.items() if not key.startswith(NOT_TEXT)}
     config = gguf_map.read_config(metadata, tensors)
-    vocabulary = _vocabulary(metadata)
+    vocabulary = read_vocabulary(metadata)
     generation = {name: metadata.get(f"general.sampling.{key}", float, None) for key, name in SAMPLING.items()}
     generation["eos_token_id"] = vocabulary.end_tokens
     generation["suppress_tokens"] = metadata.items("tokenizer.ggml.suppress_tokens", int)

@@ -54,6 +54,8 @@ def _exceptions(texts: set[str]) -> set[str]:
         exceptions.add("<|end|>")  # In gpt-oss and Solar, it closes one message of an answer that goes on.
     if texts & {"<|tool_response>", "<|plamo:eos|>"}:
         exceptions.add("</s>")  # In Gemma 4 and PLaMo, it is ordinary text.
+    if texts >= {"<eos>", "<end_of_turn>"}:
+        exceptions.add("</s>")  # In Gemma 3 it is an HTML tag too, although llama.cpp stops there.
     return exceptions
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import tokenizers
 
-# Some checkpoints do not mark the tokens of their turns as special.
-LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<(start|end)_of_turn>")
+# Some checkpoints do not mark the tokens of their turns as special. Gemma 4's have one bar, as in <|turn> and <turn|>.
+LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<\|\w+>|<\w+\|>|<(start|end)_of_turn>")
 ID_DIGITS = 7
 
 

@@ -18,6 +18,7 @@ from drafttree.text.template import ChatTemplate
 
 LONG_TEXT = 20_000  # Characters.
 CUT_TOKENS = 16  # More than cutting a text in two adds to its tokens.
+REASONING_MARKERS = (THINK, END_THINK, "<|channel>", "<channel|>")  # The last two are Gemma 4's.
 
 # Byte-level BPE spells a printable byte as itself, and numbers the others from 256.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -84,10 +85,8 @@ class Tokenizer:
             raise DrafttreeError("This model has no chat template; give the prompt as a string, or use a chat model.")
         if not parse_special:
             # The assistant's earlier turns hold the markers that it wrote itself.
-            assistant_markers, hide = (
-                (THINK, END_THINK, *(self.template.form.markers if self.template.form else ())),
-                self._controls.hide,
-            )
+            assistant_markers = (*REASONING_MARKERS, *(self.template.form.markers if self.template.form else ()))
+            hide = self._controls.hide
             try:
                 messages = [
                     hide(turn, assistant_markers if turn["role"] == "assistant" else ())
