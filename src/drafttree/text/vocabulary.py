@@ -27,7 +27,7 @@ def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> Merges:
 
 
 def _scored_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> Merges:
-    """SentencePiece's merges. It joins the neighbours that make the best-scored piece, so each cut of one is a merge."""
+    """SentencePiece's merges. It joins the pair that makes the best-scored piece, so each cut of one is a merge."""
 
     def rank(piece: str) -> tuple[float, int]:
         # Runs of whitespace tie. SentencePiece then joins the leftmost pair, which grows one run as far as it goes.
