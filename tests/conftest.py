@@ -68,6 +68,7 @@ def hub(tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
         monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.delenv("LLAMA_CACHE", raising=False)
         yield hub
         hub.shutdown()
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -32,7 +33,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key.replace("_", "-"), str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A client may hang up.
+                self.wfile.write(body)
 
     def do_GET(self):
         hub = self.server
@@ -68,6 +70,12 @@ class Handler(BaseHTTPRequestHandler):
         data = hub.commits[commit].get(file)
         if data is None:
             return self.parser(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        if self.command == "GET" and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            if hub.range_status != 206:
+                return self.parser(hub.range_status, data if hub.range_status == 200 else b"")
+            part = data[int(span[1]) : int(span[2]) + 1]
+            hub.ranges.append((file, len(part)))
+            return self.parser(206, part, Content_Range=f"bytes {span[1]}-{span[2]}/{len(data)}")
         if self.command == "GET":
             hub.downloads.append(file)
         return self.parser(200, data, X_Repo_Commit=commit, ETag=f'"{etag(file, data)}"')
@@ -82,8 +90,10 @@ class MockHub(ThreadingHTTPServer):
         self.commits = {}  # Each one's files.
         self.gated = set()
         self.outage = None  # "drops" closes each connection; a number is the status of each answer.
+        self.range_status = 206  # With 200, a request for part of a file gets all of it.
         self.requests = []
-        self.downloads = []
+        self.downloads = []  # Whole files.
+        self.ranges = []  # Parts of files, as (file, bytes).
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, folder, changes=None, branch="main"):
@@ -101,3 +111,4 @@ class MockHub(ThreadingHTTPServer):
     def clear_log(self):
         self.requests.clear()
         self.downloads.clear()
+        self.ranges.clear()

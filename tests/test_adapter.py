@@ -14,6 +14,8 @@ from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.models.adapter.paged import PagedAdapter
 from drafttree.models.base import Feed
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs through transformers")
+
 PARAMS = vary(logprobs=None, max_tokens=16)
 TREES = {
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
@@ -32,7 +34,7 @@ def test_trees_match_transformers(checkpoint, family):
 
 
 def test_an_adapted_pair_speculates_batches_and_reuses_prefixes(checkpoint):
-    llm = LLM(*(checkpoint("gemma2", **TREES["gemma2"], disturb=disturb) for disturb in (0, 0.01)), device="cpu")
+    llm = LLM(*(checkpoint("gemma2", dtype="float32", **TREES["gemma2"], disturb=d) for d in (0, 0.01)), device="cpu")
     prompts, methods = [PROMPT, PROMPT[:20], [5]] * 2, ["auto", "tree", "chain", "staged", "lookup", "rasd"]
     expected = [outcome(llm.generate(prompt, PARAMS, PLAIN)) for prompt in prompts]
     batch = llm.generate_batch(prompts, PARAMS, [Speculation(method) for method in methods])
@@ -58,6 +60,34 @@ def test_faults_that_only_long_texts_show_are_known_by_name(checkpoint):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     folder = checkpoint("phi3", pad_token_id=1, rope_parameters=rope, original_max_position_embeddings=128)
     assert load(folder, "torch").max_context == 128
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("family", "verifies"),
+    [("gemma2", "trees"), ("mixtral", "trees"), ("bloom", "chains"), ("mpt", "chains"), ("mamba", "nothing")],
+)
+def test_a_16_bit_model_keeps_its_type_and_what_it_can_verify(checkpoint, family, verifies, dtype):
+    llm = LLM(checkpoint(family, dtype=dtype, **TREES.get(family, {})), device="cpu")
+    model = llm._runtime.target
+    assert (model.verifies, model.pass_bytes) == (verifies, 2 * model.pass_weights)
+    assert len(llm.generate(PROMPT, vary(max_tokens=16, ignore_eos=True)).token_ids) == 16
+
+
+def test_a_fault_that_is_smaller_than_the_rounding_of_bf16_is_found(checkpoint, monkeypatch):
+    kept_logits = PagedAdapter._kept_logits
+    monkeypatch.setattr(
+        PagedAdapter,
+        "_kept_logits",
+        lambda self, feeds: kept_logits(self, feeds) * (1 + 0.02 * (self.verifies == "trees")),
+    )
+    with pytest.warns(UserWarning, match=r"chains only: under a tree mask, its logits are off by 1\.\d%"):
+        load(checkpoint("olmo2"), "torch")
+
+
+def test_a_model_that_overflows_in_fp16_is_refused(checkpoint):
+    with pytest.raises(DrafttreeError, match=r"overflow in torch\.float16"):
+        load(checkpoint("olmo2", dtype="float16", initializer_range=100.0), "torch")
 
 
 def test_the_check_catches_a_mask_that_is_silently_wrong(checkpoint, monkeypatch):

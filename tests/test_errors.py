@@ -166,5 +166,5 @@ def test_a_folder_without_weights_is_not_said_to_hold_pickles(checkpoint, tmp_pa
 
 def test_a_model_too_large_for_memory(checkpoint, monkeypatch):
     monkeypatch.setattr(NativeOps, "free_bytes", lambda self: 1000)
-    with refused("GB of memory is free"):
+    with refused("1.0 kB of memory is free"):
         LLM(checkpoint())

@@ -131,9 +131,8 @@ def test_split_files_load_from_the_hub(checkpoint, tmp_path, hub, llm):
     name = "owner/tiny-GGUF:q/model-00001-of-00002.gguf"
     assert outcome(LLM(name).generate(CHAT, PARAMS)) == outcome(llm.generate(CHAT, PARAMS))
     for wrong, message in [
-        ("owner/tiny-GGUF", "name one of them"),
         ("owner/tiny-GGUF:other.gguf", "has no file other.gguf"),
-        ("owner/tiny-GGUF:Q4_K_M", "give it in full"),
+        ("owner/tiny-GGUF:Q4_K_M", "no GGUF file with the tag Q4_K_M"),
         (local / "q", "name one of them"),
         ("absent.gguf", "no folder or file"),
     ]:

@@ -261,7 +261,7 @@ def test_damage_in_a_commit_that_is_gone_has_a_remedy(hub, expected, checkpoint)
 
 
 def test_a_file_that_is_damaged_on_the_hub_is_not_downloaded_over_and_over(hub, checkpoint):
-    hub.publish(NAME, checkpoint(), {WEIGHTS: b"broken"})
+    hub.publish(NAME, checkpoint(), {WEIGHTS: (checkpoint() / WEIGHTS).read_bytes()[:-1]})
     for _ in range(2):
         with pytest.raises(DrafttreeError, match=r"hub's own copy.*another revision"):
             LLM(NAME)
@@ -306,7 +306,9 @@ def test_a_stale_index_that_is_in_the_cache_already(hub, checkpoint):
         ({WEIGHTS: None, "pytorch_model.bin": b"x"}, "never loads pickles"),
         ({WEIGHTS: None, "consolidated.safetensors": b"x"}, f"has no {WEIGHTS}"),
         ({WEIGHTS: None, INDEX: STALE_INDEX, "other.safetensors": b"x"}, "lacks model-00001-of-00002.safetensors"),
-        ({WEIGHTS: None, "tiny-Q8_0.gguf": b"x"}, f"{NAME}:tiny-Q8_0.gguf"),
+        ({WEIGHTS: None, "tiny-Q8_0.gguf": b"x"}, f"{NAME}:tiny-Q8_0.gguf .* hub's own copy"),
+        ({WEIGHTS: b"broken"}, f"{WEIGHTS} is damaged.* hub's own copy"),
+        ({WEIGHTS: b"\2\0\0\0\0\0\0\0[]"}, f"{WEIGHTS} is damaged.* hub's own copy"),
     ],
 )
 def test_a_model_that_cannot_load_is_refused_before_its_weights_download(hub, checkpoint, changes, message):
@@ -324,7 +326,7 @@ def test_each_failure_has_its_own_message(hub, checkpoint, monkeypatch):
             LLM(name, **options)
         return str(caught.value)
 
-    hub.publish(NAME, checkpoint(), {"m.gguf": b"x"})
+    hub.publish(NAME, checkpoint(), {"m.gguf": b"GGUF"})
     hub.gated.add(NAME)
     messages = {
         "accept its terms": [refusal(), refusal(f"{NAME}:m.gguf")],

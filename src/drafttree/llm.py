@@ -19,7 +19,7 @@ class LLM:
     """A target model with its drafter. It may be used from several threads, whose requests then share passes.
 
     Args:
-        model: A hub name, a folder, a GGUF file, or "owner/repository:file.gguf".
+        model: A folder, a GGUF file, a hub name or URL, "owner/repo:Q4_K_M", "owner/repo:file.gguf" or "ollama:NAME".
         draft: The same for a draft model, or for a drafter from `drafttree train`; "auto" for the model's usual
             partner, if it has one; "module:Class" for a `Drafter` of your own; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.

@@ -20,7 +20,7 @@ from drafttree.engine.request import Item, Request
 from drafttree.errors import DrafttreeError
 from drafttree.formats.calibration import read_calibration
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.models import load_model, needs_adapter, open_target
+from drafttree.models import admit_model, is_adapted, load_model, open_target
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
 from drafttree.models.partners import find_partner
@@ -105,19 +105,22 @@ def load_runtime(
     check_choice("parse_special", parse_special, (True, False))
     check_choice("prefix_cache", prefix_cache, (True, False))
     # Checks the arguments before any download. A GPU is not touched until the checkpoint is known to suit it.
-    ops = open_backend(choose_backend(backend, device, quantized=True), device, threads)
-    check_choice(f"On {ops.name}, weights", weights, ("auto", *ops.formats))
-    check_choice(f"On {ops.name}, kv_cache", kv_cache, ("auto", *ops.kv_caches))
-    checkpoint, tokenizer = open_target(model, revision, backend)
-    if not checkpoint.is_gguf and needs_adapter(checkpoint.config, backend):
-        ops = open_backend("torch", device, threads)
-        check_choice("For a model that transformers runs, weights", weights, ("auto",))
-        check_choice("For a model that transformers runs, kv_cache", kv_cache, ("auto",))
-    elif (
-        choose_backend(backend, device, quantized=checkpoint.is_gguf or {weights, kv_cache} != {"auto"}) != ops.backend
-    ):
-        ops = open_backend("torch", device, threads)
-    target = load_model(checkpoint, ops, None if weights == "auto" else weights, None if kv_cache == "auto" else "int8")
+    first = open_backend(choose_backend(backend, device, quantized=True), device, threads)
+    check_choice(f"On {first.name}, weights", weights, ("auto", *first.formats))
+    check_choice(f"On {first.name}, kv_cache", kv_cache, ("auto", *first.kv_caches))
+    format = None if weights == "auto" else weights
+
+    def ops_for(checkpoint: Checkpoint) -> Ops:
+        if is_adapted(checkpoint, backend):
+            check_choice("For a model that transformers runs, weights", weights, ("auto",))
+            check_choice("For a model that transformers runs, kv_cache", kv_cache, ("auto",))
+            return open_backend("torch", device, threads)
+        chosen = choose_backend(backend, device, quantized=checkpoint.is_gguf or {weights, kv_cache} != {"auto"})
+        return first if chosen == first.backend else open_backend(chosen, device, threads)
+
+    checkpoint, tokenizer = open_target(model, revision, backend, lambda it: admit_model(it, ops_for(it), format))
+    ops = ops_for(checkpoint)
+    target = load_model(checkpoint, ops, format, None if kv_cache == "auto" else "int8")
     defaults = read_defaults(checkpoint, tokenizer.end_token, target)
     draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)
     speculator = Speculator(target, drafter)

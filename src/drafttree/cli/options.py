@@ -101,7 +101,7 @@ _ray = functools.partial(Option, rich_help_panel="Ray")
 
 def model_flags(
     model: Annotated[
-        str, _model(help="A hub name, a folder, a GGUF file, or owner/repository:file.gguf.")
+        str, _model(help="A folder, a GGUF file, a hub name or URL, owner/repo:Q4_K_M, or ollama:NAME.")
     ] = DEFAULT_MODEL,
     draft: Annotated[
         str, _model(help="A draft model or a trained drafter; 'auto' for the usual partner; 'none' for none.")

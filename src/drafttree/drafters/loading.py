@@ -2,6 +2,7 @@
 
 import os
 
+from drafttree.backends.ops import Ops
 from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, require_hidden_states
@@ -10,16 +11,29 @@ from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.drafter import is_drafter, read_head_config
 from drafttree.formats.hub_repair import with_repairs
-from drafttree.models import load_model, open_checkpoint
+from drafttree.models import admit_model, load_model, open_checkpoint
 from drafttree.models.base import Model
+from drafttree.models.memory import TooLarge
 from drafttree.params import check_choice
 from drafttree.text.loading import load_tokenizer
 from drafttree.text.tokenizer import Tokenizer
 
 
+def _format(ops: Ops) -> str | None:
+    return "int8" if "int8" in ops.formats else None
+
+
 def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, tokenizer: Tokenizer) -> AnyDrafter:
+    def admit(checkpoint: Checkpoint) -> None:
+        if is_drafter(checkpoint.config):
+            return
+        try:
+            admit_model(checkpoint, target.ops, _format(target.ops))
+        except TooLarge as error:  # Its remedies are settings of the target.
+            raise TooLarge(error.name, error.needed_bytes, error.free_bytes, "use a smaller drafter") from None
+
     def read() -> AnyDrafter:
-        checkpoint = open_checkpoint(name, backend=target.ops.backend)
+        checkpoint = open_checkpoint(name, backend=target.ops.backend, admit=admit)
         load = _load_head if is_drafter(checkpoint.config) else _load_model
         return load(checkpoint, target, target_name, tokenizer)
 
@@ -44,7 +58,7 @@ def _load_model(checkpoint: Checkpoint, target: Model, target_name: str, tokeniz
             f"The drafter {name} has another tokenizer than {target_name} ({difference}); "
             "use a drafter of the same family."
         )
-    model = load_model(checkpoint, ops, "int8" if "int8" in ops.formats else None)
+    model = load_model(checkpoint, ops, _format(ops))
     if model.verifies == "nothing" or bool(model.max_source) != bool(target.max_source):
         why = "cannot take a guess back" if model.verifies == "nothing" else "or its target has no encoder"
         raise DrafttreeError(f"The drafter {name} {why}; use a drafter of the same family as {target_name}.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,7 @@ class Checkpoint:
     tensors: dict[str, StoredTensor]
     vocabulary: Vocabulary | None = None  # None if the tokenizer's files are in the folder.
     is_gguf: bool = False
+    sampling: dict[str, Any] = field(default_factory=dict)  # Fields of SamplingParams that win over generation_config.
 
 
 def read_checkpoint(name: str, folder: Path) -> Checkpoint:

@@ -6,7 +6,7 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from drafttree.errors import DamagedFile, DrafttreeError, first_line
 from drafttree.formats.tensors import BLOCKS, StoredTensor
@@ -32,12 +32,31 @@ class Gguf:
     tensors: dict[str, StoredTensor]
 
 
+class Bytes(Protocol):
+    """A file's contents, mapped or on the hub."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
+class UnsupportedType(DrafttreeError):
+    """A file with a tensor type that we lack. Another quantization of the same model may do."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem}; use a file with only {', '.join(BLOCKS).upper()}, such as its Q4_K_M or Q8_0 version."
+
+
 def refuse_damaged(path: Path, reason: str) -> NoReturn:
     raise DamagedFile(path, f"The GGUF file {path} is truncated or damaged ({reason})")
 
 
 class _Header:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: Bytes) -> None:
         self._path, self._data = path, data
         self._end = min(len(data), MOST_HEADER_BYTES)
         self._values_left = MOST_VALUES
@@ -86,7 +105,7 @@ class _Header:
         ]
 
 
-def _read_header(path: Path, data: mmap.mmap) -> Gguf:
+def read_header(path: Path, data: Bytes) -> Gguf:
     header = _Header(path, data)
     if header.take(4) != b"GGUF":
         remedy = "give a .gguf file, or the folder that holds config.json and the weights"
@@ -123,10 +142,8 @@ def _read_header(path: Path, data: mmap.mmap) -> Gguf:
 def _check_type(path: Path, name: str, number: int) -> str:
     dtype = TENSOR_TYPES[number] if number < len(TENSOR_TYPES) else FORK_TYPES.get(number, "-")
     if dtype not in BLOCKS:
-        raise DrafttreeError(
-            f"{path} stores {name!r} as {dtype.upper().replace('-', f'type {number}')}, which is not supported; "
-            f"use a file with only {', '.join(BLOCKS).upper()}, such as its Q4_K_M or Q8_0 version."
-        )
+        shown = dtype.upper().replace("-", f"type {number}")
+        raise UnsupportedType(f"{path} stores {name!r} as {shown}, which is not supported")
     return dtype
 
 
@@ -135,7 +152,7 @@ def _read_file(path: Path) -> Gguf:
         if not path.stat().st_size:
             refuse_damaged(path, "it is empty")
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _read_header(path, data)
+            return read_header(path, data)
     except OSError as error:
         raise DamagedFile(
             path, f"Cannot read {path} ({first_line(error)})", "restore it or download it again"
@@ -150,7 +167,10 @@ def shard_names(name: str) -> list[str]:
 
 
 def read_gguf(path: Path) -> Gguf:
-    parts = [_read_file(path.with_name(name)) for name in shard_names(path.name)]
+    return join_parts(path, [_read_file(path.with_name(name)) for name in shard_names(path.name)])
+
+
+def join_parts(path: Path, parts: list[Gguf]) -> Gguf:
     if (count := parts[0].metadata.get("split.count") or len(parts)) != len(parts):
         raise DrafttreeError(
             f"{path} is one of {count!r:.20} parts; keep them in one folder, named as in model-00001-of-00002.gguf."

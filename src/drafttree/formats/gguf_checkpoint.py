@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.formats.gguf import read_gguf, refuse_damaged, shard_names
+from drafttree.formats.gguf import Gguf, read_gguf, refuse_damaged, shard_names
 from drafttree.formats.gguf_vocabulary import read_vocabulary
 from drafttree.formats.tensors import StoredTensor
 
@@ -100,8 +100,11 @@ def _rename(name: str, names: Mapping[str, str]) -> str:
     return names[module].format(match["layer"]) + part if module in names else name
 
 
-def read_gguf_checkpoint(name: str, path: Path, architectures: Mapping[str, GgufMap]) -> Checkpoint:
-    file = read_gguf(path)
+def read_gguf_checkpoint(
+    name: str, path: Path, architectures: Mapping[str, GgufMap], header: Gguf | None = None
+) -> Checkpoint:
+    """`header` stands in for a file that is still on the hub."""
+    file = header or read_gguf(path)
     metadata = Metadata(path.with_name(shard_names(path.name)[0]), file.metadata)
     if metadata.architecture not in architectures:
         metadata.refuse("general.architecture", f"with one of: {', '.join(architectures)}")

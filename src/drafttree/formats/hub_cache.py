@@ -10,10 +10,11 @@ A repository's folder holds:
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -29,38 +30,54 @@ def cache_folder() -> Path:
     return Path(HF_HUB_CACHE).expanduser().absolute()
 
 
-def _root(repository: str) -> Path:
-    return cache_folder() / "--".join(["models", *repository.split("/")])
+def gguf_caches() -> list[Path]:
+    """The caches that may hold GGUF files. llama.cpp uses the hub's own, unless LLAMA_CACHE names another."""
+    other = os.environ.get("LLAMA_CACHE")
+    return [cache_folder(), Path(other).absolute()] if other else [cache_folder()]
+
+
+def _root(cache: Path, repository: str) -> Path:
+    return cache / "--".join(["models", *repository.split("/")])
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What the cache holds of one commit of a repository."""
+    """What a cache holds of one commit of a repository."""
 
     repository: str
     commit: str
+    cache: Path = field(default_factory=cache_folder)
+
+    @property
+    def _root(self) -> Path:
+        return _root(self.cache, self.repository)
 
     @property
     def folder(self) -> Path:
-        return _root(self.repository) / "snapshots" / self.commit
+        return self._root / "snapshots" / self.commit
+
+    def files(self) -> list[str]:
+        """The files that are here."""
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
 
     @cached_property
-    def _listing(self) -> set[str] | None:
+    def listing(self) -> set[str] | None:
+        """The commit's files on the hub, or None if the cache does not say."""
         try:
-            return set(json.loads((_root(self.repository) / "trees" / f"{self.commit}.json").read_bytes())["files"])
+            return set(json.loads((self._root / "trees" / f"{self.commit}.json").read_bytes())["files"])
         except (OSError, ValueError, LookupError, TypeError):
             return None
 
     def _absent_mark(self, file: str) -> Path:
-        return _root(self.repository) / ".no_exist" / self.commit / file
+        return self._root / ".no_exist" / self.commit / file
 
     def is_on_hub(self, file: str) -> bool | None:
         """Whether the commit has this file, or None if the cache does not say."""
-        if self._listing is not None:
-            return file in self._listing
+        if self.listing is not None:
+            return file in self.listing
         return False if self._absent_mark(file).exists() else None
 
     def missing(self, files: Iterable[str]) -> list[str]:
@@ -78,7 +95,7 @@ class Snapshot:
         """Makes this the cached commit of a branch or tag."""
         if find_snapshot(self.repository, revision) == self or COMMIT.fullmatch(revision):
             return
-        ref = _root(self.repository) / "refs" / revision
+        ref = self._root / "refs" / revision
         with suppress(OSError, DrafttreeError):  # A cache may be read-only.
             ref.parent.mkdir(parents=True, exist_ok=True)
             write_whole(ref, self.commit.encode())
@@ -103,14 +120,26 @@ class Snapshot:
         return digest.hexdigest() == expected
 
 
-def find_snapshot(repository: str, revision: str) -> Snapshot | None:
+def find_snapshot(repository: str, revision: str, cache: Path | None = None) -> Snapshot | None:
     """The cached snapshot for a branch, tag or commit."""
+    cache = cache or cache_folder()
+    ref = _root(cache, repository) / "refs" / revision
     try:
-        commit = revision if COMMIT.fullmatch(revision) else (_root(repository) / "refs" / revision).read_text().strip()
-        snapshot = Snapshot(repository, commit)
+        commit = revision if COMMIT.fullmatch(revision) else ref.read_text().strip()
+        snapshot = Snapshot(repository, commit, cache)
         return snapshot if commit and snapshot.folder.is_dir() else None
     except (OSError, ValueError):
         return None
+
+
+def all_snapshots(repository: str) -> list[Snapshot]:
+    """Every commit of a repository in `gguf_caches`, the last one to be written first."""
+    snapshots: list[Snapshot] = []
+    for cache in gguf_caches():
+        with suppress(OSError, ValueError):
+            commits = filter(COMMIT.fullmatch, os.listdir(_root(cache, repository) / "snapshots"))
+            snapshots += [Snapshot(repository, commit, cache) for commit in commits]
+    return sorted(snapshots, key=lambda snapshot: -snapshot.folder.lstat().st_mtime)
 
 
 def snapshot_of(path: Path) -> tuple[Snapshot, str] | None:

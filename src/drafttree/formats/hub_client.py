@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.hub_cache import COMMIT, Snapshot, cache_folder
@@ -14,6 +15,10 @@ class HubError(DrafttreeError):
 
 class NoSuchRevision(HubError):
     """The repository exists, but not this branch, tag or commit."""
+
+
+class NoRanges(HubError):
+    """A mirror that does not serve parts of files."""
 
 
 def is_offline() -> bool:
@@ -63,16 +68,41 @@ def _request(revision: str) -> Iterator[None]:
         raise _explain(error, revision) from error
 
 
-def list_files(repository: str, revision: str) -> tuple[Snapshot, set[str]]:
-    """The commit that a branch, tag or commit names on the hub, and the names of its files."""
+def list_files(repository: str, revision: str) -> tuple[Snapshot, dict[str, int]]:
+    """The commit that a branch, tag or commit names on the hub, and the bytes of each of its files."""
     with _request(revision):
         from huggingface_hub import HfApi, constants
+        from huggingface_hub.hf_api import RepoFile
 
         api = HfApi()
         commit = api.model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
         if not commit or not COMMIT.fullmatch(commit):
             raise ValueError(f"its answer names the commit {commit!r}")
-        return Snapshot(repository, commit), set(api.list_repo_files(repository, revision=commit))
+        entries = api.list_repo_tree(repository, revision=commit, recursive=True)
+        return Snapshot(repository, commit), {file.path: file.size for file in entries if isinstance(file, RepoFile)}
+
+
+def read_range(snapshot: Snapshot, file: str, start: int, stop: int) -> bytes:
+    """Part of a file on the hub. The answer is streamed, so that a server that sends all of it can be hung up on."""
+    with _request(snapshot.commit):
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+
+        url = hf_hub_url(snapshot.repository, file, revision=snapshot.commit)
+        headers = {**build_hf_headers(), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        options = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        session: Any = get_session()
+        is_httpx = callable(session.stream)  # Clients before 1.0 use requests.
+        with session.stream("GET", url, **options) if is_httpx else session.get(url, stream=True, **options) as answer:
+            status = answer.status_code
+            if status == 206 or (status == 200 and answer.headers.get("Content-Length") == str(stop - start)):
+                data: bytes = answer.read() if is_httpx else answer.content
+                if len(data) != stop - start:
+                    raise ConnectionError(f"{len(data)} of {stop - start} bytes of {file} arrived")
+                return data
+            if status not in (400, 416, 501):
+                hf_raise_for_status(answer)
+    raise NoRanges(f"the hub answered {status} to a request for part of a file.")
 
 
 def download(snapshot: Snapshot, files: Collection[str], again: bool = False) -> None:

@@ -102,6 +102,7 @@ def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None, model: Mode
         fields["temperature"] = 0.0
     if fields["top_k"] == -1:
         fields["top_k"] = 0
+    fields.update(checkpoint.sampling)
     given = config.get("eos_token_id", checkpoint.config.get("eos_token_id"))
     ends = [*(given if isinstance(given, list) else [given]), tokenizer_end]
     try:

@@ -62,7 +62,6 @@ class Loader:
                     f"{self._name} stores {name} as {tensor.dtype}; use a checkpoint in {', '.join(FLOAT_TYPES)}."
                 )
         ops.tune(sum(tensor.count for tensor in self.unused.values()))
-        check_fits(self._name, sum(ops.weight_bytes(t, self._format_of(name)) for name, t in self.unused.items()), ops)
 
     @property
     def cache_type(self) -> CacheType:
@@ -207,11 +206,3 @@ class Loader:
                 f"{self._name} has the tensor {min(self.unused)}, which its architecture does not use; "
                 "use a checkpoint without this feature."
             )
-
-
-def check_fits(name: str, needed: int, ops: Ops) -> None:
-    if needed > (free := ops.free_bytes()):
-        raise DrafttreeError(
-            f"{name} needs {needed / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB of memory is free; "
-            "use a smaller model or quantized weights, or free some memory."
-        )

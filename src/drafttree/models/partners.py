@@ -4,6 +4,7 @@ import re
 from pathlib import PurePath
 
 from drafttree.formats.checkpoint import Checkpoint
+from drafttree.formats.ollama_store import hub_style
 
 # A pattern for the target's name, and its partner. Mistral publishes no small model with its tokenizer.
 PARTNERS = [
@@ -42,7 +43,7 @@ def usual_partner(model: str) -> str | None:
 
 
 def find_partner(target: Checkpoint) -> str | None:
-    partner = usual_partner(target.name)
+    partner = usual_partner(hub_style(target.name))
     vocabulary = target.vocabulary
     if partner or not vocabulary:
         return partner

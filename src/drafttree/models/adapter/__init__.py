@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,14 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from drafttree.backends.torch.ops import TorchOps
+from drafttree.backends.torch.ops import DTYPES, TorchOps
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.models.adapter.opaque import OpaqueAdapter
 from drafttree.models.adapter.paged import PagedAdapter
+from drafttree.models.adapter.widened import NARROW, Widened
 from drafttree.models.adapter.wrapped import Wrapped
 from drafttree.models.base import Feed, Model, chain
-from drafttree.models.loader import check_fits
 
 PARENTS = [-1, 0, 0, 1, 2, 2, 4]  # The tree that is checked, and the path of it that is kept.
 KEPT = [0, 2, 4, 6]
@@ -32,15 +33,30 @@ def knows(config: Mapping[str, Any]) -> bool:
     return isinstance(name, str) and name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and causal and plain
 
 
-def _load(checkpoint: Checkpoint, ops: TorchOps) -> Wrapped:
+def stored_type(checkpoint: Checkpoint) -> str:
+    """The float type of most of a checkpoint's weights, which the model keeps on every device."""
     tensors = checkpoint.tensors.values()
-    check_fits(checkpoint.name, sum(ops.weight_bytes(tensor, None) for tensor in tensors), ops.as_ops())
+    return max(DTYPES, key=lambda dtype: sum(tensor.count for tensor in tensors if tensor.dtype == dtype))
+
+
+def weight_bytes(checkpoint: Checkpoint) -> int:
+    """The memory of the model that transformers builds, which may leave out tensors such as a vision tower's."""
+    count = sum(tensor.count for tensor in checkpoint.tensors.values())
+    with suppress(Exception):  # A config can fail in any way, and loading will say how.
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        with torch.device("meta"):
+            module = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        count = sum(parameter.numel() for parameter in module.parameters())
+    return count * DTYPES[stored_type(checkpoint)].itemsize
+
+
+def _load(checkpoint: Checkpoint, ops: TorchOps) -> Wrapped:
     config = checkpoint.config.get("text_config") or checkpoint.config
     transformers.logging.disable_progress_bar()
     try:
         module, report = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
-            dtype=ops.dtype(max(tensors, key=lambda tensor: tensor.count).dtype),
+            dtype=DTYPES[stored_type(checkpoint)],
             use_safetensors=True,
             trust_remote_code=False,
             local_files_only=True,
@@ -83,15 +99,31 @@ def _answers(model: Model, tokens: Sequence[int]) -> Iterator[tuple[list[int], A
     model.free(state)
 
 
-def _fault(model: Model, wrapped: Wrapped) -> str | None:
+def _disagreement(model: Model, wrapped: Wrapped, tokens: list[int], tolerance: float) -> str | None:
     """Compares each answer with its text run alone."""
-    tokens = np.random.default_rng(0).integers(wrapped.vocab_size // 16, wrapped.vocab_size // 4, 5 + len(PARENTS))
-    for text, found in _answers(model, tokens.tolist()):
+    for text, found in _answers(model, tokens):
         expected = wrapped.ops.to_numpy(wrapped.run(text, [len(text) - 1], None)[0][0])
         error = float(np.abs(found - expected).mean() / expected.std())
-        if not error <= TOLERANCES[wrapped.dtype]:
+        if not error <= tolerance:
             return f"its logits are off by {error:.1%} of their spread"
     return None
+
+
+def _fault(make: Callable[[], Model], wrapped: Wrapped) -> str | None:
+    """What is wrong with an adapter, if anything.
+
+    Rounding in bf16 moves a real model's logits by up to 8% of their spread, and a fault may move them by 1%. So on
+    the CPU the comparison is made in fp32. A GPU may have fused kernels, which cannot be widened.
+    """
+    random = np.random.default_rng(0)
+    tokens = random.integers(wrapped.vocab_size // 16, wrapped.vocab_size // 4, 5 + len(PARENTS)).tolist()
+    if wrapped.dtype not in NARROW or wrapped.ops.remote:
+        return _disagreement(make(), wrapped, tokens, TOLERANCES[wrapped.dtype])
+    with Widened():
+        fault = _disagreement(make(), wrapped, tokens, TOLERANCES[torch.float32])
+    if not fault and not all(np.isfinite(logits).all() for _, logits in _answers(make(), tokens)):
+        return f"its logits overflow in {wrapped.dtype}"
+    return fault
 
 
 def load_adapted(checkpoint: Checkpoint, ops: TorchOps) -> Model:
@@ -106,11 +138,11 @@ def load_adapted(checkpoint: Checkpoint, ops: TorchOps) -> Model:
     }
     for way, make in ways.items():
         try:
-            model = make()
-            fault = _fault(model, wrapped)
+            fault = _fault(make, wrapped)
         except Exception as error:  # An architecture can refuse a mask or a cache in any way.
             fault = f"it fails ({first_line(error):.120})"
         if not fault:
+            model = make()
             if reason:
                 using = "verifies chains only" if model.verifies == "chains" else "decodes without speculation"
                 warnings.warn(f"{checkpoint.name} {using}: {reason}.", stacklevel=2)

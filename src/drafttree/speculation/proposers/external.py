@@ -11,6 +11,7 @@ from typing import Any
 
 from drafttree.drafter import DrafterSetup
 from drafttree.errors import DrafttreeError, first_line
+from drafttree.formats.ollama_store import is_ollama_name
 from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.control.acceptance import bucket
 from drafttree.speculation.draft import Guess
@@ -23,7 +24,7 @@ def names_a_class(name: object) -> bool:
     """Whether a method or a drafter is given as "module:Class", rather than by one of our names or as a model."""
     if not isinstance(name, str) or not re.fullmatch(f"{_DOTTED}:{_DOTTED}", name):
         return False
-    return not name.endswith(".gguf") and not os.path.exists(name)
+    return not name.endswith(".gguf") and not is_ollama_name(name) and not os.path.exists(name)
 
 
 def _import(name: str) -> Any:
