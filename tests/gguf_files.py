@@ -62,6 +62,33 @@ def _fuse(tensors, layer, part):
     tensors[f"blk.{layer}.attn_qkv.{part}"] = np.concatenate([data for data, _ in separate]), separate[0][1]
 
 
+def tokenizer_metadata(folder):
+    tokens = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": sorted(tokens, key=tokens.get),
+        "tokenizer.ggml.token_type": [3, 3] + [1] * (len(tokens) - 2),
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.chat_template": TEMPLATE,
+    }
+
+
+def save_gguf(path, architecture, metadata, tensors, **writer_options):
+    """`tensors` has each one's data and type. A key whose value is None is left out."""
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_gguf(folder, path, types=("bf16",), change=None, extra=None, without_biases=None, fused=(), **writer_options):
     """Converts a tiny checkpoint, whose matrices take `types` by turns. Returns it in transformers, with those values.
 
@@ -70,8 +97,6 @@ def write_gguf(folder, path, types=("bf16",), change=None, extra=None, without_b
     """
     model = reference_model(folder)
     config, family = model.config, model.config.model_type
-    writer = gguf.GGUFWriter(path, family, **writer_options)
-    tokens = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     metadata = {
         f"{family}.block_count": config.num_hidden_layers,
         f"{family}.context_length": config.max_position_embeddings,
@@ -82,17 +107,8 @@ def write_gguf(folder, path, types=("bf16",), change=None, extra=None, without_b
         f"{family}.attention.key_length": config.head_dim,
         f"{family}.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         f"{family}.rope.freq_base": float(config.rope_parameters["rope_theta"]),
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "gpt-2",
-        "tokenizer.ggml.tokens": sorted(tokens, key=tokens.get),
-        "tokenizer.ggml.token_type": [3, 3] + [1] * (len(tokens) - 2),
-        "tokenizer.ggml.bos_token_id": 1,
-        "tokenizer.ggml.eos_token_id": 0,
-        "tokenizer.chat_template": TEMPLATE,
+        **tokenizer_metadata(folder),
     }
-    for key, value in (metadata | (change or {})).items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     matrices = 0
@@ -113,10 +129,5 @@ def write_gguf(folder, path, types=("bf16",), change=None, extra=None, without_b
     for layer in range(config.num_hidden_layers):
         for part in fused:
             _fuse(tensors, layer, part)
-    for name, (data, kind) in (tensors | (extra or {})).items():
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    save_gguf(path, family, metadata | (change or {}), tensors | (extra or {}), **writer_options)
     return model

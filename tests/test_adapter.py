@@ -19,8 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*runs through transformers")
 PARAMS = vary(logprobs=None, max_tokens=16)
 TREES = {
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
-    "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-    "phi3": {"pad_token_id": 1, "sliding_window": 9},
+    "olmo2": {"pad_token_id": 1},
     "mixtral": {"num_local_experts": 4},
     "llama": {"hidden_act": "gelu"},
 }
@@ -58,7 +57,7 @@ def test_faults_that_only_long_texts_show_are_known_by_name(checkpoint):
     with pytest.warns(UserWarning, match="chains only.*attention_layers"):
         load(checkpoint("gpt_neo", attention_types=[[["global", "local"], 1]], num_layers=2, num_heads=4), "torch")
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
-    folder = checkpoint("phi3", pad_token_id=1, rope_parameters=rope, original_max_position_embeddings=128)
+    folder = checkpoint("phi3", hidden_act="gelu", rope_parameters=rope, original_max_position_embeddings=128)
     assert load(folder, "torch").max_context == 128
 
 
@@ -85,9 +84,10 @@ def test_a_fault_that_is_smaller_than_the_rounding_of_bf16_is_found(checkpoint, 
         load(checkpoint("olmo2"), "torch")
 
 
-def test_a_model_that_overflows_in_fp16_is_refused(checkpoint):
-    with pytest.raises(DrafttreeError, match=r"overflow in torch\.float16"):
-        load(checkpoint("olmo2", dtype="float16", initializer_range=100.0), "torch")
+def test_a_model_that_overflows_in_fp16_runs_in_fp32(checkpoint):
+    with pytest.warns(UserWarning, match="overflows in fp16, and runs in fp32"):
+        model = load(checkpoint("olmo2", dtype="float16", initializer_range=100.0), "torch")
+    assert model.pass_bytes == 4 * model.pass_weights
 
 
 def test_the_check_catches_a_mask_that_is_silently_wrong(checkpoint, monkeypatch):

@@ -116,9 +116,9 @@ def path_to(node):
     return [] if node < 0 else [*path_to(PARENTS[node]), node]
 
 
-def errors_against_transformers(folder, backend):
-    """Over a prompt, a tree, and more text after one of the tree's paths is kept."""
-    model, reference = load(folder, backend), reference_model(folder)
+def errors_against_transformers(folder, backend, ours=None):
+    """Over a prompt, a tree, and more text after one of the tree's paths is kept. `ours` is another form of it."""
+    model, reference = load(ours or folder, backend), reference_model(folder)
     prompt, tree, after = random_tokens(60), random_tokens(len(PARENTS), 1), random_tokens(3, 2)
     source = 37 if model.max_source else 0
 

@@ -34,6 +34,11 @@ struct ByteKernel {
   // With nothing to unpack, a taller tile would save little, and would leave no register to spare.
   using SmallTiles = RowTiles<(2 * kRegisterRows + 2) / 3>;
 
+  // The most rows that go straight from a packed block. Each number of them takes long to compile, so rare formats
+  // have half as many.
+  static constexpr bool kIsRare = F == Format::Q2_K || F == Format::IQ4_NL || F == Format::NVFP4 || F == Format::IQ2_S;
+  static constexpr int kFewRows = kIsRare ? kRegisterRows / 2 : kRegisterRows;
+
   // A block as it lies in memory. Each method gives a column to a lane, for the panel's vector `c`.
   class Packed {
    public:
@@ -238,10 +243,10 @@ struct ByteKernel {
     Floats sums[kTileRows * kPanelVectors];
     __builtin_memset(sums, 0, tile.rows * kPanel * sizeof(float));
     const auto* inputs = reinterpret_cast<const Input*>(tile.inputs);
-    if (tile.rows > kRegisterRows) {
+    if (tile.rows > kFewRows) {
       run_many_rows(tile, inputs, sums);
     } else {
-      with_rows(tile.rows, [&]<int Rows> { run_few_rows<Rows>(tile, inputs, sums); });
+      with_rows<kFewRows>(tile.rows, [&]<int Rows> { run_few_rows<Rows>(tile, inputs, sums); });
     }
     store_tile(tile, sums, kPanelVectors);
   }

@@ -13,7 +13,7 @@ INLINE Ints load_bytes(const void* source) { return __builtin_convertvector(load
 
 using Bytes = uint8_t __attribute__((vector_size(16)));
 
-INLINE Words look_up(Words table, Words codes) {
+[[gnu::noinline]] Words look_up(Words table, Words codes) {
   Bytes found;
   for (int i = 0; i < 16; ++i) found[i] = Bytes(table)[Bytes(codes)[i]];
   return (Words)found;

@@ -104,6 +104,8 @@ def load_runtime(
     """The arguments are those of `LLM`."""
     check_choice("parse_special", parse_special, (True, False))
     check_choice("prefix_cache", prefix_cache, (True, False))
+    if max_context is not None:
+        max_context = check_integer("max_context", max_context, 2)
     # Checks the arguments before any download. A GPU is not touched until the checkpoint is known to suit it.
     first = open_backend(choose_backend(backend, device, quantized=True), device, threads)
     check_choice(f"On {first.name}, weights", weights, ("auto", *first.formats))
@@ -120,7 +122,7 @@ def load_runtime(
 
     checkpoint, tokenizer = open_target(model, revision, backend, lambda it: admit_model(it, ops_for(it), format))
     ops = ops_for(checkpoint)
-    target = load_model(checkpoint, ops, format, None if kv_cache == "auto" else "int8")
+    target = load_model(checkpoint, ops, format, None if kv_cache == "auto" else "int8", max_context)
     defaults = read_defaults(checkpoint, tokenizer.end_token, target)
     draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)
     speculator = Speculator(target, drafter)

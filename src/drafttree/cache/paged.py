@@ -142,7 +142,8 @@ class PagedCache:
 
     def _saves(self, text: Sequence[int], reused: int, divergence: int) -> set[int]:
         """The end of what the next turn of a chat will repeat, and where this text leaves a cached one."""
-        endings = (list(ending[:-1]) for ending in self._dropped_endings)  # `text` lacks the prompt's last token.
+        # A target's `text` lacks the prompt's last token, and a drafter's has it.
+        endings = (list(part) for ending in self._dropped_endings for part in (ending[:-1], ending))
         dropped = max((len(ending) for ending in endings if list(text[len(text) - len(ending) :]) == ending), default=0)
         return {len(text) - dropped, *([divergence] if divergence >= reused + WORTH_SAVING else [])}
 

@@ -15,7 +15,7 @@ from drafttree.formats.gguf import Gguf, join_parts, read_header, shard_names
 from drafttree.formats.gguf_tags import model_files, tag_of
 from drafttree.formats.hub_cache import Snapshot
 from drafttree.formats.hub_client import NoRanges, read_range
-from drafttree.formats.tensors import StoredTensor
+from drafttree.formats.tensors import StoredTensor, safetensor
 
 # Each request asks for as much again as has been read, within these limits. A large vocabulary takes some 10 MB.
 LEAST_REQUEST_BYTES, MOST_REQUEST_BYTES = 128 << 10, 4 << 20
@@ -99,12 +99,10 @@ def read_remote_safetensors(file: RemoteFile) -> dict[str, StoredTensor]:
             raise ValueError(f"its header claims {length} bytes")
         header = json.loads(file[8 : 8 + length])
         header.pop("__metadata__", None)
-        tensors: dict[str, StoredTensor] = {}
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            shape = tuple(map(int, entry["shape"]))
-            dtype = entry["dtype"].lower()
-            tensors[name] = RemoteTensor(file.path, 8 + length + start, end - start, dtype, shape, file=file)
+        tensors: dict[str, StoredTensor] = {
+            name: RemoteTensor(**vars(safetensor(file.path, 8 + length, entry)), file=file)
+            for name, entry in header.items()
+        }
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise DamagedFile(file.path, f"The weights file {file.path} is damaged ({first_line(error)})") from error
     return tensors

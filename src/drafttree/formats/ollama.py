@@ -26,6 +26,15 @@ SAMPLING = {
 # Parameters that we do not apply, with the value at which they do nothing.
 IDLE = {"typical_p": 1, "tfs_z": 1, "mirostat": 0, "presence_penalty": 0, "frequency_penalty": 0}
 
+# Ollama's files of Gemma 3 have only a Go template. The model knows no system role: that text opens the user's turn.
+GEMMA3_TEMPLATE = (
+    "{{ bos_token }}{% for turn in messages %}"
+    "{% if loop.first or loop.previtem.role != 'system' %}"
+    "<start_of_turn>{{ 'model' if turn.role == 'assistant' else 'user' }}{{ '\\n' }}{% endif %}"
+    "{{ turn.content | trim }}{{ '\\n\\n' if turn.role == 'system' else '<end_of_turn>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<start_of_turn>model{{ '\\n' }}{% endif %}"
+)
+
 FROM_THE_HUB = "use a GGUF file of the model from the hub, as in owner/model-GGUF:Q4_K_M"
 
 
@@ -96,9 +105,12 @@ def read_ollama_checkpoint(given: str, architectures: Mapping[str, GgufMap]) -> 
         sampling = _sampling(name, params)
         checkpoint = read_gguf_checkpoint(name, model.blob("model"), architectures)
         assert checkpoint.vocabulary
-        _warn_of_unapplied(name, model, params, checkpoint.vocabulary.template)
+        vocabulary = checkpoint.vocabulary
+        if not vocabulary.template and checkpoint.config["model_type"] == "gemma3_text":
+            vocabulary = replace(vocabulary, template=GEMMA3_TEMPLATE)
+        _warn_of_unapplied(name, model, params, vocabulary.template)
     except DamagedFile as damage:
         raise DrafttreeError(
             f"{damage.problem}; run `ollama rm {model.name}`, and pull or create it again."
         ) from damage
-    return _with_sampling(checkpoint, checkpoint.vocabulary, sampling)
+    return _with_sampling(replace(checkpoint, vocabulary=vocabulary), vocabulary, sampling)

@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -103,6 +105,15 @@ class StoredTensor:
         return np.array(values, np.float32).reshape(self.shape)
 
 
+def safetensor(path: Path, data_offset: int, entry: Mapping[str, Any]) -> StoredTensor:
+    """The tensor that an entry of a safetensors header describes."""
+    start, end = entry["data_offsets"]
+    tensor = StoredTensor(
+        path, data_offset + start, end - start, entry["dtype"].lower(), tuple(map(int, entry["shape"]))
+    )
+    return replace(tensor, dtype="bf16", is_fp8=True) if tensor.dtype == "f8_e4m3" else tensor
+
+
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     try:
         with safe_open(path, "numpy"):  # Checks the header, and that the tensors fill the file exactly.
@@ -116,7 +127,5 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        tensor = StoredTensor(path, 8 + length + start, end - start, entry["dtype"].lower(), tuple(entry["shape"]))
-        tensors[name] = replace(tensor, dtype="bf16", is_fp8=True) if tensor.dtype == "f8_e4m3" else tensor
+        tensors[name] = safetensor(path, 8 + length, entry)
     return tensors

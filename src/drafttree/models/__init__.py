@@ -21,20 +21,20 @@ from drafttree.formats.ollama import read_ollama_checkpoint
 from drafttree.formats.ollama_store import is_ollama_name
 from drafttree.models.base import Model
 from drafttree.models.config import Unsupported
-from drafttree.models.families import FAMILIES, GGUF_ARCHITECTURES, read_family
+from drafttree.models.families import GGUF_ARCHITECTURES, read_family
 from drafttree.models.loader import Loader
 from drafttree.models.memory import TooLarge, check_family_fits
 from drafttree.models.preflight import Admit, Preflight
 from drafttree.text.loading import load_tokenizer
 from drafttree.text.tokenizer import Tokenizer
 
+# "auto" never takes the adapter for a feature that one of these lacks. Such a model is rare, and would be much slower
+# than its relatives, so its user should choose.
+NEVER_ADAPTED = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "opt", "mamba2", "granitemoehybrid")
+
 
 def needs_adapter(config: Mapping[str, Any], backend: str) -> bool:
-    """Whether a model must run through transformers. One that cannot run on this back end at all is refused.
-
-    "auto" takes the adapter for other families, but not for a feature that one of ours lacks: that model would be
-    much slower than its relatives, so its user should choose.
-    """
+    """Whether a model must run through transformers. One that cannot run on this back end at all is refused."""
     if is_drafter(config):
         raise DrafttreeError("The model is a trained drafter; give it as `draft`, and its target as the model.")
     try:
@@ -48,7 +48,7 @@ def needs_adapter(config: Mapping[str, Any], backend: str) -> bool:
 
         if not knows(config):
             raise
-        if backend == "native" or (backend == "auto" and config["model_type"] in FAMILIES):
+        if backend == "native" or (backend == "auto" and config["model_type"] in NEVER_ADAPTED):
             raise Unsupported(f"{error} With backend='torch', transformers can run it.") from None
         return True
 
@@ -118,7 +118,13 @@ def open_target(
     return with_repairs(read)
 
 
-def load_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None, kv_cache: CacheType | None = None) -> Model:
+def load_model(
+    checkpoint: Checkpoint,
+    ops: Ops,
+    format: str | None = None,
+    kv_cache: CacheType | None = None,
+    max_context: int | None = None,
+) -> Model:
     """Reads the weights. `admit_model` says beforehand whether they fit."""
     try:
         if is_adapted(checkpoint, ops.backend):
@@ -126,7 +132,7 @@ def load_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None, kv_c
 
             return load_adapted(checkpoint, ops)  # type: ignore[arg-type]
         family = read_family(checkpoint.config)
-        return family.build(Loader(checkpoint, ops, format, family.prefix, family.ignored, kv_cache))
+        return family.build(Loader(checkpoint, ops, format, family.prefix, family.ignored, kv_cache, max_context))
     except Exception as error:
         if not is_out_of_memory(error):
             raise

@@ -17,6 +17,7 @@ from drafttree.models.mapped import MappedTable
 
 # Embeddings and the output head keep 8 bits even under int4: their errors reach the logits without averaging out.
 SENSITIVE = re.compile(r"embed|lm_head|shared\.weight|wte|wpe")
+MAPPED = "embed_tokens_per_layer"  # The tensors that stay in their files.
 # A multimodal checkpoint names its text part's tensors in one of these ways.
 WRAPPED_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
 WRAPPED_HEAD = "language_model."

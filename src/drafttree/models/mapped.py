@@ -14,7 +14,7 @@ class MappedTable:
 
     def __init__(self, tensor: StoredTensor) -> None:
         self._tensor = tensor
-        self._bytes = np.asarray(tensor.raw()).reshape(tensor.shape[0], -1)
+        self._bytes = tensor.raw().reshape(tensor.shape[0], -1)
 
     def rows(self, ids: Sequence[int]) -> Floats:
         return np.ascontiguousarray(decode(self._tensor, self._bytes[list(ids)]))

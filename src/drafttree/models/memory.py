@@ -9,7 +9,7 @@ from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.tensors import BLOCKS, StoredTensor
 from drafttree.models.families import read_family
-from drafttree.models.loader import SENSITIVE
+from drafttree.models.loader import MAPPED, SENSITIVE
 
 
 class TooLarge(DrafttreeError):
@@ -32,7 +32,7 @@ class TooLarge(DrafttreeError):
 def _held_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """The tensors that loading copies into memory: not those that the family skips, or leaves mapped."""
     family = read_family(checkpoint.config)
-    patterns = (family.ignored, getattr(family, "mapped", "^$"))
+    patterns = (family.ignored, MAPPED)
     held = {
         name: tensor
         for name, tensor in checkpoint.tensors.items()

@@ -50,13 +50,13 @@ def weight_bytes(checkpoint: Checkpoint) -> int:
     return count * DTYPES[stored_type(checkpoint)].itemsize
 
 
-def _load(checkpoint: Checkpoint, ops: TorchOps) -> Wrapped:
+def _load(checkpoint: Checkpoint, ops: TorchOps, dtype: torch.dtype) -> Wrapped:
     config = checkpoint.config.get("text_config") or checkpoint.config
     transformers.logging.disable_progress_bar()
     try:
         module, report = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
-            dtype=DTYPES[stored_type(checkpoint)],
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             local_files_only=True,
@@ -109,26 +109,37 @@ def _disagreement(model: Model, wrapped: Wrapped, tokens: list[int], tolerance: 
     return None
 
 
+def _trial_tokens(wrapped: Wrapped) -> list[int]:
+    tokens = np.random.default_rng(0).integers(wrapped.vocab_size // 16, wrapped.vocab_size // 4, 5 + len(PARENTS))
+    return [int(token) for token in tokens]
+
+
 def _fault(make: Callable[[], Model], wrapped: Wrapped) -> str | None:
     """What is wrong with an adapter, if anything.
 
     Rounding in bf16 moves a real model's logits by up to 8% of their spread, and a fault may move them by 1%. So on
     the CPU the comparison is made in fp32. A GPU may have fused kernels, which cannot be widened.
     """
-    random = np.random.default_rng(0)
-    tokens = random.integers(wrapped.vocab_size // 16, wrapped.vocab_size // 4, 5 + len(PARENTS)).tolist()
+    tokens = _trial_tokens(wrapped)
     if wrapped.dtype not in NARROW or wrapped.ops.remote:
         return _disagreement(make(), wrapped, tokens, TOLERANCES[wrapped.dtype])
     with Widened():
-        fault = _disagreement(make(), wrapped, tokens, TOLERANCES[torch.float32])
-    if not fault and not all(np.isfinite(logits).all() for _, logits in _answers(make(), tokens)):
-        return f"its logits overflow in {wrapped.dtype}"
-    return fault
+        return _disagreement(make(), wrapped, tokens, TOLERANCES[torch.float32])
+
+
+def _overflows(wrapped: Wrapped) -> bool:
+    with suppress(Exception):  # The adapters' checks will say how it fails.
+        return not wrapped.run(_trial_tokens(wrapped), range(5 + len(PARENTS)), None)[0].isfinite().all()
+    return False
 
 
 def load_adapted(checkpoint: Checkpoint, ops: TorchOps) -> Model:
     """Tries each adapter, most capable first, and returns the first whose logits are right."""
-    wrapped = _load(checkpoint, ops)
+    wrapped = _load(checkpoint, ops, DTYPES[stored_type(checkpoint)])
+    if wrapped.dtype == torch.float16 and not ops.remote and _overflows(wrapped):
+        warnings.warn(f"{checkpoint.name} overflows in fp16, and runs in fp32, in twice the memory.", stacklevel=2)
+        del wrapped
+        wrapped = _load(checkpoint, ops, torch.float32)
     reason = ""
     ways: dict[str, Callable[[], Model]] = {
         "under a tree mask": lambda: PagedAdapter(wrapped, "trees"),

@@ -40,7 +40,6 @@ ROPES: dict[str, dict[str, Any]] = {
 class Gemma4(gemma3.Gemma3):
     fixed = gemma3.FIXED | {"enable_moe_block": (False,)}
     plus_one = False
-    mapped = r"embed_tokens_per_layer"
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
         super().__init__(raw, UNIFIED_DEFAULTS if "unified" in raw["model_type"] else DEFAULTS)
