@@ -76,7 +76,7 @@ def _load_draft(
         return draft, None
     name = find_partner(checkpoint) if draft == "auto" else draft
     try:
-        return name, None if name is None else load_drafter(name, target, checkpoint.name, tokenizer)
+        return name, None if name is None else load_drafter(name, target, checkpoint, tokenizer)
     except DrafttreeError as error:
         if draft != "auto":
             raise

@@ -3,27 +3,37 @@
 import os
 
 from drafttree.backends.ops import Ops
+from drafttree.drafters import published
 from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, require_hidden_states
 from drafttree.drafters.model import DraftModel
+from drafttree.drafters.published.base import Target
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.drafter import is_drafter, read_head_config
+from drafttree.formats.heads import head_kind
 from drafttree.formats.hub_repair import with_repairs
 from drafttree.models import admit_model, load_model, open_checkpoint
 from drafttree.models.base import Model
+from drafttree.models.families import GGUF_ARCHITECTURES
 from drafttree.models.memory import TooLarge
 from drafttree.params import check_choice
 from drafttree.text.loading import load_tokenizer
 from drafttree.text.tokenizer import Tokenizer
+
+ARCHITECTURES = GGUF_ARCHITECTURES | published.GGUF_ARCHITECTURES
 
 
 def _format(ops: Ops) -> str | None:
     return "int8" if "int8" in ops.formats else None
 
 
-def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, tokenizer: Tokenizer) -> AnyDrafter:
+def load_drafter(
+    name: str | os.PathLike[str], target: Model, target_checkpoint: Checkpoint, tokenizer: Tokenizer
+) -> AnyDrafter:
+    target_name = target_checkpoint.name
+
     def admit(checkpoint: Checkpoint) -> None:
         if is_drafter(checkpoint.config):
             return
@@ -33,7 +43,11 @@ def load_drafter(name: str | os.PathLike[str], target: Model, target_name: str, 
             raise TooLarge(error.name, error.needed_bytes, error.free_bytes, "use a smaller drafter") from None
 
     def read() -> AnyDrafter:
-        checkpoint = open_checkpoint(name, backend=target.ops.backend, admit=admit)
+        checkpoint = open_checkpoint(name, backend=target.ops.backend, admit=admit, architectures=ARCHITECTURES)
+        if kind := head_kind(checkpoint.config):
+            return published.LOADERS[kind](
+                checkpoint, Target(require_hidden_states(target, target_name), target_checkpoint)
+            )
         load = _load_head if is_drafter(checkpoint.config) else _load_model
         return load(checkpoint, target, target_name, tokenizer)
 

@@ -22,6 +22,7 @@ from safetensors import safe_open
 
 from drafttree.errors import DamagedFile, DrafttreeError, first_line
 from drafttree.formats.checkpoint import SINGLE_FILE, Checkpoint
+from drafttree.formats.heads import head_kind
 from drafttree.formats.writing import write_whole
 
 FORMAT, VERSION = "drafttree-drafter", 1
@@ -68,7 +69,8 @@ class HeadConfig:
 
 
 def is_drafter(config: Mapping[str, Any]) -> bool:
-    return config.get("format") == FORMAT
+    """Whether it is a head, ours or a published one. A head has no tokenizer, and cannot run without its target."""
+    return config.get("format") == FORMAT or head_kind(config) is not None
 
 
 def _checksum(arrays: Mapping[str, NDArray[Any]]) -> str:

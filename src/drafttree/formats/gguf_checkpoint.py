@@ -9,6 +9,7 @@ from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.gguf import Gguf, read_gguf, refuse_damaged, shard_names
 from drafttree.formats.gguf_vocabulary import read_vocabulary
+from drafttree.formats.heads import head_kind
 from drafttree.formats.tensors import StoredTensor
 
 Tensors = dict[str, StoredTensor]
@@ -111,9 +112,11 @@ def read_gguf_checkpoint(
     gguf_map = architectures[metadata.architecture]
     tensors = {key: tensor for key, tensor in file.tensors.items() if not key.startswith(NOT_TEXT)}
     config = gguf_map.read_config(metadata, tensors)
+    renamed = {_rename(key, gguf_map.names): tensor for key, tensor in gguf_map.convert(tensors, config).items()}
+    if head_kind(config):
+        return Checkpoint(name, path.parent, config, {}, renamed, is_gguf=True)
     vocabulary = read_vocabulary(metadata)
     generation = {name: metadata.get(f"general.sampling.{key}", float, None) for key, name in SAMPLING.items()}
     generation["eos_token_id"] = vocabulary.end_tokens
     generation["suppress_tokens"] = metadata.items("tokenizer.ggml.suppress_tokens", int)
-    renamed = {_rename(key, gguf_map.names): tensor for key, tensor in gguf_map.convert(tensors, config).items()}
     return Checkpoint(name, path.parent, config, generation, renamed, vocabulary, is_gguf=True)

@@ -13,7 +13,7 @@ from drafttree.backends.ops import CacheType, Ops
 from drafttree.errors import DrafttreeError, install_hint, is_out_of_memory
 from drafttree.formats.checkpoint import Checkpoint, read_checkpoint
 from drafttree.formats.drafter import is_drafter
-from drafttree.formats.gguf_checkpoint import read_gguf_checkpoint
+from drafttree.formats.gguf_checkpoint import GgufMap, read_gguf_checkpoint
 from drafttree.formats.hub import locate
 from drafttree.formats.hub_names import parse_hub_name
 from drafttree.formats.hub_repair import with_repairs
@@ -54,7 +54,7 @@ def needs_adapter(config: Mapping[str, Any], backend: str) -> bool:
 
 
 def is_adapted(checkpoint: Checkpoint, backend: str) -> bool:
-    return not checkpoint.is_gguf and needs_adapter(checkpoint.config, backend)
+    return (is_drafter(checkpoint.config) or not checkpoint.is_gguf) and needs_adapter(checkpoint.config, backend)
 
 
 def admit_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None) -> None:
@@ -78,28 +78,32 @@ def admit_model(checkpoint: Checkpoint, ops: Ops, format: str | None = None) -> 
     )
 
 
-def _read(name: str, path: Path) -> Checkpoint:
-    return read_checkpoint(name, path) if path.is_dir() else read_gguf_checkpoint(name, path, GGUF_ARCHITECTURES)
+def _read(name: str, path: Path, architectures: Mapping[str, GgufMap]) -> Checkpoint:
+    return read_checkpoint(name, path) if path.is_dir() else read_gguf_checkpoint(name, path, architectures)
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], revision: str | None = None, backend: str = "auto", admit: Admit = lambda _: None
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    backend: str = "auto",
+    admit: Admit = lambda _: None,
+    architectures: Mapping[str, GgufMap] = GGUF_ARCHITECTURES,
 ) -> Checkpoint:
     """The checkpoint for any name of a model. `admit` sees it before its weights are downloaded or read."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise DrafttreeError(f"The model is {model!r}; give a hub name such as owner/model, a folder or a GGUF file.")
     name = os.fspath(model)
     path = Path(os.path.expanduser(name))
-    preflight = Preflight(lambda config: is_drafter(config) or needs_adapter(config, backend), admit)
+    preflight = Preflight(lambda config: is_drafter(config) or needs_adapter(config, backend), admit, architectures)
     if os.path.isdir(path) or os.path.isfile(path):
-        checkpoint = _read(name, path)
+        checkpoint = _read(name, path, architectures)
     elif is_ollama_name(name):
         if revision:
             raise DrafttreeError(f"revision is {revision!r}, but {name} is not on the hub; leave it out.")
-        checkpoint = read_ollama_checkpoint(name, GGUF_ARCHITECTURES)
+        checkpoint = read_ollama_checkpoint(name, architectures)
     else:
         hub_name = parse_hub_name(name, revision)
-        checkpoint = _read(str(hub_name), locate(hub_name, preflight))
+        checkpoint = _read(str(hub_name), locate(hub_name, preflight), architectures)
     if not preflight.admitted:
         admit(checkpoint)
     return checkpoint

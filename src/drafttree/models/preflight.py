@@ -9,10 +9,11 @@ from rich.filesize import decimal
 
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
+from drafttree.formats.drafter import is_drafter
 from drafttree.formats.gguf import UnsupportedType
-from drafttree.formats.gguf_checkpoint import read_gguf_checkpoint
+from drafttree.formats.gguf_checkpoint import GgufMap, read_gguf_checkpoint
 from drafttree.formats.hub_headers import RemoteGguf
-from drafttree.models.families import GGUF_ARCHITECTURES, read_family
+from drafttree.models.families import read_family
 from drafttree.models.memory import TooLarge
 from drafttree.text.loading import load_tokenizer
 
@@ -25,7 +26,10 @@ MOST_SUGGESTED, MOST_TRIED = 3, 8  # Trying a file costs the download of its hea
 class Preflight:
     """The `Checks` that `locate` runs."""
 
-    def __init__(self, check_config: Callable[[Mapping[str, Any]], object], admit: Admit) -> None:
+    def __init__(
+        self, check_config: Callable[[Mapping[str, Any]], object], admit: Admit, architectures: Mapping[str, GgufMap]
+    ) -> None:
+        self._architectures = architectures
         self.check_config = check_config
         self._admit = admit
         self.admitted = False
@@ -51,9 +55,10 @@ class Preflight:
         self.admitted = True
 
     def _check_header(self, model: RemoteGguf) -> None:
-        checkpoint = read_gguf_checkpoint(model.name, model.path, GGUF_ARCHITECTURES, model.read())
-        read_family(checkpoint.config)
-        load_tokenizer(checkpoint)
+        checkpoint = read_gguf_checkpoint(model.name, model.path, self._architectures, model.read())
+        if not is_drafter(checkpoint.config):
+            read_family(checkpoint.config)
+            load_tokenizer(checkpoint)
         self._admit(checkpoint)
 
     def _passes(self, model: RemoteGguf) -> bool:

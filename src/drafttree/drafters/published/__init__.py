@@ -1,0 +1,12 @@
+"""Heads that models' publishers and others have trained, in the formats in which they are published."""
+
+from collections.abc import Callable
+
+from drafttree.drafters.base import AnyDrafter
+from drafttree.drafters.published.base import Target
+from drafttree.formats.checkpoint import Checkpoint
+from drafttree.formats.gguf_checkpoint import GgufMap
+
+# By `head_kind`. Each refuses a head that does not suit the target.
+LOADERS: dict[str, Callable[[Checkpoint, Target], AnyDrafter]] = {}
+GGUF_ARCHITECTURES: dict[str, GgufMap] = {}
