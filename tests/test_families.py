@@ -53,10 +53,12 @@ def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, m
     prompts = [random_tokens(length, length) for length in (1, 2, 33, 200, 64, 7)]
     params = [vary(seed=n, max_tokens=45, logprobs=1 if backend == "native" else None) for n in range(len(prompts))]
     alone = [outcome(cold.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)]
-    for pages in (8, 10):  # Which of these runs out in mid-answer depends on the size of the family's states.
+    for pages in (8, 10, 13):  # Which of these runs out in mid-answer depends on the size of the family's states.
         monkeypatch.setattr(scheduler, "pages", 3 * scheduler.footprint.state_pages + pages)
         batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
         assert list(map(outcome, batch)) == alone
+        if preemptions(small) > before:
+            break
     assert preemptions(small) > before
     assert pages_in_use(small) == 0
 

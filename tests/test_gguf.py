@@ -145,12 +145,12 @@ def test_split_files_load_from_the_hub(checkpoint, tmp_path, hub, llm):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"extra": {"odd.weight": (np.zeros((1, 110), np.uint8), Type.Q3_K)}}, "Q3_K"),
+        ({"extra": {"odd.weight": (np.zeros((1, 54), np.uint8), Type.TQ1_0)}}, "TQ1_0"),
         ({"extra": {"blk.0.ssm_a": (np.zeros(4, np.float32), Type.F32)}}, "blk.0.ssm_a"),
-        ({"change": {"general.architecture": "gemma3"}}, "gemma3"),
+        ({"change": {"general.architecture": "olmo2"}}, "olmo2"),
         ({"change": {"llama.expert_count": 8}}, "expert_count=8"),
         ({"change": {"llama.rope.dimension_count": 6}}, "dimension_count=6"),
-        ({"change": {"llama.rope.scaling.type": "yarn"}}, "yarn"),
+        ({"change": {"llama.rope.scaling.type": "dynamic"}}, "dynamic"),
         ({"change": {"tokenizer.ggml.model": "t5"}}, "t5"),
         ({"change": {"tokenizer.ggml.pre": "falcon"}}, "falcon"),
         ({"change": {"tokenizer.ggml.merges": ["no such"]}}, "merge"),
