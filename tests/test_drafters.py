@@ -97,8 +97,8 @@ def test_a_fused_tree_holds_the_prefixes_of_both():
     for allowed, extra in ((None, {(7,), (7, 8)}), ([1, 3], set())):
         draft = Draft(SimpleNamespace(constraint=None, tokens=[0], end_tokens=()), DraftLimits(budget=20, depth=5))
         fusion = Fusion(draft, [source], None)
-        fusion.add_drafted(ROOT, [3, 1], [0.5, 0.3])
-        fusion.add_drafted(draft.tree.children[ROOT][1], [4], [0.9])
+        fusion.add_drafted(ROOT, {3: 0.5, 1: 0.3})
+        fusion.add_drafted(draft.tree.children[ROOT][1], {4: 0.9})
         fusion.query_proposers(ROOT, allowed)
         fusion.expand_best_first(fusion.proposed(ROOT))
         paths = [draft.tree.paths[node] for node in draft.best()]

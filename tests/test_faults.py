@@ -12,6 +12,7 @@ from tiny import END, VOCABULARY, edited_copy, outcome, pages_in_use, random_tok
 from training import load_student
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
+from drafttree.drafters.foreign import ForeignDrafter
 from drafttree.formats.drafter import write_drafter
 
 PLAIN = Speculation("plain")
@@ -190,9 +191,10 @@ def test_differently_padded_vocabularies_pair_up(checkpoint, target, draft):
     assert (max(plain.token_ids) >= VOCABULARY) == (target > VOCABULARY)
 
 
-def test_another_tokenizer_of_the_same_size_is_refused(checkpoint):
+def test_another_tokenizer_of_the_same_size_is_translated_or_refused(checkpoint):
+    assert isinstance(LLM(checkpoint(), checkpoint(reverse=True))._runtime.resources.drafter, ForeignDrafter)
     with pytest.raises(DrafttreeError, match=r"another tokenizer.*token 2 is '!'"):
-        LLM(checkpoint(), checkpoint(reverse=True))
+        LLM(checkpoint("t5"), checkpoint("t5", reverse=True))
 
 
 @pytest.mark.parametrize("limit", [10, 26, 27, 40])

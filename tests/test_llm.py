@@ -105,7 +105,7 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     [
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("models/SmolLM2-360M/", "HuggingFaceTB/SmolLM2-135M"),
-        ("meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"),
+        ("meta-llama/Llama-3.1-8B-Instruct", "unsloth/Llama-3.2-1B-Instruct"),
         ("Qwen/Qwen2.5-Coder-7B-Instruct", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
         ("Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B"),
         ("openai-community/gpt2", "distilbert/distilgpt2"),
@@ -120,6 +120,6 @@ def test_usual_partners(model, partner):
 
 
 def test_an_unusable_automatic_partner_is_only_a_warning(checkpoint, monkeypatch):
-    monkeypatch.setattr("drafttree.runtime.find_partner", lambda name: checkpoint(reverse=True))
+    monkeypatch.setattr("drafttree.drafters.choice.find_partner", lambda name: checkpoint("t5"))
     with pytest.warns(UserWarning, match="without a draft model"):
         assert LLM(checkpoint()).generate("Hi", PARAMS).token_ids

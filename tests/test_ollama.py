@@ -179,7 +179,7 @@ def test_a_missing_blob(pull, kind):
     ("name", "partner"),
     [
         ("smollm2:1.7b", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("llama3.1:8b-text-q4_0", "meta-llama/Llama-3.2-1B"),
+        ("llama3.1:8b-text-q4_0", "unsloth/Llama-3.2-1B"),
         ("qwen2.5-coder:7b", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
         ("smollm2:135m", None),
     ],

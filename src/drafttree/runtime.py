@@ -11,6 +11,7 @@ from typing import Any
 from drafttree.backends import choose_backend, open_backend
 from drafttree.backends.ops import PAGE_TOKENS, Ops
 from drafttree.drafters.base import AnyDrafter
+from drafttree.drafters.choice import candidates
 from drafttree.drafters.loading import load_drafter
 from drafttree.engine.engine import Engine
 from drafttree.engine.footprint import Footprint
@@ -23,7 +24,6 @@ from drafttree.formats.checkpoint import Checkpoint
 from drafttree.models import admit_model, is_adapted, load_model, open_target
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
-from drafttree.models.partners import find_partner
 from drafttree.params import check_choice, check_integer
 from drafttree.speculation.proposers.corpus import read_texts
 from drafttree.speculation.proposers.external import ExternalDrafter, names_a_class
@@ -74,14 +74,20 @@ def _load_draft(
 ) -> tuple[Location | None, AnyDrafter | None]:
     if names_a_class(draft):  # It is no network, and joins auto's proposers.
         return draft, None
-    name = find_partner(checkpoint) if draft == "auto" else draft
-    try:
-        return name, None if name is None else load_drafter(name, target, checkpoint, tokenizer)
-    except DrafttreeError as error:
-        if draft != "auto":
-            raise
-        warnings.warn(f"Going on without a draft model. {error}", stacklevel=4)
-        return None, None
+    if draft != "auto":
+        return draft, None if draft is None else load_drafter(draft, target, checkpoint, tokenizer)
+    chosen: tuple[str | None, AnyDrafter | None] = None, None
+    problems = []
+    for name in dict.fromkeys(candidates(target, checkpoint)):
+        try:
+            chosen = name, load_drafter(name, target, checkpoint, tokenizer)
+            break
+        except DrafttreeError as error:
+            problems.append(str(error))
+    if problems:
+        outcome = f"with the drafter {chosen[0]}" if chosen[0] else "without a draft model"
+        warnings.warn(f"Going on {outcome}. {' '.join(problems)}", stacklevel=4)
+    return chosen
 
 
 def load_runtime(

@@ -9,7 +9,7 @@ A drafter holds the weights, and `open` gives each request a `DrafterState`. In 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -29,6 +29,7 @@ class DrafterContext(NamedTuple):
     reusable: int  # How many of the first tokens may come from the prefix cache.
     shortlist: Shortlist | None  # The tokens to compute logits for. None is the whole vocabulary.
     window: int | None  # How many tokens of a long text it must read. None is all of them.
+    own_prompt: Sequence[int] | None = None  # For a drafter with another tokenizer: the chat in its own template.
 
     @property
     def prompt(self) -> Sequence[int]:
@@ -41,6 +42,9 @@ class DrafterStatus(NamedTuple):
     context_tokens: int = 0  # The tokens that its passes will attend to.
     unread_tokens: int = 0  # The tokens that it must read before it can score the root.
     max_scored_depth: int = 0  # It can score the nodes whose depth is less. 0 means not even the root.
+    suits_text: bool = True  # False if it knows that its guesses would not pay here.
+    # For a drafter with another tokenizer: the one token that spells two, if there is one.
+    join: Callable[[int, int], int | None] | None = None
 
 
 class CatchUp(NamedTuple):

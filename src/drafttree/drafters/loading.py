@@ -5,6 +5,7 @@ import os
 from drafttree.backends.ops import Ops
 from drafttree.drafters import published
 from drafttree.drafters.base import AnyDrafter
+from drafttree.drafters.foreign import ForeignDrafter
 from drafttree.drafters.heads import HEADS
 from drafttree.drafters.heads.base import describe, require_hidden_states
 from drafttree.drafters.model import DraftModel
@@ -16,9 +17,11 @@ from drafttree.formats.heads import head_kind
 from drafttree.formats.hub_repair import with_repairs
 from drafttree.models import admit_model, load_model, open_checkpoint
 from drafttree.models.base import Model
+from drafttree.models.decoder import Decoder
 from drafttree.models.families import GGUF_ARCHITECTURES
 from drafttree.models.memory import TooLarge
 from drafttree.params import check_choice
+from drafttree.text.bridge import NO_TWIN, Bridge
 from drafttree.text.loading import load_tokenizer
 from drafttree.text.tokenizer import Tokenizer
 
@@ -67,13 +70,19 @@ def _load_head(checkpoint: Checkpoint, target: Model, target_name: str, tokenize
 
 def _load_model(checkpoint: Checkpoint, target: Model, target_name: str, tokenizer: Tokenizer) -> AnyDrafter:
     name, ops = checkpoint.name, target.ops
-    if difference := tokenizer.difference(load_tokenizer(checkpoint)):
-        raise DrafttreeError(
-            f"The drafter {name} has another tokenizer than {target_name} ({difference}); "
-            "use a drafter of the same family."
-        )
+    own_tokenizer = load_tokenizer(checkpoint)
+    difference = tokenizer.difference(own_tokenizer)
     model = load_model(checkpoint, ops, _format(ops))
     if model.verifies == "nothing" or bool(model.max_source) != bool(target.max_source):
         why = "cannot take a guess back" if model.verifies == "nothing" else "or its target has no encoder"
         raise DrafttreeError(f"The drafter {name} {why}; use a drafter of the same family as {target_name}.")
-    return DraftModel(model)
+    if not difference:
+        return DraftModel(model)
+    if isinstance(model, Decoder) and not target.max_source:
+        bridge = Bridge(tokenizer, target.vocab_size, own_tokenizer, model.vocab_size)
+        if (bridge.twins != NO_TWIN).any():
+            return ForeignDrafter(model, own_tokenizer, bridge)
+    raise DrafttreeError(
+        f"The drafter {name} has another tokenizer than {target_name} ({difference}), which works only for a decoder "
+        "on our own kernels that shares some tokens; use a drafter of the same family."
+    )

@@ -35,16 +35,16 @@ class TrimmedHead:
         self.ops = model.ops
         self.whole = model.lm_head
         self.vocabulary = model.vocab_size
-        self.kept = np.sort(kept)
+        self.kept = self.whole.known(np.sort(kept))
         self.members = frozenset(kept.tolist())
         self._trimmed = self.whole.subset(self.kept) if weight is None else replace(self.whole, weight=weight)
 
-    def logits(self, hidden: Matrix, shortlists: Sequence["Shortlist"], counts: Sequence[int]) -> Matrix:
+    def logits(self, hidden: Matrix, shortlists: Sequence["Shortlist | None"], counts: Sequence[int]) -> Matrix:
         """`hidden` holds `counts[i]` rows of the request with `shortlists[i]`."""
         ops, first = self.ops, 0
         pieces = [(0, self.kept, self._trimmed(hidden))]
         for shortlist, count in zip(shortlists, counts, strict=True):
-            if parts := shortlist.parts():
+            if shortlist and (parts := shortlist.parts()):
                 extra = self.whole.call_subsets(ops.take(hidden, range(first, first + count)), [h for _, h in parts])
                 pieces += [(first, ids, logits) for (ids, _), logits in zip(parts, extra, strict=True)]
             first += count
@@ -68,7 +68,8 @@ class Shortlist:
 
     def add(self, tokens: Iterable[int]) -> int:
         """Returns how many were missing."""
-        missing = [token for token in set(tokens) - self._head.members - self._tokens if token < self._head.vocabulary]
+        new = [token for token in set(tokens) - self._head.members - self._tokens if token < self._head.vocabulary]
+        missing = self._head.whole.known(np.array(new, np.int32)).tolist()
         self._tokens.update(missing)
         self._fresh += missing
         return len(missing)

@@ -6,8 +6,9 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from drafttree.drafters.foreign import ForeignDrafter
 from drafttree.drafters.hidden import HiddenStateSink
 from drafttree.engine.output import OutputStream
 from drafttree.engine.request import Request
@@ -42,6 +43,7 @@ class Prepared(NamedTuple):
     thinking: Thinking
     grammar: "Compiled | None"
     started: float
+    own_prompt: list[int] | None = None  # As in `DrafterContext`.
 
     @property
     def warnings(self) -> list[str]:
@@ -177,7 +179,13 @@ class Intake:
         is_chat = isinstance(prompt[0], Mapping)
         thinking = self._thinking(tokens) if is_chat else "no"
         grammar = self._grammars.compile(structure, self._form, thinking, cancel) if structure.constrains else None
-        return Prepared(params, speculation or Speculation(), structure, tokens, is_chat, thinking, grammar, started)
+        prepared = Prepared(
+            params, speculation or Speculation(), structure, tokens, is_chat, thinking, grammar, started
+        )
+        drafter = self._resources.drafter
+        if is_chat and not structure.tools and isinstance(drafter, ForeignDrafter):
+            return prepared._replace(own_prompt=drafter.own_prompt(cast(Any, prompt), cancel))
+        return prepared
 
     def begin(
         self,
@@ -216,6 +224,7 @@ class Intake:
         )
         stats = Stats(prompt_tokens=len(prepared.tokens))
         drafting = Drafting(strategy, sampler, max_length, stats, uses_prefix_cache, [] if records_steps else None)
+        drafting.own_prompt = prepared.own_prompt
         return Request(sampler, output, drafting, stats, sink)
 
     def _text_and_parser(self, prepared: Prepared, seed: int) -> tuple[TextStream, OutputParser]:

@@ -33,6 +33,10 @@ class LmHead:
         """The head for `features`, which are normed already."""
         return replace(self, norm=None)
 
+    def known(self, ids: Ids) -> Ids:
+        """Those of these tokens that it has logits for. A head of another tokenizer lacks some."""
+        return ids
+
     def subset(self, ids: Ids) -> "LmHead":
         """A head whose column i is the logit of token `ids[i]`. It copies those rows of the weight."""
         return replace(self, weight=self.ops.subset(self.weight, ids))

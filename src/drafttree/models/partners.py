@@ -10,7 +10,7 @@ from drafttree.formats.ollama_store import hub_style
 PARTNERS = [
     (r"smollm2-(360m|1\.7b)", "HuggingFaceTB/SmolLM2-135M{instruct}"),
     (r"smollm-(360m|1\.7b)", "HuggingFaceTB/SmolLM-135M{instruct}"),
-    (r"llama-3(\.[123])?-(3|8|70|405)b", "meta-llama/Llama-3.2-1B{instruct}"),
+    (r"llama-3(\.[123])?-(8|70|405)b", "unsloth/Llama-3.2-1B{instruct}"),  # Meta's own copy needs a token.
     (r"llama-2-(7|13|70)b", "TinyLlama/TinyLlama-1.1B-Chat-v1.0"),
     (r"qwen2\.5-coder-(1\.5|3|7|14|32)b", "Qwen/Qwen2.5-Coder-0.5B{instruct}"),
     (r"qwen2\.5-(1\.5|3|7|14|32|72)b", "Qwen/Qwen2.5-0.5B{instruct}"),
@@ -28,7 +28,7 @@ PARTNERS = [
 # smallest model that has a partner, and the number of weights that a target needs to be at least as large.
 RELATIVES = {
     ("llama", "smollm"): ("smollm2-360m", 3e8),
-    ("llama", "llama-bpe"): ("llama-3.2-3b", 3e9),
+    ("llama", "llama-bpe"): ("llama-3.1-8b", 7e9),
     ("qwen2", "qwen2"): ("qwen2.5-1.5b", 1.4e9),
     ("qwen3", "qwen2"): ("qwen3-1.7b", 1.6e9),
 }

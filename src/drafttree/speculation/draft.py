@@ -60,6 +60,7 @@ class DraftLimits:
     unread_tokens: int = 0  # The text that the drafter must read before it can score the root.
     one_shot: bool = False  # The drafter's first pass gives the logits of every depth.
     chain_only: bool = False  # The target can verify only one branch.
+    join: Callable[[int, int], int | None] | None = None  # As in `DrafterStatus`.
 
 
 NO_DRAFT = DraftLimits()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from drafttree.drafters.foreign import ForeignDrafter
 from drafttree.errors import DrafttreeError
 from drafttree.formats.drafter import MOST_DEPTH
 from drafttree.params import Speculation, check_choice, check_integer
@@ -32,7 +33,8 @@ def _auto(settings: Speculation, resources: Resources) -> Strategy:
     if not resources.drafter or settings.draft_model is False:
         return _without_drafter(settings, [*proposers, resources.recycling(share)], resources)
 
-    if resources.drafter.needs_hidden:  # A trained head misses much that the target's own runners-up know.
+    # A head, or a model of another family, misses much that the target's own runners-up know.
+    if resources.drafter.needs_hidden or isinstance(resources.drafter, ForeignDrafter):
         proposers.append(resources.recycling(share))
     acceptance = RequestAcceptance(resources.acceptance)
     return Strategy(

@@ -66,7 +66,9 @@ class Speculator:
     def _open_state(self, request: Drafting, reusable: int) -> DrafterState:
         assert self.drafter
         sampler, strategy = request.sampler, request.strategy
-        context = DrafterContext(sampler.tokens, sampler.prompt_length, reusable, strategy.shortlist, strategy.window)
+        context = DrafterContext(
+            sampler.tokens, sampler.prompt_length, reusable, strategy.shortlist, strategy.window, request.own_prompt
+        )
         state: DrafterState = self.drafter.open(context)
         request.drafter_state = state
         return state
@@ -149,13 +151,15 @@ class Speculator:
             and status.unread_tokens > LONG_BACKLOG
             and costs.draft_pass_cost(status.unread_tokens) > remaining
         )
+        is_idle = is_too_far_behind or (strategy.adaptive and not status.suits_text)
         limits = DraftLimits(
             budget=strategy.budget,
             depth=depth,
-            max_scored_depth=0 if is_too_far_behind else status.max_scored_depth,
+            max_scored_depth=0 if is_idle else status.max_scored_depth,
             unread_tokens=status.unread_tokens,
             one_shot=bool(self.drafter and self.drafter.one_shot),
             chain_only=strategy.adaptive and self._target.verifies == "chains",
+            join=status.join,
         )
         draft = Draft(request.sampler, limits, costs if strategy.adaptive else None)
         return _Growing(request, draft, strategy.policy(draft) if depth > 0 else iter(()))

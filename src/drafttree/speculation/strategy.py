@@ -70,6 +70,7 @@ class Drafting:
     stats: Stats
     uses_prefix_cache: bool = True
     steps: list[Step] | None = None  # Every step's tree, if they are wanted for a trace.
+    own_prompt: Sequence[int] | None = None  # As in `DrafterContext`.
 
     drafter_state: DrafterState | None = None  # Made on first use, and closed when the request leaves the batch.
     needs_hidden: HiddenNeed = HiddenNeed.NONE

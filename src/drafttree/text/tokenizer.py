@@ -129,6 +129,17 @@ class Tokenizer:
             return bytes.fromhex(piece[3:5])
         return bytes(BYTE_LEVEL.get(character, ord("?")) for character in piece)
 
+    def byte_table(self) -> dict[int, bytes]:
+        """`token_bytes` for the whole vocabulary, and far quicker. It knows byte-level BPE and SentencePiece."""
+        pieces = self._core.get_vocab(with_added_tokens=False)
+        if "ByteLevel" in repr(self._core.decoder):
+            as_latin = {ord(character): byte for character, byte in BYTE_LEVEL.items()}
+            table = {id: piece.translate(as_latin).encode("latin-1", "replace") for piece, id in pieces.items()}
+        else:
+            table = {id: piece.replace("\u2581", " ").encode() for piece, id in pieces.items()}
+            table |= {pieces[name]: bytes([byte]) for byte in range(256) if (name := f"<0x{byte:02X}>") in pieces}
+        return table | {id: token.content.encode() for id, token in self._core.get_added_tokens_decoder().items()}
+
     @cached_property
     def _anchor(self) -> int:
         return self.encode("a", add_special_tokens=False)[-1]

@@ -34,7 +34,8 @@ def add_top_tokens(draft: Draft, fusion: Fusion, nodes: Sequence[int], width: in
     """Gives each of these scored nodes the drafter's `width` best tokens as children."""
     asked = ((draft.logits[node], draft.tree.paths[node]) for node in nodes)
     for node, (tokens, probs) in zip(nodes, draft.sampler.ranks(asked, width, SCORE_TEMPERATURE), strict=True):
-        fusion.add_drafted(node, tokens, probs)
+        priors = dict(zip(tokens, probs, strict=True))
+        fusion.add_drafted(node, fusion.add_joined(node, priors, only_best=width == 1) if draft.limits.join else priors)
 
 
 def grow_tree(draft: Draft, width: int, second_stage: Proposer | None = None, fusion: Fusion | None = None) -> Growth:

@@ -1,7 +1,7 @@
 """Merges the guesses of the drafter and of the proposers into one tree."""
 
 import heapq
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from drafttree.speculation.control.acceptance import MAX_ACCEPT_PROB, RequestAcceptance, bucket
@@ -41,20 +41,51 @@ class Fusion:
         self._acceptance = acceptance
         self._least_prior = NEGLIGIBLE_PRIOR if draft.costs else 0.0
         self._supports: dict[int, dict[int, Support]] = {}  # By node, then by the token after it.
-        self._drafted: dict[int, dict[int, float]] = {}  # Likewise, the drafter's probability of acceptance.
+        self._drafted: dict[int, dict[int, float]] = {}  # Likewise, the drafter's probability of acceptance...
+        self._priors: dict[int, Mapping[int, float]] = {}  # ...and what the drafter itself claimed.
 
     def _accept_prob(self, guess: Guess) -> float:
         return self._acceptance.accept_prob(guess) if self._acceptance else min(MAX_ACCEPT_PROB, guess.prior)
 
-    def add_drafted(self, node: int, tokens: Sequence[int], probs: Sequence[float]) -> None:
+    def add_drafted(self, node: int, priors: Mapping[int, float]) -> None:
         """Gives a node the drafter's top tokens as children."""
         if self._draft.forced.get(node):
             return
-        ranked = zip(tokens, probs, strict=True)
-        guesses = [Guess(token, prob, DRAFTER, bucket(prob)) for token, prob in ranked if prob >= self._least_prior]
+        self._priors[node] = priors
+        guesses = [
+            Guess(token, prob, DRAFTER, bucket(prob)) for token, prob in priors.items() if prob >= self._least_prior
+        ]
         self._draft.guesses[node] += guesses
         self._drafted[node] = {guess.token: self._accept_prob(guess) for guess in guesses}
         self._merge(node)
+
+    def add_joined(self, node: int, priors: Mapping[int, float], only_best: bool) -> Mapping[int, float]:
+        """Puts together the tokens that a drafter with another tokenizer guesses in parts. Returns its other guesses.
+
+        If it expects "\\n" after the node ".", and the target has a token ".\\n", that is its real guess. So a part
+        of the node's probability moves to that sibling. Where "." does stand, the target has decided against "\\n".
+        """
+        draft, tree = self._draft, self._draft.tree
+        assert draft.limits.join
+        token, parent = tree.tokens[node], tree.parents[node]
+        joined = {after: whole for after in priors if (whole := draft.limits.join(token, after)) is not None}
+        if not joined:
+            return priors
+        stays = max(1 - MAX_ACCEPT_PROB, 1 - sum(priors[after] for after in joined))
+        if claimed := self._priors.get(parent, {}).get(token):
+            revised = {**self._priors[parent], token: claimed * stays}
+            for after, whole in joined.items():
+                revised[whole] = revised.get(whole, 0.0) + claimed * priors[after]
+            if only_best:
+                revised = dict([max(revised.items(), key=lambda item: item[1])])
+            draft.add(parent, token, 0.0)  # Unless it is among the revised guesses.
+            draft.guesses[parent] = [
+                guess for guess in draft.guesses[parent] if guess.proposer not in (DRAFTER, MERGED)
+            ]
+            self.add_drafted(parent, revised)
+        elif only_best:
+            return priors  # Its one guess is better than none.
+        return {after: min(1.0, prob / stays) for after, prob in priors.items() if after not in joined}
 
     def query_proposers(self, node: int, allowed: Container[int] | None = None) -> None:
         """Gives a node the proposers' guesses as children, if they are `allowed` and fit the grammar."""
