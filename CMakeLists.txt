@@ -39,7 +39,7 @@ function(add_kernels name primitives)
   target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_kernels(portable portable)
+add_kernels(portable portable -DDRAFTTREE_PORTABLE $<$<NOT:$<BOOL:${DRAFTTREE_SANITIZE}>>:-O2>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
   if(DRAFTTREE_EMULATE)

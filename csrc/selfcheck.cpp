@@ -62,14 +62,14 @@ Weight random_weight(Device& device, Format format) {
   return pack_weight(device, source, format, flatten(random_matrix(1, kOutputs, 1)));
 }
 
-Outcome try_matmul(Device& device, Format format) {
+Outcome try_matmul(Device& device, Format format, bool is_reference) {
   const Weight weight = random_weight(device, format);
   const Matmul& matmul = device.kernels.matmul[int(format)];
   const Matrix x = random_matrix(kMatmulRows, weight.inputs, 2);
   const Norm norm(flatten(random_matrix(1, weight.inputs, 3)), 1e-5f);
   const bool exact = matmul.encoded_bytes == kGroup * sizeof(float);
   Outcome outcome{flatten(gated(device, x, weight, weight, &norm)), exact ? 1e-5f : 0.03f};
-  for (int rows = 1; rows < kMatmulRows; ++rows) {
+  for (int rows = 1; !is_reference && rows < kMatmulRows; ++rows) {
     const std::vector<float> few = flatten(gated(device, take_rows(x, first(rows)), weight, weight, &norm));
     outcome.invariant &= std::equal(few.begin(), few.end(), outcome.values.begin());
   }
@@ -153,7 +153,8 @@ Outcome try_sampling(Device& device) {
   return {probs, 1e-4f};
 }
 
-Outcomes try_all(const Kernels& kernels) {
+// A reference only gives values. Every start waits for this check, so it skips the longest test of invariance.
+Outcomes try_all(const Kernels& kernels, bool is_reference = false) {
   Device device(kernels, 1);
   Outcomes outcomes{{"attention (fp16)", try_attention(device, CacheType::F16, 1e-3f)},
                     {"attention (int8)", try_attention(device, CacheType::Int8, 1e-2f)},
@@ -167,7 +168,7 @@ Outcomes try_all(const Kernels& kernels) {
                     {"sampling", try_sampling(device)}};
   for (int format = 0; format < kFormats; ++format) {
     const std::string name = kFormatInfo[format].name;
-    outcomes["matmul (" + name + ")"] = try_matmul(device, Format(format));
+    outcomes["matmul (" + name + ")"] = try_matmul(device, Format(format), is_reference);
     if (kernels.matmul[format].quantize) outcomes["quantizing to " + name] = try_quantizing(device, Format(format));
   }
   return outcomes;
@@ -184,7 +185,7 @@ bool close(const Outcome& found, const Outcome& expected) {
 }  // namespace
 
 std::string self_check(const Kernels& kernels) {
-  const Outcomes expected = try_all(find_kernels("portable"));
+  const Outcomes expected = try_all(find_kernels("portable"), true);
   for (const auto& [name, outcome] : try_all(kernels)) {
     if (!close(outcome, expected.at(name))) return name + " differs from the portable kernels";
     if (!outcome.invariant) return name + " depends on the other rows or on the layout";

@@ -36,7 +36,8 @@ struct ByteKernel {
 
   // The most rows that go straight from a packed block. Each number of them takes long to compile, so rare formats
   // have half as many.
-  static constexpr bool kIsRare = F == Format::Q2_K || F == Format::IQ4_NL || F == Format::NVFP4 || F == Format::IQ2_S;
+  static constexpr bool kIsRare = F == Format::Q4_1 || F == Format::Q5_1 || F == Format::Q6_0 || F == Format::Q2_K ||
+                                  F == Format::IQ4_NL || F == Format::NVFP4 || F == Format::IQ2_S;
   static constexpr int kFewRows = kIsRare ? kRegisterRows / 2 : kRegisterRows;
 
   // A block as it lies in memory. Each method gives a column to a lane, for the panel's vector `c`.

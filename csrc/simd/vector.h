@@ -16,8 +16,8 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
-#if defined(DRAFTTREE_EMULATE) || defined(__SANITIZE_ADDRESS__)
-#define UNROLL  // Unrolled, emulated or instrumented kernels take minutes to compile.
+#if defined(DRAFTTREE_PORTABLE) || defined(DRAFTTREE_EMULATE) || defined(__SANITIZE_ADDRESS__)
+#define UNROLL  // Unrolled, these kernels take minutes to compile.
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
