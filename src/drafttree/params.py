@@ -48,7 +48,8 @@ def _check_fields(record: Any, check: Callable[..., float], limits: Mapping[str,
 class SamplingParams:
     """How to choose tokens, and when to stop. Fields left at None come from the checkpoint's generation config.
 
-    A `seed` of None or -1 is a random one.
+    A `seed` of None or -1 is a random one. A `prediction` is text that the answer probably resembles, such as the file
+    that it rewrites. It is a source of guesses, and changes no token.
     """
 
     temperature: float | None = None
@@ -72,6 +73,7 @@ class SamplingParams:
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    prediction: str | None = None
 
     def __post_init__(self) -> None:
         numbers = {
@@ -114,6 +116,8 @@ class SamplingParams:
                 for token, bias in self.logit_bias.items()
             }
             object.__setattr__(self, "logit_bias", biases)
+        if not isinstance(self.prediction, str | None):
+            raise DrafttreeError(f"prediction is {self.prediction!r:.80}; give text.")
         check_choice("parallel_tool_calls", self.parallel_tool_calls, (True, False, None))
         if self._structure().constrains and (self.ignore_eos or self.min_tokens):
             raise DrafttreeError(
@@ -218,6 +222,8 @@ class Stats:
     decode_seconds: float = 0.0
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
+    accepted_prediction_tokens: int = 0  # The tokens of the prediction that the answer copied...
+    rejected_prediction_tokens: int = 0  # ...and its others. Both are 0 if the method does not use it.
 
     @property
     def tokens_per_pass(self) -> float:

@@ -131,7 +131,7 @@ def load_runtime(
     target = load_model(checkpoint, ops, format, None if kv_cache == "auto" else "int8", max_context)
     defaults = read_defaults(checkpoint, tokenizer.end_token, target)
     draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)
-    speculator = Speculator(target, drafter)
+    speculator = Speculator(target, drafter, str(draft_name))
 
     footprint = Footprint(speculator.networks)
     page = footprint.page_bytes

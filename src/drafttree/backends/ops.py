@@ -49,7 +49,7 @@ class Span(NamedTuple):
     Slot i lies in `pages[i // PAGE_TOKENS]`.
 
     A span with rows but no nodes is query-only, as in cross-attention. Its rows have no slots, and each sees all
-    committed slots.
+    committed slots, or as many of the last as a window covers.
     """
 
     pages: list[int]

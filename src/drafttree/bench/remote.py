@@ -69,6 +69,7 @@ class Server:
             value = getattr(params, field.name)
             if field.name not in NOT_SENT and value not in (field.default, IDLE.get(field.name)):
                 body[field.name] = value
+        body["prediction"] = {"type": "content", "content": params.prediction} if params.prediction else None
         schema = params.response_format
         if schema is not None and schema.get("type") not in ("text", "json_object", "json_schema"):
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}

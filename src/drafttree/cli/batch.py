@@ -44,6 +44,7 @@ class Batch:
         """What decides the answers. Stored fingerprints depend on it, so a setting at its default is left out."""
         plain = type(self.params)()
         values = {field.name: getattr(self.params, field.name) for field in dataclasses.fields(plain)}
+        del values["prediction"]  # It is a part of the drafting.
         params = {name: value for name, value in values.items() if value not in (getattr(plain, name), ())}
         model = {name: load.flags[name] for name in MODEL_FLAGS}
         for name, parameter in inspect.signature(model_flags).parameters.items():
@@ -63,6 +64,8 @@ class Batch:
         elif self.speculation.trim:
             flags += ["calibration"]  # It chooses the trimmed vocabulary.
         values = dataclasses.asdict(self.speculation) | {name: load.flags[name] for name in flags}
+        if is_lossy:
+            values["prediction"] = entry.prediction or self.params.prediction or None
         return {name: value for name, value in sorted(values.items()) if value is not None}
 
     def _is_seeded_sampling(self, entry: Entry) -> bool:

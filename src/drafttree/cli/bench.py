@@ -24,7 +24,7 @@ from drafttree.cli.output import note, progress
 from drafttree.cli.stdin import prompt_file
 from drafttree.errors import DrafttreeError, require_extra
 from drafttree.formats.prompts import Entry, warn_of_unused
-from drafttree.formats.settings import FIELDS
+from drafttree.formats.settings import FIELDS, PREDICTION
 from drafttree.params import SamplingParams, Speculation, check_number, parse_setting
 
 
@@ -68,7 +68,7 @@ def _warn_of_ignored_flags(context: Context, kind: str) -> None:
 
 def _warn_of_ignored_fields(context: Context, kind: str, path: Path, entries: list[Entry]) -> None:
     scoring = ("category", "reference", "last_answer") if kind == "methods" else ()
-    warn_of_unused(path, entries, "This benchmark", {*FIELDS, *scoring} - {*LOGPROB_FLAGS})
+    warn_of_unused(path, entries, "This benchmark", {*FIELDS, PREDICTION, *scoring} - {*LOGPROB_FLAGS})
     whole = sum(not isinstance(entry.prompt, str) for entry in entries)
     if whole and context.params["max_chars"] and is_given(context, "max_chars"):
         warnings.warn(f"--max-chars has no effect on the {whole} prompts that are messages or token ids.", stacklevel=2)

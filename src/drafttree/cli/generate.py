@@ -23,6 +23,7 @@ from drafttree.cli.options import (
 )
 from drafttree.cli.output import as_record, print_stream
 from drafttree.errors import DrafttreeError
+from drafttree.formats.decoding import read_text
 from drafttree.formats.prompts import as_asked
 from drafttree.params import SamplingParams, Speculation
 
@@ -56,6 +57,9 @@ def generate(
         Path | None, Option(help="A JSONL or CSV file for the results. The same command resumes it.")
     ] = None,
     trace: Annotated[Path | None, Option(help="An HTML file to write, which shows each step's tree.")] = None,
+    prediction: Annotated[
+        Path | None, Option(help="A text file that the answer probably resembles, to take guesses from.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     stdin: Annotated[
         bool | None, Option(help="Wait for standard input however long it takes, or leave it alone.")
@@ -73,7 +77,7 @@ def generate(
         raise DrafttreeError("--trace shows one prompt; leave it out, or give a prompt instead of --input.")
     if ray and not input:
         raise DrafttreeError("--replicas and --ray-address share out a file of prompts; give --input too.")
-    params = dataclasses.replace(params, **structure)
+    params = dataclasses.replace(params, **structure, prediction=read_text(prediction) if prediction else None)
     if input:
         from drafttree.cli.batch import Batch, run_batch
 

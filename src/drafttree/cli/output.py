@@ -73,6 +73,8 @@ def summary(result: Result) -> str:
         f"{stats.tokens_per_pass:.2f} tokens per pass "
         f"(prefill {stats.prefill_seconds:.1f} s, seed {result.seed}, finish: {result.finish_reason})"
     )
+    if predicted := stats.accepted_prediction_tokens + stats.rejected_prediction_tokens:
+        line += f"; it copied {stats.accepted_prediction_tokens} of the prediction's {predicted} tokens"
     return f"{line}. Verification was relaxed, which is lossy." if result.relaxed else line
 
 

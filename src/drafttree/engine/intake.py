@@ -1,5 +1,6 @@
 """Checks what a caller asks for, and makes a request of it."""
 
+import dataclasses
 import math
 import threading
 import time
@@ -19,7 +20,8 @@ from drafttree.params import Prompt, SamplingParams, Speculation, Stats, check_i
 from drafttree.sampling.constraint import Grammar
 from drafttree.sampling.sampler import Sampler
 from drafttree.sampling.seq2seq import Seq2SeqRules
-from drafttree.speculation.methods import build_strategy
+from drafttree.speculation.methods import METHODS, build_strategy
+from drafttree.speculation.proposers.prediction import PredictedText, Prediction
 from drafttree.speculation.resources import Resources
 from drafttree.speculation.strategy import Drafting, Strategy
 from drafttree.structure import Structure
@@ -30,6 +32,8 @@ from drafttree.text.tokenizer import LONG_TEXT, Tokenizer
 
 if TYPE_CHECKING:
     from drafttree.text.grammar import Compiled, Grammars
+
+RETRIEVING = [name for name, recipe in METHODS.items() if "min_match" in recipe.settings]
 
 
 class Prepared(NamedTuple):
@@ -43,11 +47,19 @@ class Prepared(NamedTuple):
     thinking: Thinking
     grammar: "Compiled | None"
     started: float
+    predicted: PredictedText | None = None  # None too if the method would not use it.
     own_prompt: list[int] | None = None  # As in `DrafterContext`.
 
     @property
     def warnings(self) -> list[str]:
-        return self.grammar.warnings if self.grammar else []
+        """What was asked for, and is not applied."""
+        messages = list(self.grammar.warnings) if self.grammar else []
+        if self.params.prediction and not self.predicted:
+            messages.append(
+                f"prediction has no effect, as {self.speculation.method!r} makes no guesses by retrieval here; "
+                f"these methods do, unless drafting is off: {', '.join(RETRIEVING)}."
+            )
+        return messages
 
 
 class Intake:
@@ -129,14 +141,41 @@ class Intake:
         last = self._target.vocab_size - 1
         return [check_integer("A token id in the prompt", token, 0, last) for token in tokens]
 
+    def _encode_prediction(self, text: str, cancel: threading.Event | None) -> list[int]:
+        def check_length(tokens: int, exact: bool) -> None:
+            if tokens > self.max_context:
+                raise DrafttreeError(
+                    f"prediction has {'' if exact else 'at least '}{tokens} tokens, and {self._limited_by} allows "
+                    f"{self.max_context}; give only the part that the answer will resemble."
+                )
+
+        if len(text) > max(LONG_TEXT, self.max_context):
+            for count in self._tokenizer.count_up(text):
+                Cancelled.check(cancel)
+                check_length(count, exact=False)
+        # An invalid character could only cost a guess.
+        tokens = self._tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)
+        check_length(len(tokens), exact=True)
+        return [token for token in tokens if token < self._target.vocab_size]
+
+    def _predicted(
+        self, text: str | None, speculation: Speculation, cancel: threading.Event | None
+    ) -> PredictedText | None:
+        """A prediction, ready to guess from. None if there is none, or if the request will not retrieve."""
+        drafts = self._target.verifies != "nothing" and 0 not in (speculation.budget, speculation.depth)
+        if not text or not drafts or speculation.method not in RETRIEVING:
+            return None
+        return PredictedText(self._encode_prediction(text, cancel))
+
     def with_start(self, tokens: Sequence[int]) -> list[int]:
         """An encoder-decoder's source is followed by the token that its decoder starts from."""
         return [*tokens, self.defaults.answer.start_token] if self.defaults.answer else list(tokens)
 
-    def _strategy(self, speculation: Speculation, params: SamplingParams) -> Strategy:
+    def _strategy(self, speculation: Speculation, params: SamplingParams, prediction: Prediction | None) -> Strategy:
         if params.prompt_logprobs is not None and self._target.max_source:
             raise DrafttreeError("prompt_logprobs is set, and an encoder does not predict its source; leave it out.")
-        strategy = build_strategy(speculation, self._resources, params.temperature == 0)
+        resources = dataclasses.replace(self._resources, prediction=prediction) if prediction else self._resources
+        strategy = build_strategy(speculation, resources, params.temperature == 0)
         if self._target.verifies != "nothing":
             return strategy
         if strategy.policy and not strategy.adaptive:
@@ -164,8 +203,12 @@ class Intake:
         speculation: Speculation | None,
         options: Mapping[str, Any] | None,
         cancel: threading.Event | None = None,
+        predicted: PredictedText | None = None,
     ) -> Prepared:
-        """Renders, tokenizes and compiles. Setting `cancel` ends that work with `Cancelled`."""
+        """Renders, tokenizes and compiles. Setting `cancel` ends that work with `Cancelled`.
+
+        `predicted` saves tokenizing the prediction again, for a further prompt with the same `params`.
+        """
         started = time.perf_counter()
         Cancelled.check(cancel)
         for name, value, kind in (("params", params, SamplingParams), ("speculation", speculation, Speculation)):
@@ -179,9 +222,9 @@ class Intake:
         is_chat = isinstance(prompt[0], Mapping)
         thinking = self._thinking(tokens) if is_chat else "no"
         grammar = self._grammars.compile(structure, self._form, thinking, cancel) if structure.constrains else None
-        prepared = Prepared(
-            params, speculation or Speculation(), structure, tokens, is_chat, thinking, grammar, started
-        )
+        speculation = speculation or Speculation()
+        predicted = predicted or self._predicted(params.prediction, speculation, cancel)
+        prepared = Prepared(params, speculation, structure, tokens, is_chat, thinking, grammar, started, predicted)
         drafter = self._resources.drafter
         if is_chat and not structure.tools and isinstance(drafter, ForeignDrafter):
             return prepared._replace(own_prompt=drafter.own_prompt(cast(Any, prompt), cancel))
@@ -198,8 +241,9 @@ class Intake:
     ) -> Request:
         """One answer to a prepared prompt. Each choice after the first has the next seed."""
         params, target = prepared.params, self._target
-        strategy = self._strategy(prepared.speculation, params)
         prompt = self.with_start(prepared.tokens)
+        prediction = Prediction(prepared.predicted, len(prompt)) if prepared.predicted else None
+        strategy = self._strategy(prepared.speculation, params, prediction)
         source_length = len(prepared.tokens) if target.max_source else 0
         max_tokens = min(filter(None, (self.max_context - len(prompt), params.max_tokens, target.max_source)))
         max_length = len(prompt) + max_tokens
@@ -225,7 +269,7 @@ class Intake:
         stats = Stats(prompt_tokens=len(prepared.tokens))
         drafting = Drafting(strategy, sampler, max_length, stats, uses_prefix_cache, [] if records_steps else None)
         drafting.own_prompt = prepared.own_prompt
-        return Request(sampler, output, drafting, stats, sink)
+        return Request(sampler, output, drafting, stats, sink, prediction)
 
     def _text_and_parser(self, prepared: Prepared, seed: int) -> tuple[TextStream, OutputParser]:
         tools, thinking = prepared.structure.callable, prepared.thinking
@@ -254,7 +298,7 @@ class Intake:
         options: Mapping[str, Any] | None,
         records_steps: bool = False,
     ) -> Request:
-        """`prepare` and `begin`, with Python's warnings for what the grammar leaves out."""
+        """`prepare` and `begin`, with Python's warnings for what is not applied."""
         prepared = self.prepare(prompt, params, speculation, options)
         for warning in prepared.warnings:
             warnings.warn(warning, stacklevel=3)

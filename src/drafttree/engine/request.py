@@ -15,6 +15,7 @@ from drafttree.errors import DrafttreeError
 from drafttree.models.base import State
 from drafttree.params import Chunk, Stats
 from drafttree.sampling.sampler import Sampler
+from drafttree.speculation.proposers.prediction import Prediction
 from drafttree.speculation.strategy import Drafting, Verdict
 
 Item = Chunk | DrafttreeError  # An error, or a chunk that has a result, is a request's last.
@@ -28,6 +29,7 @@ class Request:
     drafting: Drafting
     stats: Stats
     sink: HiddenStateSink | None = None
+    prediction: Prediction | None = None  # It is among the strategy's proposers, and is here for its counts.
 
     state: State | None = field(default=None, init=False)  # None while the request waits for its turn.
     _deliver: Deliver | None = field(default=None, init=False)
@@ -79,6 +81,9 @@ class Request:
 
     def publish(self) -> None:
         """Delivers what this step emitted."""
+        if self.prediction and self.output.finish_reason:
+            counts = self.prediction.counts(self.tokens)
+            self.stats.accepted_prediction_tokens, self.stats.rejected_prediction_tokens = counts
         if not self._closed and (chunk := self.output.take_chunk(self.stats, self.drafting.prefill_seconds)):
             self._send(chunk, is_last=chunk.result is not None)
 

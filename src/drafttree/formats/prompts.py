@@ -11,7 +11,7 @@ from typing import Any
 from drafttree.errors import DrafttreeError
 from drafttree.formats.decoding import read_text
 from drafttree.formats.records import JSON_SUFFIXES, Ambiguous, Record, filled_lines, json_records
-from drafttree.formats.settings import FIELDS, read_setting, setting_name
+from drafttree.formats.settings import FIELDS, PREDICTION, read_setting, setting_name
 from drafttree.formats.tables import TABLE_SUFFIXES, Row, csv_records, looks_like_csv
 from drafttree.formats.workbooks import WORKBOOK_SUFFIXES, workbook_records
 from drafttree.params import Prompt, SamplingParams
@@ -46,6 +46,12 @@ class Entry:
         chat = {"system": self.system, TEMPLATE: self.template}
         return {name: value for name, value in chat.items() if value} | dict(sorted(self.settings.items()))
 
+    @property
+    def prediction(self) -> str | None:
+        """The text in its column `prediction`, if it has any."""
+        values = (value for key, value in self.columns.items() if setting_name(key) == PREDICTION)
+        return next((value for value in values if isinstance(value, str)), None)
+
     def asked(self, chats: bool) -> Prompt:
         """The prompt with its system message. For a model that `chats`, text becomes a user's message."""
         prompt: Any = as_asked(self.prompt, chats)
@@ -67,7 +73,8 @@ class Entry:
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
         """The record's settings, over those of the command."""
-        return dataclasses.replace(defaults, **self.settings) if self.settings else defaults
+        settings = {**self.settings, PREDICTION: self.prediction} if self.prediction else self.settings
+        return dataclasses.replace(defaults, **settings) if settings else defaults
 
     def template_kwargs(self, defaults: Mapping[str, Any] | None) -> dict[str, Any] | None:
         """The record's chat_template_kwargs, over those of the command."""

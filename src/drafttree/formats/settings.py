@@ -8,7 +8,10 @@ from typing import Any
 
 from drafttree.params import SamplingParams
 
-FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+# Data sets have columns of this name for other ends. So it stays a column: it is copied to results, is never refused
+# for its type, and is in no fingerprint.
+PREDICTION = "prediction"
+FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams)) - {PREDICTION}
 FRACTIONAL = frozenset(field.name for field in dataclasses.fields(SamplingParams) if "float" in str(field.type))
 
 # What other engines and data sets call them.

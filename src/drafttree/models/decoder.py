@@ -95,6 +95,12 @@ class Decoder(Paged):
         """Hidden states after the final norm, which is how trained drafters read them."""
         return self.lm_head.features(hidden)
 
+    def keep_window(self, tokens: int) -> None:
+        """Widens what the sliding layers keep cached, for a drafter that reads it. No state may have been opened."""
+        if windows := self.cache.windows:
+            windows.window = max(windows.window, tokens)
+            self.window = self.stack.window = self.window._replace(tokens=windows.window)
+
     def source_features(self, state: Any) -> Matrix | None:
         """The encoder's output, [source tokens, hidden_size], if an encoder has run for this state."""
         return None

@@ -35,6 +35,22 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _predicted_text(prediction: Any) -> str | None:
+    match prediction:
+        case None | str():
+            return prediction
+        case {"type": "content", "content": str() as text}:
+            return text
+        case {"type": "content", "content": list() as parts} if all(map(_is_text_part, parts)):
+            return "".join(part["text"] for part in parts)
+    form = '{"type": "content", "content": ...}, with text or a list of text parts'
+    raise Failure(400, f"prediction is {prediction!r:.80}; give {form}.", "prediction")
+
+
 class Body(BaseModel):
     """A null stands for a field that was left out."""
 
@@ -48,6 +64,7 @@ class Body(BaseModel):
     max_completion_tokens: Limit | None = None
     logit_bias: dict[str, float] | None = None
     cache_prompt: bool | None = None
+    prediction: Any = None
 
     _bytes: int = PrivateAttr(0)
 
@@ -94,6 +111,7 @@ class Body(BaseModel):
         if self.logit_bias:
             biases = self.logit_bias.items()
             given["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 10 else key: b for key, b in biases}
+        given["prediction"] = _predicted_text(self.prediction)
         given |= self._route_fields(defaults)
         params = dataclasses.replace(defaults, **{name: value for name, value in given.items() if value is not None})
         stops = params.stop or ()

@@ -25,7 +25,7 @@ WHOLE_NUMBERS = ("max_tokens", "max_completion_tokens", "min_tokens", "top_k", "
 
 IGNORED = {
     # Labels and hints.
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id", "priority"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "chat_id", "session_id"),
     # How another engine would run the request, and what it would report.
     *("keep_alive", "num_ctx", "num_batch", "num_gpu", "num_thread", "num_keep", "n_keep", "use_mmap", "use_mlock"),

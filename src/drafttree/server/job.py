@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from drafttree.engine.intake import Prepared
 from drafttree.engine.loop import RequestGroup
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
@@ -36,9 +37,10 @@ class Job:
         self._intake = runtime.intake
         self._body = body
         self._group = group
-        self._prompts = [
-            self._intake.prepare(prompt, params, defaults.speculation, options, cancel) for prompt in body.prompts()
-        ]
+        self._prompts: list[Prepared] = []
+        for prompt in body.prompts():
+            predicted = self._prompts[0].predicted if self._prompts else None
+            self._prompts.append(self._intake.prepare(prompt, params, defaults.speculation, options, cancel, predicted))
         self._writer = open_writer(body, self._prompts, runtime.tokenizer, model)
         self.has_logprobs = params.logprobs is not None
 

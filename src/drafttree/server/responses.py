@@ -80,11 +80,16 @@ class ResponseWriter:
     def _usage(self) -> Json:
         prompts = [result.stats for index, result in self._results.items() if index % self._n == 0]
         read, written = sum(stats.prompt_tokens for stats in prompts), sum(map(self._generated, self._results.values()))
+        choices = [result.stats for result in self._results.values()]
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in prompts)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": sum(stats.accepted_prediction_tokens for stats in choices),
+                "rejected_prediction_tokens": sum(stats.rejected_prediction_tokens for stats in choices),
+            },
         }
 
 

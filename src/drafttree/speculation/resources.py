@@ -112,12 +112,14 @@ class Resources:
     # A proposer's guesses are right less often where the drafter disagrees, so the two cases are counted apart.
     acceptance: AcceptanceStats = field(default_factory=AcceptanceStats)
     acceptance_without_drafter: AcceptanceStats = field(default_factory=AcceptanceStats)
+    prediction: Proposer | None = None  # Set only in the copy that builds one request's strategy.
 
     def retrieval(self, min_match: int, share: bool) -> list[Proposer]:
         """Unless it shares, a request has an index of its own: even timing then tells nothing of others' text."""
         self.shared_text.forget_if_full()
         live = LiveRetrieval(self.shared_text.index if share else TextIndex("retrieval"), min_match)
-        return [live, *(Retrieval(index, max(2, min_match)) for index in self.corpora.indexes)]
+        fixed = [Retrieval(index, max(2, min_match)) for index in self.corpora.indexes]
+        return [live, *fixed, *([self.prediction] if self.prediction else [])]
 
     def recycling(self, share: bool) -> Proposer:
         return Recycling(self.shared_text.successors if share else {})

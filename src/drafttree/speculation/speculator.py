@@ -11,6 +11,7 @@ from drafttree.models.base import Model, Network
 from drafttree.speculation.control.controller import Controller
 from drafttree.speculation.control.costs import PassCost, StepCosts, StepLoad
 from drafttree.speculation.draft import Draft, DraftLimits, Growth
+from drafttree.speculation.health import HeadHealth
 from drafttree.speculation.steps import record_step
 from drafttree.speculation.strategy import Drafting, Proposal, Verdict
 from drafttree.tree import ROOT
@@ -37,12 +38,13 @@ class Proposals:
 
 
 class Speculator:
-    def __init__(self, target: Model, drafter: AnyDrafter | None) -> None:
+    def __init__(self, target: Model, drafter: AnyDrafter | None, drafter_name: str) -> None:
         self.drafter = drafter
         self.networks: list[Network] = [target, drafter.network] if drafter else [target]
         self.taps = drafter.taps if drafter else ()
         self.controller: Controller | None = None
         self._target = target
+        self._health = HeadHealth(drafter_name) if drafter and drafter.needs_hidden else None
         self._backing_off = False  # Whether adaptive requests skip drafting in this step.
         self._learning_seconds = 0.0  # Spent in `learn` since the last proposals. It is a cost of drafting.
         self._reading_seconds = 0.0  # Spent in this step on text that the drafter had not read.
@@ -228,6 +230,8 @@ class Speculator:
             strategy.shortlist.observe(verdict.scored, verdict.tokens)
         if strategy.acceptance:
             strategy.acceptance.observe(draft, verdict.tokens)
+        if self._health:
+            self._health.observe(draft, verdict.scored)
         seconds = time.perf_counter() - start
         if draft.limits.budget:  # The step drafted. Learning from the prompt's pass is part of prefill.
             request.stats.draft_seconds += seconds

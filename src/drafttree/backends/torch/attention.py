@@ -68,9 +68,10 @@ class HostSpan:
         self.positions = np.concatenate([keys[: span.committed], span.committed + self.ancestors.sum(1) - 1])
         self.visible = np.ones((span.query_rows, len(keys)), bool)
         self.query_positions = np.arange(span.query_rows)  # For query-only rows.
+        self.window_ends = np.full(span.query_rows, span.committed - 1)  # The last position that each row sees.
         if nodes:
             self.visible[:, span.committed :] = self.ancestors[nodes - span.query_rows :]
-            self.query_positions = self.positions[len(keys) - span.query_rows :]
+            self.query_positions = self.window_ends = self.positions[len(keys) - span.query_rows :]
 
 
 class Group(NamedTuple):
@@ -78,16 +79,17 @@ class Group(NamedTuple):
 
     rows: Tensor  # [sequence, row]
     query_positions: Tensor  # [sequence, row]
+    window_ends: Tensor  # [sequence, row]
     slots: Tensor  # [sequence, key]
     positions: Tensor  # [sequence, key]
     visible: Tensor  # [sequence, row, key]
 
     def attend(self, queries: Tensor, store: Tensor, scale: float, window: int, bias: Tensor | None) -> Tensor:
         mask = self.visible[:, None]
-        if window or bias is not None:
-            offsets = (self.positions[:, None] - self.query_positions[..., None])[:, None]
-            mask = mask & (offsets > -window) if window else mask
+        if window:
+            mask = mask & (self.positions[:, None] > self.window_ends[..., None] - window)[:, None]
         if bias is not None:
+            offsets = (self.positions[:, None] - self.query_positions[..., None])[:, None]
             reach = bias.shape[1] // 2
             biases = bias[:, offsets[:, 0].clamp(-reach, reach) + reach].transpose(0, 1)
             mask = biases.to(queries.dtype).masked_fill(~mask, -torch.inf)
@@ -105,7 +107,8 @@ def _group(members: Sequence[tuple[int, HostSpan]], rows: int, device: torch.dev
     for index, (first, host) in enumerate(members):
         row_ids = np.arange(rows).clip(max=host.query_rows - 1)
         key_ids = np.arange(keys).clip(max=len(host.slots) - 1)
-        columns.append([first + row_ids, host.query_positions[row_ids], host.slots[key_ids], host.positions[key_ids]])
+        by_row = [first + row_ids, host.query_positions[row_ids], host.window_ends[row_ids]]
+        columns.append([*by_row, host.slots[key_ids], host.positions[key_ids]])
         visible[index, :, : len(host.slots)] = host.visible[row_ids]
     indices = upload([np.stack(column) for column in zip(*columns, strict=True)], device)
     return Group._make([*indices, send(visible, device)])

@@ -3,10 +3,16 @@
 from collections.abc import Callable
 
 from drafttree.drafters.base import AnyDrafter
+from drafttree.drafters.published import assistant_formats
+from drafttree.drafters.published.assistant import Assistant
 from drafttree.drafters.published.base import Target
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.gguf_checkpoint import GgufMap
 
 # By `head_kind`. Each refuses a head that does not suit the target.
-LOADERS: dict[str, Callable[[Checkpoint, Target], AnyDrafter]] = {}
-GGUF_ARCHITECTURES: dict[str, GgufMap] = {}
+LOADERS: dict[str, Callable[[Checkpoint, Target], AnyDrafter]] = {
+    "assistant": Assistant,
+}
+GGUF_ARCHITECTURES: dict[str, GgufMap] = {
+    "gemma4-assistant": assistant_formats.GGUF,
+}
