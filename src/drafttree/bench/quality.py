@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from drafttree.backends.native import QUANTIZED
 from drafttree.bench import report_header
 from drafttree.bench.prompts import encode, generate, token_ids
-from drafttree.engine.scheduler import PREFILL_ROWS
+from drafttree.engine.footprint import PREFILL_ROWS
 from drafttree.errors import DrafttreeError
 from drafttree.formats.prompts import Entry
 from drafttree.llm import LLM, runtime_of

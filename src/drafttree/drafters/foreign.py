@@ -43,7 +43,7 @@ class AliasedHead(LmHead):
         weight, columns = self.aliases
         own, more = map(self.ops.to_numpy, self.call_subsets(hidden, [self, replace(self, weight=weight)]))
         merged = np.array(own, order="C")
-        np.logaddexp.at(merged, (slice(None), columns), more)
+        np.logaddexp.at(merged.T, columns, more.T)
         return self.ops.from_numpy(merged)
 
 
@@ -54,7 +54,7 @@ class TwinHead(LmHead):
     bridge: Bridge
 
     def known(self, ids: Ids) -> Ids:
-        return ids[self.bridge.twins[ids] != NO_TWIN]
+        return np.compress(self.bridge.twins[ids] != NO_TWIN, ids)
 
     def subset(self, ids: Ids) -> LmHead:
         ops = self.ops
@@ -62,7 +62,8 @@ class TwinHead(LmHead):
         pieces, tokens = np.array([*self.bridge.aliases.items()], np.int32).reshape(-1, 2).T
         if not (kept := np.isin(tokens, ids)).any():
             return head
-        return replace(head, aliases=(ops.subset(self.weight, pieces[kept]), np.searchsorted(ids, tokens[kept])))
+        columns = np.searchsorted(ids, tokens[kept]).astype(np.int32)
+        return replace(head, aliases=(ops.subset(self.weight, pieces[kept]), columns))
 
 
 class ForeignNetwork:

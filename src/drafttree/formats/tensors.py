@@ -43,7 +43,7 @@ def grid_of(dtype: str) -> NDArray[np.uint8]:
 
     quant = getattr(quants, dtype.upper())
     quant.init_grid()
-    return np.searchsorted(quant.grid_map, quant.grid.ravel()).astype(np.uint8)
+    return np.asarray(np.searchsorted(quant.grid_map, quant.grid.ravel()), np.uint8)
 
 
 @dataclass(frozen=True)

@@ -110,9 +110,8 @@ def read_rope(raw: Mapping[str, Any], head_size: int) -> Rope:
         refuse("head_dim", head_size, ["the even numbers"])
     if width % 2 or not 0 < turning <= head_size:
         refuse("partial_rotary_factor", rope.values["partial_rotary_factor"], ["those that turn whole pairs"])
-    frequencies = 1 / np.float32(rope.number("rope_theta")) ** (
-        np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-    )
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    frequencies = np.asarray(1 / np.float32(rope.number("rope_theta")) ** exponents, np.float32)
     frequencies[turning // 2 :] = 0
     if "divisors" in rope.values:
         frequencies /= rope.numbers("divisors", len(frequencies))

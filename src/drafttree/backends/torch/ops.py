@@ -128,7 +128,7 @@ class TorchOps:
         return (x + self.normalize(update, norm)) * scale
 
     def gate(self, values: Tensor, gates: Tensor, activation: Activation = "") -> Tensor:
-        runs = values.unflatten(1, (gates.shape[1], -1))
+        runs = torch.unflatten(values, 1, (gates.shape[1], -1))
         return torch.flatten(runs * ACTIVATIONS[activation](gates)[..., None], 1)
 
     def from_numpy(self, values: NDArray[np.float32]) -> Tensor:
@@ -216,7 +216,7 @@ class TorchOps:
 
     def _split_heads(self, x: Tensor, head_size: int, norm: Norm | None, rotation: TorchRotation | None) -> Tensor:
         """[rows, heads * head_size] as [rows, heads, head_size], normed and rotated."""
-        x = self.normalize(x.unflatten(1, (-1, head_size)), norm)
+        x = self.normalize(torch.unflatten(x, 1, (-1, head_size)), norm)
         return x if rotation is None else rotation.apply(x)
 
     def _write(

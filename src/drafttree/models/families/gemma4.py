@@ -64,6 +64,7 @@ class Gemma4(gemma3.Gemma3):
     def _heads_of(self, index: int) -> GroupedHeads:
         """Newer configs list each layer's changes. Older ones have keys for the global layers."""
         config = self.config
+        changes: dict[str, Any] = {}
         if (listed := config.get("per_layer_config")) is not None:
             if not isinstance(listed, dict) or not all(isinstance(item, dict) for item in listed.values()):
                 refuse("per_layer_config", listed)
@@ -74,8 +75,6 @@ class Gemma4(gemma3.Gemma3):
             changes = {"head_dim": config.get("global_head_dim")}
             if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
                 changes["num_key_value_heads"] = config.get("num_global_key_value_heads")
-        else:
-            changes = {}
         return GroupedHeads(Config(changes, config.raw))
 
     def read_ropes(self) -> Sequence[Rope | None]:
