@@ -45,6 +45,7 @@ class DrafterStatus(NamedTuple):
     suits_text: bool = True  # False if it knows that its guesses would not pay here.
     # For a drafter with another tokenizer: the one token that spells two, if there is one.
     join: Callable[[int, int], int | None] | None = None
+    is_serial: bool = False  # A node needs its parent's output, so a pass with both runs the network twice.
 
 
 class CatchUp(NamedTuple):
@@ -99,6 +100,7 @@ class ScoreJob(Generic[StateT]):
 class DraftPass(NamedTuple):
     logits: list[list[Row]]  # For each job, one row for each of its nodes.
     rows: int  # The rows that the network ran, which is what the pass costs.
+    generations: int = 1  # How many times in a row it ran. See `DrafterStatus.is_serial`.
 
 
 class Drafter(Protocol[StateT]):

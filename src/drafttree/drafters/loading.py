@@ -26,6 +26,7 @@ from drafttree.text.loading import load_tokenizer
 from drafttree.text.tokenizer import Tokenizer
 
 ARCHITECTURES = GGUF_ARCHITECTURES | published.GGUF_ARCHITECTURES
+BUILT_IN = "mtp"  # As a drafter's name, it stands for the target's own MTP layer.
 
 
 def _format(ops: Ops) -> str | None:
@@ -36,6 +37,9 @@ def load_drafter(
     name: str | os.PathLike[str], target: Model, target_checkpoint: Checkpoint, tokenizer: Tokenizer
 ) -> AnyDrafter:
     target_name = target_checkpoint.name
+    if name == BUILT_IN:
+        decoder = require_hidden_states(target, target_name)
+        return published.LOADERS["mtp"](target_checkpoint, Target(decoder, target_checkpoint))
 
     def admit(checkpoint: Checkpoint) -> None:
         if is_drafter(checkpoint.config):

@@ -105,6 +105,9 @@ class _States:
 
     def open(self, request: Request) -> None:
         reusable = self._speculator.open(request.drafting, request.reusable)
+        # A target that has no more than that in its cache gets the whole text, from which it learns where to save.
+        if reusable < request.reusable and not self._target.max_source and self.cached(request) <= reusable:
+            reusable = request.reusable
         request.state = self._target.open(request.tokens[:reusable], request.prompt)
         if not request.sampler.generated:
             request.stats.cached_tokens = request.state.length

@@ -12,6 +12,11 @@ from drafttree.formats.tensors import StoredTensor, read_safetensors
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+CONVERT_HEAD = (
+    "import torch, safetensors.torch as st; "
+    "head = torch.load('pytorch_model.bin', 'cpu', weights_only=True); "
+    f"st.save_file({{name: tensor.contiguous().clone() for name, tensor in head.items()}}, '{SINGLE_FILE}')"
+)
 TEXT_KEYS = ("vocab_size", "eos_token_id")
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # GGUF's token types. The last four are added tokens.
@@ -51,7 +56,8 @@ def require_weights(name: str, files: Collection[str]) -> None:
     if any(file.endswith((".bin", ".pt", ".pth")) for file in files):
         raise DrafttreeError(
             f"{name} has no safetensors weights, and drafttree never loads pickles (.bin, .pt); "
-            "convert it with transformers' save_pretrained."
+            "convert a model with transformers' save_pretrained, and a draft head by running this in its folder: "
+            f'python -c "{CONVERT_HEAD}"'
         )
     raise DrafttreeError(f"{name} has no {SINGLE_FILE} or {INDEX_FILE}; write them with transformers' save_pretrained.")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from drafttree.errors import DamagedFile, DrafttreeError, first_line
-from drafttree.formats.tensors import BLOCKS, StoredTensor
+from drafttree.formats.tensors import BLOCKS, INDEX_TYPES, StoredTensor
 
 # By number. A dash is a number that is no longer in use.
 TENSOR_TYPES = (  # noqa: SIM905
@@ -127,7 +127,7 @@ def read_header(path: Path, data: Bytes) -> Gguf:
     tensors = {}
     for name, shape, number, offset in sorted(entries, key=lambda entry: entry[3]):
         dtype = _check_type(path, name, number)
-        values, size = BLOCKS[dtype]
+        values, size = BLOCKS.get(dtype) or (1, INDEX_TYPES[dtype])
         if not shape or 0 in shape or shape[-1] % values or name in tensors:
             refuse_damaged(path, f"the tensor {name!r} has the shape {list(shape)}, or appears twice")
         if offset % alignment or not end <= start + offset:
@@ -141,7 +141,7 @@ def read_header(path: Path, data: Bytes) -> Gguf:
 
 def _check_type(path: Path, name: str, number: int) -> str:
     dtype = TENSOR_TYPES[number] if number < len(TENSOR_TYPES) else FORK_TYPES.get(number, "-")
-    if dtype not in BLOCKS:
+    if dtype not in BLOCKS and not (name == "d2t" and dtype in INDEX_TYPES):
         shown = dtype.upper().replace("-", f"type {number}")
         raise UnsupportedType(f"{path} stores {name!r} as {shown}, which is not supported")
     return dtype

@@ -15,8 +15,8 @@ from drafttree.formats.tensors import StoredTensor
 Tensors = dict[str, StoredTensor]
 
 TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>[\w.]+?)(?P<part>\.(?:weight|bias|scale|input_scale))?")
-# Ollama's own files hold the vision and audio parts and the MTP layer too.
-NOT_TEXT = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
+# Ollama's own files hold the vision and audio parts too.
+NOT_TEXT = ("v.", "a.", "mm.", "model.vision_tower.")
 # The keys under general.sampling, and their names in a generation config.
 SAMPLING = {
     "temp": "temperature",

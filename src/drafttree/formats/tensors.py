@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from drafttree.errors import DamagedFile, DrafttreeError, first_line
 
 FLOAT_TYPES = ("f32", "f16", "bf16")
+INDEX_TYPES = {"i32": 4, "i64": 8}  # With their bytes. A draft head lists its tokens in one of these, as d2t.
 
 # Each type that we can compute with, as (values, bytes) of its smallest block. The quantized ones are GGUF's.
 BLOCKS: dict[str, tuple[int, int]] = {

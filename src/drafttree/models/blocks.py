@@ -119,6 +119,10 @@ class Attention(Residual):
         return len(self.projections) > 1
 
     def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        return self.add_output(inputs.ops, x, self.attend(x, inputs), keep)
+
+    def attend(self, x: Matrix, inputs: PassInputs) -> Matrix:
+        """The heads' results, before the output projection."""
         ops = inputs.ops
         projected = ops.linears(x, [*self.projections, *([] if self.gate is None else [self.gate])], self.norm)
         queries, *kv = projected[: len(self.projections)]
@@ -127,9 +131,7 @@ class Attention(Residual):
         assert store is not None and layout is not None
         rotation = None if self.rope is None else inputs.rotations[self.rope]
         update = ops.attend(queries, store, index, layout, self.options, rotation, (kv[0], kv[-1]) if kv else None)
-        if self.gate is not None:
-            update = ops.gate(update, projected[-1], "sigmoid")
-        return self.add_output(ops, x, update, keep)
+        return update if self.gate is None else ops.gate(update, projected[-1], "sigmoid")
 
 
 class EncoderAttention(Attention):

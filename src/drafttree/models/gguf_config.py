@@ -92,8 +92,13 @@ def read_rope_parameters(metadata: Metadata, tensors: Tensors, head_size: int) -
     }
 
 
-def read_config(metadata: Metadata, tensors: Tensors, epsilon: float | None = None) -> dict[str, Any]:
-    """The keys of a Llama's config. Of a size that differs by layer, it has the largest."""
+def read_config(
+    metadata: Metadata, tensors: Tensors, epsilon: float | None = None, vocab_size: int | None = None
+) -> dict[str, Any]:
+    """The keys of a Llama's config. Of a size that differs by layer, it has the largest.
+
+    `vocab_size` is for a draft head, which may have no embedding to tell it by.
+    """
     hparam = metadata.hparam
     layers = count_layers(metadata)
     hidden_size = hparam("embedding_length", int)
@@ -102,11 +107,11 @@ def read_config(metadata: Metadata, tensors: Tensors, epsilon: float | None = No
     for key, value in {"expert_count": 0, "attention.causal": True, "attention.value_length": head_size}.items():
         if hparam(key, float, value) != value:
             metadata.refuse(f"{metadata.architecture}.{key}")
-    if "token_embd.weight" not in tensors:
+    if not vocab_size and "token_embd.weight" not in tensors:
         refuse_damaged(metadata.path, "it has no token_embd.weight")
     return {
         "model_type": metadata.architecture,
-        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "vocab_size": vocab_size or tensors["token_embd.weight"].shape[0],
         "max_position_embeddings": hparam("context_length", int),
         "num_hidden_layers": layers,
         "hidden_size": hidden_size,
@@ -153,9 +158,9 @@ def split_even_qkv(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
     return split_qkv(tensors, dict.fromkeys(range(config["num_hidden_layers"]), rows))
 
 
-def read_permuted_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
+def read_permuted_config(metadata: Metadata, tensors: Tensors, vocab_size: int | None = None) -> dict[str, Any]:
     """`read_config`, for files that need `split_and_unpermute`. That takes whole heads to turn."""
-    config = read_config(metadata, tensors)
+    config = read_config(metadata, tensors, vocab_size=vocab_size)
     if metadata.hparam("rope.dimension_count", int, config["head_dim"]) != config["head_dim"]:
         metadata.refuse(f"{metadata.architecture}.rope.dimension_count")
     return config

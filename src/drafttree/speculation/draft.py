@@ -58,6 +58,7 @@ class DraftLimits:
     depth: int = 0
     max_scored_depth: int = 0  # The drafter scores only nodes whose depth is less, as when its context ends there.
     unread_tokens: int = 0  # The text that the drafter must read before it can score the root.
+    is_serial: bool = False  # The drafter runs once for each generation among a pass's nodes.
     one_shot: bool = False  # The drafter's first pass gives the logits of every depth.
     chain_only: bool = False  # The target can verify only one branch.
     join: Callable[[int, int], int | None] | None = None  # As in `DrafterStatus`.

@@ -87,6 +87,8 @@ class TrimmedHeads:
         if self._drafter.trained_vocabulary and (trim is None or trim is True):
             return Shortlist(self._drafter.trained_vocabulary)
         model = self._drafter.network
+        if trim is None:  # A head's layers cost less than a whole output head.
+            trim = bool(self._drafter.needs_hidden)
         if not trim or model.lm_head is None:
             return None
         size = (self._calibrated_size or default_size(model.vocab_size)) if trim is True else trim
@@ -94,7 +96,10 @@ class TrimmedHeads:
             return None
         head = self._heads.get(size)
         if head is None:
-            head = TrimmedHead(model, kept_tokens(size, model.vocab_size, self._preferred))
+            kept = kept_tokens(size, model.vocab_size, self._preferred)
+            if not len(model.lm_head.known(kept)):
+                return None
+            head = TrimmedHead(model, kept)
             self._heads = dict([*self._heads.items(), (size, head)][-HEADS_KEPT:])  # Replaced whole, for other threads.
         return Shortlist(head)
 

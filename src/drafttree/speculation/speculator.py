@@ -159,6 +159,7 @@ class Speculator:
             depth=depth,
             max_scored_depth=0 if is_idle else status.max_scored_depth,
             unread_tokens=status.unread_tokens,
+            is_serial=status.is_serial,
             one_shot=bool(self.drafter and self.drafter.one_shot),
             chain_only=strategy.adaptive and self._target.verifies == "chains",
             join=status.join,
@@ -181,7 +182,7 @@ class Speculator:
             for (tree, nodes), logits in zip(asking.items(), result.logits, strict=True):
                 tree.draft.add_logits(nodes, logits)
             asking = _resume(list(asking), faults)
-            if result.rows:  # A pass's cost includes what the policies do with its logits.
+            if result.rows and result.generations == 1:  # Its cost includes what the policies do with its logits.
                 self.controller.drafter.observe(result.rows, len(jobs), load.draft_context, time.perf_counter() - start)
         return prefill_seconds
 

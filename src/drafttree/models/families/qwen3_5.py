@@ -16,6 +16,8 @@ from drafttree.models.families.llama import FIXED, Llama
 from drafttree.models.loader import Loader
 
 LINEAR = "linear_attention"
+TEXT_TYPE, MTP_TYPE = "qwen3_5_text", "qwen3_5_mtp"  # A whole model, and a GGUF file with only the MTP layer.
+MTP_NORMS_LESS_ONE = "mtp_norms_less_one"  # The config's key for a GGUF file whose MTP norms are as in safetensors.
 DEFAULTS = {
     "max_position_embeddings": 32768,
     "num_key_value_heads": 4,
@@ -97,12 +99,17 @@ class Qwen35(Llama):
 
 def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
     hparam = metadata.hparam
-    config = gguf_config.read_config(metadata, tensors)
+    has_mtp_block = any(".nextn." in name for name in tensors)
+    is_mtp_file = has_mtp_block and not any(name.startswith("blk.0.") for name in tensors)
+    lacks_embedding = is_mtp_file and "token_embd.weight" not in tensors
+    vocab_size = len(metadata.items("tokenizer.ggml.tokens", str)) if lacks_embedding else None
+    config = gguf_config.read_config(metadata, tensors, vocab_size=vocab_size)
     layers = config["num_hidden_layers"] - hparam("nextn_predict_layers", int, 0)  # The MTP layer is the last block.
     recurrent = metadata.items(f"{metadata.architecture}.attention.recurrent_layers", int, max(0, layers))
     value_heads = hparam("ssm.time_step_rank", int)
     return config | {
-        "model_type": "qwen3_5_text",
+        "model_type": MTP_TYPE if is_mtp_file else TEXT_TYPE,
+        MTP_NORMS_LESS_ONE: not has_mtp_block,  # Ollama's own files have the layer as mtp.* instead.
         "num_hidden_layers": layers,
         "layer_types": [LINEAR if flag else FULL for flag in recurrent],
         "full_attention_interval": hparam("full_attention_interval", int, 4),
@@ -117,15 +124,23 @@ def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
 
 
 def _convert(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
-    """Leaves out the MTP layer. attn_qkv is DeltaNet's projection, and a fused one only in attention layers."""
-    layers = range(config["num_hidden_layers"])
-    kept = {
-        name: tensor
-        for name, tensor in tensors.items()
-        if not (match := re.match(r"blk\.(\d+)\.", name)) or int(match[1]) in layers
-    }
+    """Moves the blocks after the model's own under mtp.layers, where Ollama's files have them.
+
+    attn_qkv is DeltaNet's projection, and a fused one only in attention layers.
+    """
+    layers = config["num_hidden_layers"]
     rows = 2 * config["num_attention_heads"] * config["head_dim"], config["num_key_value_heads"] * config["head_dim"]
-    return gguf_config.split_qkv(kept, {layer: rows for layer in layers if f"blk.{layer}.attn_output.weight" in kept})
+    attending = (re.fullmatch(r"blk\.(\d+)\.attn_output\.weight", name) for name in tensors)
+    split = gguf_config.split_qkv(tensors, {int(match[1]): rows for match in attending if match})
+
+    def moved(block: re.Match[str]) -> str:
+        return block[0] if int(block[1]) < layers else f"mtp.layers.{int(block[1]) - layers}."
+
+    return {
+        re.sub(r"^blk\.(\d+)\.", moved, name): tensor
+        for name, tensor in split.items()
+        if config[MTP_NORMS_LESS_ONE] or not name.startswith("mtp.")  # If a file has both, the block counts.
+    }
 
 
 GGUF_NAMES = gguf_config.NAMES | gguf_config.in_layers(
@@ -143,4 +158,17 @@ GGUF_NAMES = gguf_config.NAMES | gguf_config.in_layers(
         "ssm_out": "linear_attn.out_proj",
     }
 )
-GGUF = {"qwen35": GgufMap(_gguf_config, _convert, GGUF_NAMES)}
+MTP_NAMES = {
+    **{
+        theirs.replace("blk.{}", "mtp.layers.0"): ours.replace("model.layers.{}", "mtp.layers.0")
+        for theirs, ours in GGUF_NAMES.items()
+        if theirs.startswith("blk.")
+    },
+    "mtp.layers.0.nextn.eh_proj": "mtp.fc",
+    "mtp.layers.0.nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "mtp.layers.0.nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "mtp.layers.0.nextn.shared_head_norm": "mtp.norm",
+    "mtp.layers.0.nextn.embed_tokens": "mtp.embed_tokens",
+    "mtp.layers.0.nextn.shared_head_head": "mtp.shared_head.head",
+}
+GGUF = {"qwen35": GgufMap(_gguf_config, _convert, GGUF_NAMES | MTP_NAMES)}

@@ -37,7 +37,7 @@ def _worth_scoring(draft: Draft, acceptance: RequestAcceptance, width: int) -> l
     gain = 0.0
     for rows, node_gain in enumerate(_scoring_gains(draft, acceptance, nodes), 1):
         gain += node_gain
-        profits.append(gain - _pass_cost(draft, draft.costs, rows))
+        profits.append(gain - _pass_cost(draft, draft.costs, rows) - _serial_cost(draft, draft.costs, nodes[:rows]))
     count = profits.index(max(profits))
 
     if draft.passes:
@@ -71,6 +71,16 @@ def _scoring_gains(draft: Draft, acceptance: RequestAcceptance, nodes: Sequence[
         already_guessed = max((draft.accept_probs[child] for child in tree.children[node].values()), default=0.0)
         gains.append(gain * (1 - already_guessed))
     return gains
+
+
+def _serial_cost(draft: Draft, costs: StepCosts, nodes: Sequence[int]) -> float:
+    """What a serial drafter's further runs cost, for the nodes whose parents are in the same pass."""
+    if not draft.limits.is_serial:
+        return 0.0
+    waits: dict[int, int] = {}
+    for node in nodes:
+        waits[node] = waits.get(draft.tree.parents[node], -1) + 1
+    return max(waits.values()) * costs.draft_pass_cost(1)
 
 
 def _pass_cost(draft: Draft, costs: StepCosts, rows: int) -> float:
