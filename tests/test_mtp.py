@@ -146,6 +146,10 @@ def test_the_vocabulary_is_trimmed_unless_a_request_says_otherwise(model, monkey
         assert np.isinf(seen[0].logits).any() == (trim is None)
 
 
+def test_the_built_in_layer_is_the_first_choice(model):
+    assert "drafted by mtp" in str(LLM(model))
+
+
 def test_every_method_gives_the_tokens_of_plain(model):
     check_every_method(LLM(model, "mtp"))
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
+from drafttree.drafters.loading import BUILT_IN
+from drafttree.drafters.published.mtp import has_built_in_layer
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.gguf import shard_names
 from drafttree.formats.gguf_tags import LAST_WORD
@@ -81,6 +83,8 @@ def published_head(model: str) -> str | None:
 def candidates(target: Model, checkpoint: Checkpoint) -> Iterator[str]:
     """A built-in layer, a head beside the file, a published head, a small sibling, and the common drafter."""
     if isinstance(target, Decoder):  # Heads read its hidden states.
+        if has_built_in_layer(checkpoint):
+            yield BUILT_IN
         if checkpoint.is_gguf:
             yield from _heads_beside(checkpoint)
         if head := published_head(checkpoint.name):

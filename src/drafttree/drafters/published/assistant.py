@@ -47,7 +47,7 @@ class AssistantState(HeadState):
         self.outputs: dict[int, Matrix] = {}  # By node: [1, the target's hidden_size], for its children.
 
     def status(self) -> DrafterStatus:
-        return DrafterStatus(len(self.context.text), max_scored_depth=MAX_DEPTH)
+        return DrafterStatus(len(self.context.text), max_scored_depth=MAX_DEPTH, is_serial=True)
 
     def commit(self, path: Sequence[int], hidden: HiddenStates | None) -> None:
         assert hidden
@@ -161,7 +161,8 @@ class Assistant:
                 order[state, node] = len(order)
         hidden = ops.take(ops.concat(normed, 0), [order[job.state, node] for job in jobs for node in job.nodes])
         shortlists = [job.state.context.shortlist for job in jobs]
-        return DraftPass(apply_head(self, hidden, shortlists, [len(job.nodes) for job in jobs]), rows=len(order))
+        logits = apply_head(self, hidden, shortlists, [len(job.nodes) for job in jobs])
+        return DraftPass(logits, rows=len(order), generations=len(normed))
 
     @cached_property
     def _probed_head(self) -> LmHead | ClusteredHead:
