@@ -246,10 +246,19 @@ class NativeOps:
         return self._device.rotation(layout, *angles)
 
     def write_kv(
-        self, keys: Matrix, values: Matrix, store: Any, layer: int, layout: Layout, rotation: Rotation | None = None
+        self,
+        keys: Matrix,
+        values: Matrix,
+        store: Any,
+        layer: int,
+        layout: Layout,
+        rotation: Rotation | None = None,
+        key_norm: Norm | None = None,
     ) -> None:
         cache, index = store.layers[layer]
-        self._device.attend(None, keys, values, rotation, cache, layout, index, *AttentionOptions(scale=1.0))
+        self._device.attend(
+            None, keys, values, rotation, cache, layout, index, *AttentionOptions(1.0, key_norm=key_norm)
+        )
 
     def attend(
         self,

@@ -253,9 +253,19 @@ class Ops(Protocol):
         """RoPE at each row's position."""
 
     def write_kv(
-        self, keys: Matrix, values: Matrix, store: KvStore, layer: int, layout: Layout, rotation: Rotation | None = None
+        self,
+        keys: Matrix,
+        values: Matrix,
+        store: KvStore,
+        layer: int,
+        layout: Layout,
+        rotation: Rotation | None = None,
+        key_norm: Norm | None = None,
     ) -> None:
-        """Rotates the keys, and writes them and the values to the rows' slots. Both are [rows, heads * head_size]."""
+        """Norms and rotates the keys, and writes them and the values to the rows' slots.
+
+        Both are [rows, heads * head_size].
+        """
 
     def attend(
         self,

@@ -37,12 +37,12 @@ class TrimmedHead:
         self.vocabulary = model.vocab_size
         self.kept = self.whole.known(np.sort(kept))
         self.members = frozenset(kept.tolist())
-        self._trimmed = self.whole.subset(self.kept) if weight is None else replace(self.whole, weight=weight)
+        self.trimmed = self.whole.subset(self.kept) if weight is None else replace(self.whole, weight=weight)
 
     def logits(self, hidden: Matrix, shortlists: Sequence["Shortlist | None"], counts: Sequence[int]) -> Matrix:
         """`hidden` holds `counts[i]` rows of the request with `shortlists[i]`."""
         ops, first = self.ops, 0
-        pieces = [(0, self.kept, self._trimmed(hidden))]
+        pieces = [(0, self.kept, self.trimmed(hidden))]
         for shortlist, count in zip(shortlists, counts, strict=True):
             if shortlist and (parts := shortlist.parts()):
                 extra = self.whole.call_subsets(ops.take(hidden, range(first, first + count)), [h for _, h in parts])

@@ -118,6 +118,8 @@ def read_header(path: Path, data: Bytes) -> Gguf:
     for _ in range(tensor_count):
         name = header.take(header.count("bytes in a tensor's name", 1024)).decode(errors="replace")
         shape = tuple(reversed([header.integer() for _ in range(header.count("dimensions", 4, 4))]))
+        if not shape and name.endswith(".bias"):  # ik_llama.cpp's converter leaves a single bias no dimensions.
+            shape = (1,)
         entries.append((name, shape, header.integer(4), header.integer()))
 
     alignment = metadata.get("general.alignment", 32)

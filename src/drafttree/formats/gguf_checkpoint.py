@@ -53,6 +53,11 @@ class Metadata:
         """A key of the model's architecture, such as block_count for llama.block_count."""
         return self.get(f"{self.architecture}.{key}", kind, default)
 
+    def without(self, key: str) -> "Metadata":
+        """All but one key of the architecture, which the caller deals with itself."""
+        left_out = f"{self.architecture}.{key}"
+        return Metadata(self.path, {name: value for name, value in self._values.items() if name != left_out})
+
     def is_list(self, key: str) -> bool:
         """Whether a key of the architecture is a list with some items."""
         value = self._values.get(f"{self.architecture}.{key}")

@@ -118,6 +118,13 @@ class Attention(Residual):
     def mixes_rows(self) -> bool:
         return len(self.projections) > 1
 
+    def cached_in(self, inputs: PassInputs) -> tuple[KvStore, int, Layout]:
+        """The store that holds its keys and values, its index there, and the pass's rows in that store's pages."""
+        is_windowed, index = self.place
+        store, layout = (inputs.window_store, inputs.window_layout) if is_windowed else (inputs.store, inputs.layout)
+        assert store is not None and layout is not None
+        return store, index, layout
+
     def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
         return self.add_output(inputs.ops, x, self.attend(x, inputs), keep)
 
@@ -126,9 +133,7 @@ class Attention(Residual):
         ops = inputs.ops
         projected = ops.linears(x, [*self.projections, *([] if self.gate is None else [self.gate])], self.norm)
         queries, *kv = projected[: len(self.projections)]
-        is_windowed, index = self.place
-        store, layout = (inputs.window_store, inputs.window_layout) if is_windowed else (inputs.store, inputs.layout)
-        assert store is not None and layout is not None
+        store, index, layout = self.cached_in(inputs)
         rotation = None if self.rope is None else inputs.rotations[self.rope]
         update = ops.attend(queries, store, index, layout, self.options, rotation, (kv[0], kv[-1]) if kv else None)
         return update if self.gate is None else ops.gate(update, projected[-1], "sigmoid")

@@ -54,7 +54,7 @@ class Loader:
             for name, tensor in checkpoint.tensors.items()
             if not re.search(ignored, name)
         }
-        self._bytes = self._weights = 0
+        self.loaded_bytes = self._weights = 0
         self._kv_cache = kv_cache
         self._is_narrow = format is not None  # Whether the weights are narrower than fp32.
         for name, tensor in self.unused.items():
@@ -93,7 +93,7 @@ class Loader:
 
     def _weight(self, name: str, matrix: StoredTensor, bias: StoredTensor | None) -> Weight:
         format = self._format_of(f"{name}.weight")
-        self._bytes += self.ops.weight_bytes(matrix, format)
+        self.loaded_bytes += self.ops.weight_bytes(matrix, format)
         self._weights += matrix.count
         return self.ops.weight(matrix, format, bias)
 
@@ -194,10 +194,10 @@ class Loader:
         """Builds each layer's blocks, and records the size of the matrices that this loads."""
         layers = []
         for index in range(count):
-            bytes_before = self._bytes
+            bytes_before = self.loaded_bytes
             weights_before = self._weights
             blocks = build(index)
-            layers.append(Layer(blocks, self._bytes - bytes_before, self._weights - weights_before))
+            layers.append(Layer(blocks, self.loaded_bytes - bytes_before, self._weights - weights_before))
         return layers
 
     def finish(self) -> None:

@@ -240,8 +240,9 @@ class TorchOps:
         layer: int,
         layout: TorchLayout,
         rotation: TorchRotation | None = None,
+        key_norm: Norm | None = None,
     ) -> None:
-        self._write((keys, values), store.layer(layer), layout.slots, (None, None), rotation)
+        self._write((keys, values), store.layer(layer), layout.slots, (key_norm, None), rotation)
 
     def attend(
         self,

@@ -22,13 +22,12 @@ from drafttree.drafters.published.autoregressive import (
     own_or_shared,
     width_of,
 )
-from drafttree.drafters.published.base import Target
+from drafttree.drafters.published.base import Target, read_draft_tokens
 from drafttree.drafters.published.eagle3_formats import (
     IGNORED,
     LAYER,
     Settings,
     checked_taps,
-    read_draft_tokens,
     read_settings,
     with_usual_names,
 )

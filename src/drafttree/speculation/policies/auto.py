@@ -35,8 +35,9 @@ def _worth_scoring(draft: Draft, acceptance: RequestAcceptance, width: int) -> l
     nodes = nodes_to_score(draft, width)
     profits = [0.0]  # In tokens, of a pass over the first 0, 1, 2... nodes.
     gain = 0.0
+    depths = _depths_gained(draft, acceptance)
     for rows, node_gain in enumerate(_scoring_gains(draft, acceptance, nodes), 1):
-        gain += node_gain
+        gain += node_gain * depths
         profits.append(gain - _pass_cost(draft, draft.costs, rows) - _serial_cost(draft, draft.costs, nodes[:rows]))
     count = profits.index(max(profits))
 
@@ -48,6 +49,18 @@ def _worth_scoring(draft: Draft, acceptance: RequestAcceptance, width: int) -> l
             acceptance.is_retrying = acceptance.overall.save_for_retry(retry_cost)
         count = 1 if acceptance.is_retrying else 0
     return nodes[:count]
+
+
+def _depths_gained(draft: Draft, acceptance: RequestAcceptance) -> float:
+    """What a pass is worth, as a multiple of the children that it adds.
+
+    A one-shot drafter's first pass also pays for their children, and so on down, each as likely as the last.
+    """
+    limits = draft.limits
+    if not limits.one_shot or draft.passes:
+        return 1.0
+    per_depth = min(1.0, acceptance.scoring_gain(1.0, draft.min_path_prob()))
+    return sum(per_depth**depth for depth in range(min(limits.depth, limits.max_scored_depth)))
 
 
 def _scoring_gains(draft: Draft, acceptance: RequestAcceptance, nodes: Sequence[int]) -> list[float]:
@@ -84,6 +97,7 @@ def _serial_cost(draft: Draft, costs: StepCosts, nodes: Sequence[int]) -> float:
 
 
 def _pass_cost(draft: Draft, costs: StepCosts, rows: int) -> float:
-    if draft.limits.one_shot and draft.passes:
-        return RANKING_COST * rows * costs.draft_pass_cost(1)
-    return costs.draft_pass_cost(rows)
+    if not draft.limits.one_shot:
+        return costs.draft_pass_cost(rows)
+    passes = RANKING_COST * rows if draft.passes else 1 + RANKING_COST * (rows - 1)
+    return passes * costs.draft_pass_cost(1)
