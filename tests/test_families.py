@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from drafttree.models.base import Feed
 
 RECURRENT = ["mamba2", "granitemoehybrid", "qwen3_5_text", "lfm2", "lfm3"]
 FAMILIES = ["gpt2", "opt", "t5", "bart", "smollm3", "phi3", "ministral3", "gemma3_text", "gemma4_text", *RECURRENT]
+ON_TORCH = [name for name in FAMILIES if name not in ("smollm3", "phi3", "gemma3_text", "lfm2")]  # Those add no op.
 TREE = Speculation("tree", 7)
 RULES = {"forced_bos_token_id": 9, "forced_eos_token_id": END, "min_length": 12, "no_repeat_ngram_size": 2}
 
@@ -44,21 +46,18 @@ def test_a_drafter_equal_to_the_target_guesses_every_sample(checkpoint, family):
         assert twins.generate(PROMPT, vary(max_tokens=31), speculation).stats.decode_passes == 10
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "backend"), [*product(FAMILIES, ["native"]), *product(ON_TORCH, ["torch"])])
 def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, monkeypatch):
     small = with_costs(pair_of(family, backend=backend), 12)
     cold = pair_of(family, backend=backend, prefix_cache=False)
     scheduler, before = small._runtime.engine.scheduler, preemptions(small)
     prompts = [random_tokens(length, length) for length in (1, 2, 33, 200, 64, 7)]
-    params = [vary(seed=n, max_tokens=45, logprobs=1 if backend == "native" else None) for n in range(len(prompts))]
+    logprobs = 1 if backend == "native" else None
+    params = [vary(seed=n, max_tokens=tokens, logprobs=logprobs) for n, tokens in enumerate((90, 90, 90, 9, 9, 9))]
     alone = [outcome(cold.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)]
-    for pages in (8, 10, 13):  # Which of these runs out in mid-answer depends on the size of the family's states.
-        monkeypatch.setattr(scheduler, "pages", 3 * scheduler.footprint.state_pages + pages)
-        batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
-        assert list(map(outcome, batch)) == alone
-        if preemptions(small) > before:
-            break
+    monkeypatch.setattr(scheduler, "pages", 3 * scheduler.footprint.state_pages + 8)  # The first three outgrow this.
+    batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
+    assert list(map(outcome, batch)) == alone
     assert preemptions(small) > before
     assert pages_in_use(small) == 0
 

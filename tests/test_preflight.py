@@ -14,7 +14,6 @@ from drafttree import LLM, DrafttreeError
 from drafttree.backends.native import NativeOps
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.models import admit_model, open_checkpoint
-from drafttree.models.families.llama import Llama
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -119,7 +118,7 @@ def test_a_refusal_of_safetensors_names_the_formats_that_fit(hub, checkpoint, fr
         LLM(NAME, weights=format)
 
 
-@pytest.mark.parametrize("pattern", ["ignored", "mapped"])
+@pytest.mark.parametrize("pattern", ["families.llama.Llama.ignored", "memory.MAPPED"])
 def test_tensors_that_are_not_loaded_do_not_count(hub, checkpoint, tmp_path, free, monkeypatch, pattern):
     hub.publish(NAME, with_tensors(checkpoint(), tmp_path / "m", {"tower.weight": torch.zeros(512, 512)}))
     free((checkpoint() / WEIGHTS).stat().st_size)
@@ -129,7 +128,7 @@ def test_tensors_that_are_not_loaded_do_not_count(hub, checkpoint, tmp_path, fre
 
     with pytest.raises(DrafttreeError, match="memory is free"):
         fetch()
-    monkeypatch.setattr(Llama, pattern, "^tower", raising=False)
+    monkeypatch.setattr(f"drafttree.models.{pattern}", "^tower")
     fetch()
     assert weights_downloaded(hub) == [WEIGHTS]
 

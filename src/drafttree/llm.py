@@ -20,8 +20,8 @@ class LLM:
 
     Args:
         model: A folder, a GGUF file, a hub name or URL, "owner/repo:Q4_K_M", "owner/repo:file.gguf" or "ollama:NAME".
-        draft: The same for a draft model, or for a drafter from `drafttree train`; "auto" for the model's usual
-            partner, if it has one; "module:Class" for a `Drafter` of your own; None for none.
+        draft: The same for a draft model, or for a head, published or from `drafttree train`; "mtp" for a built-in
+            layer; "auto" for the best that it finds; "module:Class" for a `Drafter` of your own; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.
         kv_cache: "auto" holds keys and values in 16 bits, or in 32 for a model in fp32; "int8" halves the target's.
         backend: "native", "torch", or "auto": torch if the model needs transformers, or if it can use CUDA and the

@@ -35,12 +35,13 @@ class Load:
     needs_template: bool = False  # The command has --chat-template-kwargs.
 
     def __call__(self, **overrides: Any) -> "LLM":
-        from drafttree.llm import LLM
+        from drafttree.llm import LLM, runtime_of
 
         if sys.stderr.isatty():
             note(f"Loading {self.flags['model']}...")
         llm = LLM(**{**self.flags, **overrides})
-        if sys.stderr.isatty():
+        has_chosen = self.flags.get("draft") == "auto" and runtime_of(llm).draft_name
+        if sys.stderr.isatty() or has_chosen:
             note(str(llm))
         if self.needs_template and not llm.has_chat_template:
             warnings.warn("--chat-template-kwargs has no effect, as this model has no chat template.", stacklevel=1)
@@ -104,7 +105,7 @@ def model_flags(
         str, _model(help="A folder, a GGUF file, a hub name or URL, owner/repo:Q4_K_M, or ollama:NAME.")
     ] = DEFAULT_MODEL,
     draft: Annotated[
-        str, _model(help="A draft model or a trained drafter; 'auto' for the usual partner; 'none' for none.")
+        str, _model(help="A draft model or head; 'auto' for the best that it finds; 'none' for none.")
     ] = "auto",
     weights: Annotated[str, _model(help="'auto' keeps the model's values; or 'int8', 'int4'.")] = "auto",
     kv_cache: Annotated[str, _model(help="'auto' for 16 bits; or 'int8', for long contexts.")] = "auto",

@@ -120,13 +120,19 @@ class Loader:
         inputs: int,
         bias: bool = False,
         transposed: bool = False,
-        factor: float = 1.0,
     ) -> list[Weight]:
-        """Splits a fused matrix, such as QKV, into weights with these numbers of `outputs`, each times `factor`."""
+        """Splits a fused matrix, such as QKV, into weights with these numbers of `outputs`."""
         matrix, biases = self._module(name, sum(outputs), inputs, bias, transposed)
-        matrix = replace(matrix, factor=matrix.factor * factor)
         parts = zip(accumulate(outputs, initial=0), outputs, strict=False)
         return [self._weight(name, matrix.rows(*part), biases and biases.rows(*part)) for part in parts]
+
+    def linear_by_layer(
+        self, name: str, layers: int, outputs: int, inputs: int, factor: float
+    ) -> Callable[[int], Weight]:
+        """A matrix with `outputs` rows for each layer, times `factor`. The result loads one layer's rows."""
+        matrix, _ = self._module(name, layers * outputs, inputs, bias=False)
+        scaled = replace(matrix, factor=matrix.factor * factor)
+        return lambda layer: self._weight(name, scaled.rows(layer * outputs, outputs), None)
 
     def halves_of_heads(self, name: str, heads: int, size: int, inputs: int, bias: bool) -> list[Weight]:
         """Splits a matrix that has `size` rows of one weight and then `size` of another, for each head in turn."""

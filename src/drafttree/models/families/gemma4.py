@@ -9,7 +9,7 @@ import numpy as np
 from drafttree.backends.ops import AttentionOptions
 from drafttree.formats.gguf_checkpoint import GgufMap, Metadata, Tensors
 from drafttree.models import gguf_config
-from drafttree.models.blocks import Attention, Block, Layer, Mlp, PerLayerInput
+from drafttree.models.blocks import Attention, Block, Mlp, PerLayerInput
 from drafttree.models.config import FULL, SLIDING, Config, refuse
 from drafttree.models.decoder import Parts
 from drafttree.models.families import gemma3
@@ -118,42 +118,39 @@ class Gemma4(gemma3.Gemma3):
         """It multiplies a layer's whole output."""
         return float(loader.floats(f"model.layers.{index}.layer_scalar", 1)[0])
 
+    def _per_layer_input(self, loader: Loader, index: int) -> PerLayerInput:
+        name, size = f"model.layers.{index}", self.per_layer_size
+        return PerLayerInput(
+            gate=loader.linear(f"{name}.per_layer_input_gate", size, self.hidden_size),
+            activation=self.activation,
+            projection=self._load_projection(index),
+            embedding_norm=self._embedding_norm,
+            columns=(index * size, size),
+            output=loader.linear(f"{name}.per_layer_projection", self.hidden_size, size),
+            output_norm=self.norm(loader, f"{name}.post_per_layer_input_norm"),
+        )
+
     def layer(self, loader: Loader, index: int) -> Sequence[Block]:
         is_wide = index >= self.first_shared and self.config.get("use_double_wide_mlp")
-        mlp: Mlp = self.mlp(loader, index, size=self.intermediate_size * (2 if is_wide else 1))
-        if not self.per_layer_size:
-            mlp.sum_scale = self._layer_scalar(loader, index)
-        return self.attention(loader, index), mlp
+        blocks: list[Attention | Mlp | PerLayerInput] = [
+            self.attention(loader, index),
+            self.mlp(loader, index, size=self.intermediate_size * (2 if is_wide else 1)),
+        ]
+        if self.per_layer_size:
+            blocks.append(self._per_layer_input(loader, index))
+        blocks[-1].sum_scale = self._layer_scalar(loader, index)
+        return blocks
 
     def parts(self, loader: Loader) -> Parts:
-        parts = super().parts(loader)
-        size, layers = self.per_layer_size, len(self.kinds)
+        size, layers, width = self.per_layer_size, len(self.kinds), self.hidden_size
         if not size:
-            return parts
-        norm = self.norm(loader, "model.per_layer_projection_norm", size)
-        name = "model.per_layer_model_projection"
-        projections = loader.linears(name, [size] * layers, self.hidden_size, factor=self.hidden_size**-0.5)
-
-        def per_layer_input(index: int) -> Sequence[Block]:
-            name = f"model.layers.{index}"
-            block = PerLayerInput(
-                gate=loader.linear(f"{name}.per_layer_input_gate", size, self.hidden_size),
-                activation=self.activation,
-                projection=projections[index],
-                embedding_norm=norm,
-                columns=(index * size, size),
-                output=loader.linear(f"{name}.per_layer_projection", self.hidden_size, size),
-                output_norm=self.norm(loader, f"{name}.post_per_layer_input_norm"),
-                sum_scale=self._layer_scalar(loader, index),
-            )
-            return [block]
-
-        pairs = zip(parts.layers, loader.layers(layers, per_layer_input), strict=True)
-        return replace(
-            parts,
-            layers=[Layer([*a.blocks, *b.blocks], a.bytes + b.bytes, a.weights + b.weights) for a, b in pairs],
-            per_layer_table=loader.mapped("model.embed_tokens_per_layer", self.vocab_size, layers * size, size**0.5),
+            return super().parts(loader)
+        self._embedding_norm = self.norm(loader, "model.per_layer_projection_norm", size)
+        self._load_projection = loader.linear_by_layer(
+            "model.per_layer_model_projection", layers, size, width, width**-0.5
         )
+        table = loader.mapped("model.embed_tokens_per_layer", self.vocab_size, layers * size, size**0.5)
+        return replace(super().parts(loader), per_layer_table=table)
 
 
 def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
