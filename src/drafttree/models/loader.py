@@ -120,9 +120,11 @@ class Loader:
         inputs: int,
         bias: bool = False,
         transposed: bool = False,
+        factor: float = 1.0,
     ) -> list[Weight]:
-        """Splits a fused matrix, such as QKV, into weights with these numbers of `outputs`."""
+        """Splits a fused matrix, such as QKV, into weights with these numbers of `outputs`, each times `factor`."""
         matrix, biases = self._module(name, sum(outputs), inputs, bias, transposed)
+        matrix = replace(matrix, factor=matrix.factor * factor)
         parts = zip(accumulate(outputs, initial=0), outputs, strict=False)
         return [self._weight(name, matrix.rows(*part), biases and biases.rows(*part)) for part in parts]
 
