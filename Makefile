@@ -49,8 +49,10 @@ check-neon:
 	qemu-aarch64 -cpu max build/neon/check_kernels
 
 # Runs the kernel and model tests on emulated AVX-512 and VNNI. Needs libsimde-dev and a processor with AVX2.
+# The types that it leaves out share the kernels of IQ4_XS and IQ2_S.
 check-avx512: emulated .venv/built .venv/tools
-	$(call pytest_on,build/emulated) -k "avx512 or vnni" tests/test_kernels.py tests/test_quantized.py tests/test_models.py \
+	$(call pytest_on,build/emulated) -k "(avx512 or vnni) and not (iq1 or iq2_x or iq3)" \
+		tests/test_kernels.py tests/test_quantized.py tests/test_models.py \
 		tests/test_weight_layout.py::test_12_bits_hold_any_value_in_three_quarters_of_the_bytes
 
 # Runs the kernel, model and corpus tests under AddressSanitizer and UBSan. Python's own leaks are not ours to find.

@@ -22,6 +22,7 @@ std::vector<const Kernels*> supported_kernels() {
   unsigned a, b, c, d;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifndef DRAFTTREE_AVX2_ONLY
 #ifdef DRAFTTREE_EMULATE
   const bool avx512 = avx2, vnni = avx2, bf16 = avx2, short_vnni = avx2;
 #else
@@ -42,6 +43,7 @@ std::vector<const Kernels*> supported_kernels() {
   if (avx512) found.push_back(&tables::avx512);
 #ifdef DRAFTTREE_AVX_VNNI
   if (short_vnni) found.push_back(&tables::avx_vnni);
+#endif
 #endif
   if (avx2) found.push_back(&tables::avx2);
 #elif defined(__aarch64__)
