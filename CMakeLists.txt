@@ -26,8 +26,9 @@ endif()
 set(strict -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers)
 
 add_library(core STATIC
-  csrc/attention.cpp csrc/bf12.cpp csrc/cache.cpp csrc/corpus.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/measure.cpp
-  csrc/memory.cpp csrc/pool.cpp csrc/recurrent.cpp csrc/sampling.cpp csrc/scores.cpp csrc/selfcheck.cpp csrc/weight.cpp)
+  csrc/attention.cpp csrc/bf12.cpp csrc/cache.cpp csrc/corpus.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/linear.cpp
+  csrc/matmul.cpp csrc/measure.cpp csrc/memory.cpp csrc/pool.cpp csrc/recurrent.cpp csrc/sampling.cpp csrc/scores.cpp
+  csrc/selfcheck.cpp csrc/weight.cpp)
 target_compile_options(core PRIVATE ${strict})
 target_link_libraries(core PUBLIC Threads::Threads)
 

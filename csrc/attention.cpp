@@ -133,7 +133,9 @@ class Reader {
     for (int first = begin_; first < end_; first += kPageTokens) mix_page(first);
     for (int q = 0; q < count_; ++q) {
       float* target = pass_.out.row(row_index(q)) + query_head(q) * pass_.size;
-      const float inverse = 1 / std::accumulate(sums_ + q * lanes, sums_ + (q + 1) * lanes, 0.0f);
+      const Matrix* sinks = pass_.options.sinks;
+      const float sink = sinks ? std::exp(sinks->row(0)[query_head(q)] - shifts_[q]) : 0.0f;
+      const float inverse = 1 / std::accumulate(sums_ + q * lanes, sums_ + (q + 1) * lanes, sink);
       for (int i = 0; i < pass_.size; ++i) target[i] = mixed_[q * pass_.padded + i] * inverse;
     }
   }
@@ -263,6 +265,9 @@ Matrix attend(Device& device, const Matrix* queries, const Matrix* keys, const M
   require(!options.bias || (queries && options.bias->rows() == queries->columns() / cache.head_size &&
                             options.bias->columns() % 2 == 1),
           "the bias needs a row for each head, with a middle");
+  require(!options.sinks || (queries && options.sinks->rows() == 1 &&
+                             options.sinks->columns() == queries->columns() / cache.head_size),
+          "each head needs one sink");
   require(options.layer >= 0 && options.layer < cache.layers, "the layer is outside the cache");
   require(layout.pages_needed <= cache.pages(), "a page is outside the cache");
   require(options.window >= 0, "the window must not be negative");

@@ -17,6 +17,7 @@ struct Attention {
   // where `origin` is Layout::Row's.
   const Matrix* bias = nullptr;
   const Norm* value_norm = nullptr;
+  const Matrix* sinks = nullptr;  // [1][query heads]: a score that joins the softmax, and has no value.
 };
 
 // RoPE's table for a pass, [rows][2 * frequencies + 1]. A row has its cosines and its sines, both times `amplitude`,

@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "corpus.h"
 #include "dispatch.h"
+#include "experts.h"
 #include "measure.h"
 #include "recording.h"
 #include "recurrent.h"
@@ -102,6 +103,15 @@ void bind_records(nb::module_& module) {
   nb::class_<Weight>(module, "Weight").def_prop_ro("bytes", &Weight::bytes);
 
   nb::class_<Norm>(module, "Norm").def(nb::init<const Values&, float, bool, const Values&>());
+
+  nb::class_<Experts>(module, "Experts")
+      .def("__init__",
+           [](Experts* self, std::vector<Weight> gates, std::vector<Weight> ups, std::vector<Weight> downs,
+              const std::string& activation, int active, bool sigmoid, bool normalized, Values bias, Values scales) {
+             new (self) Experts(std::move(gates), std::move(ups), std::move(downs), parse_activation(activation),
+                                {active, sigmoid, normalized, std::move(bias), std::move(scales)});
+           })
+      .def_ro("reads", &Experts::reads);
 
   nb::class_<Mixer>(module, "Mixer")
       .def("__init__",
@@ -200,16 +210,18 @@ void bind_block_ops(nb::class_<Device>& devices, nb::class_<Recording>& recordin
       +[](Device& device, const Matrix& x, const Weight& gate, const Weight& up, const Norm* norm,
           const std::string& activation) { return gated(device, x, gate, up, norm, parse_activation(activation)); },
       "x"_a, "gate"_a, "up"_a, "norm"_a.none(), "activation"_a);
+  def("mix_experts", Work::experts, mix_experts, "x"_a, "logits"_a, "experts"_a, "residual"_a.none());
   def(
       "attend", Work::attention,
       +[](Device& device, const Matrix* queries, const Matrix* keys, const Matrix* values, const Matrix* cos_sin,
           Cache& cache, const Layout& layout, int layer, float scale, int window, const Norm* query_norm,
-          const Norm* key_norm, const Matrix* bias, const Norm* value_norm) {
+          const Norm* key_norm, const Matrix* bias, const Norm* value_norm, const Matrix* sinks) {
         return attend(device, queries, keys, values, cos_sin, cache, layout,
-                      {layer, scale, window, query_norm, key_norm, bias, value_norm});
+                      {layer, scale, window, query_norm, key_norm, bias, value_norm, sinks});
       },
       "queries"_a.none(), "keys"_a.none(), "values"_a.none(), "rotation"_a.none(), "cache"_a, "layout"_a, "layer"_a,
-      "scale"_a, "window"_a, "query_norm"_a.none(), "key_norm"_a.none(), "bias"_a.none(), "value_norm"_a.none());
+      "scale"_a, "window"_a, "query_norm"_a.none(), "key_norm"_a.none(), "bias"_a.none(), "value_norm"_a.none(),
+      "sinks"_a.none());
   def("scan", Work::recurrence, scan, "gates"_a, "inputs"_a, "steps"_a, "mixer"_a, "states"_a, "layout"_a, "layer"_a,
       "strengths"_a.none());
   def("convolve", Work::recurrence, convolve);

@@ -12,8 +12,8 @@
 namespace drafttree {
 
 // The kinds of op whose time a profile tells apart.
-enum class Work { matmuls, attention, recurrence, sampling, other };
-constexpr std::array kWorkNames{"matmuls", "attention", "recurrence", "sampling", "other"};
+enum class Work { matmuls, experts, attention, recurrence, sampling, other };
+constexpr std::array kWorkNames{"matmuls", "experts", "attention", "recurrence", "sampling", "other"};
 
 // Ops take a Device first. It serves one op at a time: callers on several threads hold `mutex`.
 struct Device {

@@ -18,7 +18,8 @@ constexpr int kMostLanes = 16;   // Floats in the widest vector of any instructi
 constexpr int kSlice = 16;  // Columns of a recurrent state that one walk of the tree updates.
 
 // `softcap` is tanh(x / scale), with the epilogue's scale.
-enum class Activation { none, silu, relu, gelu, gelu_tanh, sigmoid, softcap };
+// The last two are gpt-oss's, for an MLP's gate and for its up projection.
+enum class Activation { none, silu, relu, gelu, gelu_tanh, sigmoid, softcap, relu2, clamped_swiglu, clamped_plus_one };
 
 // The elementwise work fused into a matmul: out = activation(factor * sum + bias) * scale * multiply + residual.
 // Null operands are skipped.

@@ -52,6 +52,9 @@ INLINE Floats activate(Activation activation, Floats x) {
     case Activation::gelu_tanh: return x / (1.0f + exp(-1.595769122f * (x + 0.044715f * x * x * x)));
     case Activation::sigmoid: return 1.0f / (1.0f + exp(-x));
     case Activation::softcap: return 1.0f - 2.0f / (1.0f + exp(x + x));
+    case Activation::relu2: return larger(x, Floats{}) * larger(x, Floats{});
+    case Activation::clamped_swiglu: return silu(smaller(splat(7.0f), x) * 1.702f) * (1 / 1.702f);
+    case Activation::clamped_plus_one: return smaller(splat(7.0f), larger(splat(-7.0f), x)) + 1.0f;
     default: return x;
   }
 }

@@ -21,6 +21,8 @@ from drafttree.backends.ops import (
     Activation,
     AttentionOptions,
     CacheType,
+    Experts,
+    ExpertWeights,
     Floats,
     Ids,
     KvShape,
@@ -227,6 +229,14 @@ class NativeOps:
         self, x: Matrix, gate: Weight, up: Weight, norm: Norm | None = None, activation: Activation = "silu"
     ) -> Matrix:
         return self._device.gated(x, gate, up, norm, activation)
+
+    def experts(self, weights: ExpertWeights) -> Experts:
+        *matrices, activation, (active, sigmoid, normalized, bias, scales) = weights
+        by_expert = (np.broadcast_to(values, len(weights.ups)).tolist() for values in (bias, scales))
+        return _native.Experts(*matrices, activation, active, sigmoid, normalized, *by_expert)
+
+    def mix_experts(self, x: Matrix, logits: Matrix, experts: Experts, residual: Matrix | None = None) -> Matrix:
+        return self._device.mix_experts(x, logits, experts, residual)
 
     def kv_store(self, shapes: Sequence[KvShape], type: CacheType) -> NativeKvStore:
         return NativeKvStore(shapes, type)

@@ -28,6 +28,14 @@ class KvStore(Protocol):
         """The size of one page, over all layers."""
 
 
+class Experts(Protocol):
+    """A handle on one layer's `ExpertWeights`."""
+
+    @property
+    def reads(self) -> int:
+        """The experts that passes have read so far. One that several rows of a pass share counts once."""
+
+
 class Recurrent(Protocol):
     """A handle on one sequence's recurrent states, one per recurrent layer, with the inputs of its tentative nodes."""
 
@@ -37,7 +45,9 @@ class Recurrent(Protocol):
 
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
-Activation = Literal["", "silu", "relu", "gelu", "gelu_tanh", "sigmoid", "softcap"]
+# "relu2" is ReLU squared. "clamped_swiglu" is gpt-oss's g * sigmoid(1.702 g), for g = min(gate, 7). It also turns the
+# up projection beside that gate into clamp(up, -7, 7) + 1.
+Activation = Literal["", "silu", "relu", "gelu", "gelu_tanh", "sigmoid", "softcap", "relu2", "clamped_swiglu"]
 CacheType = Literal["f32", "f16", "int8"]  # How keys and values are stored. int8 has a scale per slot and head.
 Ranking = tuple[list[int], list[float]]
 
@@ -86,6 +96,7 @@ class AttentionOptions(NamedTuple):
     # The position of a query-only row is its index in its span.
     bias: Matrix | None = None
     value_norm: Norm | None = None  # Applied to each head.
+    sinks: Matrix | None = None  # [1, query heads]: a score that joins each head's softmax, and has no value.
 
 
 class RopeAngles(NamedTuple):
@@ -155,6 +166,26 @@ class MixerWeights(NamedTuple):
     norm: Floats = np.zeros(0, np.float32)  # The weight of the gated RMS norm: [heads * head_size].
     epsilon: float = 0.0
     step_limits: tuple[float, float] = (0.0, np.inf)  # dt is clamped to these.
+
+
+class Routing(NamedTuple):
+    """How a row's router logits choose its experts and weigh them. Ties go to the lower expert."""
+
+    active: int  # The experts that each row takes.
+    sigmoid: bool = False  # Whether the scores are the logits' sigmoids, rather than their softmax.
+    normalized: bool = True  # Whether the chosen experts' scores are divided by their sum.
+    selection_bias: Floats | float = 0.0  # Added to the sigmoids, or else to the logits, only for the choice.
+    scales: Floats | float = 1.0  # An expert's weight is its score times this. Each may have its own.
+
+
+class ExpertWeights(NamedTuple):
+    """A layer's experts. Each is down(activation(gate(x)) * up(x)) or, without `gates`, down(activation(up(x)))."""
+
+    gates: Sequence[Weight]
+    ups: Sequence[Weight]
+    downs: Sequence[Weight]
+    activation: Activation
+    routing: Routing
 
 
 class Ops(Protocol):
@@ -236,6 +267,11 @@ class Ops(Protocol):
         self, x: Matrix, gate: Weight, up: Weight, norm: Norm | None = None, activation: Activation = "silu"
     ) -> Matrix:
         """activation(gate(norm(x))) * up(norm(x))"""
+
+    def experts(self, weights: ExpertWeights) -> Experts: ...
+
+    def mix_experts(self, x: Matrix, logits: Matrix, experts: Experts, residual: Matrix | None = None) -> Matrix:
+        """residual + the weighted sum of the experts that each row's router `logits` choose."""
 
     def kv_store(self, shapes: Sequence[KvShape], type: CacheType) -> KvStore:
         """A store without pages, for layers of these shapes."""

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from drafttree.backends.ops import (
     Activation,
     AttentionOptions,
+    Experts,
     KvShape,
     KvStore,
     Layout,
@@ -52,10 +53,18 @@ class Block(Protocol):
         """The residual stream after the block, [rows, hidden_size]. Given `keep`, it returns only those rows."""
 
 
+class SizedExperts(NamedTuple):
+    experts: Experts
+    total: int
+    active: int  # How many of them each row takes.
+    expert_bytes: int  # The memory that one takes.
+
+
 class Layer(NamedTuple):
     blocks: Sequence[Block]
-    bytes: int  # The memory that its matrices take.
+    bytes: int  # The memory of the matrices that one row reads.
     weights: int  # Their number of parameters.
+    experts: Sequence[SizedExperts] = ()
 
 
 @dataclass(kw_only=True)
@@ -91,12 +100,39 @@ class Mlp(Residual):
     activation: Activation
 
     def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
-        ops = inputs.ops
+        return self.add_output(inputs.ops, x, self.expand(inputs.ops, x), keep)
+
+    def expand(self, ops: Ops, x: Matrix) -> Matrix:
+        """The activations before the output projection."""
         if self.gate is None:
-            update = ops.linear(x, self.up, self.norm, None, self.activation)
-        else:
-            update = ops.gated(x, self.gate, self.up, self.norm, self.activation)
-        return self.add_output(ops, x, update, keep)
+            return ops.linear(x, self.up, self.norm, None, self.activation)
+        return ops.gated(x, self.gate, self.up, self.norm, self.activation)
+
+
+@dataclass(kw_only=True)
+class SparseMlp:
+    """A mixture of experts: x + the weighted sum of the experts that the router picks for norm(x)."""
+
+    mixes_rows: ClassVar[bool] = False
+    norm: Norm
+    router: Weight
+    experts: Experts
+    shared: Mlp | None = None  # An expert that every row takes. It has no norm of its own.
+    shared_gate: Weight | None = None  # The shared expert is multiplied by the sigmoid of its one output.
+    latent: tuple[Weight, Weight] | None = None  # Projections into and out of the experts' narrower space.
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        ops = inputs.ops
+        x = x if keep is None else ops.take(x, keep)
+        normed = ops.normalize(x, self.norm)
+        logits, *gates = ops.linears(normed, [self.router, *([] if self.shared_gate is None else [self.shared_gate])])
+        if self.shared is not None:
+            update = self.shared.expand(ops, normed)
+            x = self.shared.add_output(ops, x, ops.gate(update, gates[0], "sigmoid") if gates else update, None)
+        if self.latent is None:
+            return ops.mix_experts(normed, logits, self.experts, x)
+        narrow, widen = self.latent
+        return ops.linear(ops.mix_experts(ops.linear(normed, narrow), logits, self.experts), widen, None, x)
 
 
 @dataclass(kw_only=True)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drafttree.backends.ops import CacheType, Floats, Norm, Ops, Weight
+from drafttree.backends.ops import Activation, CacheType, Experts, ExpertWeights, Floats, Norm, Ops, Routing, Weight
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor
-from drafttree.models.blocks import Block, Layer
+from drafttree.models.blocks import Block, Layer, SizedExperts
 from drafttree.models.mapped import MappedTable
 
 # Embeddings and the output head keep 8 bits even under int4: their errors reach the logits without averaging out.
@@ -30,6 +30,11 @@ class SizedWeight(NamedTuple):
     weight: Weight
     bytes: int  # The memory that it takes.
     weights: int  # Its number of parameters.
+
+
+class StoredLinear(NamedTuple):
+    matrix: StoredTensor
+    bias: StoredTensor | None = None
 
 
 class Loader:
@@ -54,7 +59,8 @@ class Loader:
             for name, tensor in checkpoint.tensors.items()
             if not re.search(ignored, name)
         }
-        self.loaded_bytes = self._weights = 0
+        self.loaded_bytes = self._weights = 0  # Of the matrices so far. Experts count only as many as a row takes.
+        self._experts: list[SizedExperts] = []
         self._kv_cache = kv_cache
         self._is_narrow = format is not None  # Whether the weights are narrower than fp32.
         for name, tensor in self.unused.items():
@@ -145,6 +151,17 @@ class Loader:
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False) -> Weight:
         return self.linears(name, [outputs], inputs, bias, transposed)[0]
 
+    def experts(self, stored: Sequence[Sequence[StoredLinear]], activation: Activation, routing: Routing) -> Experts:
+        """Loads a layer's experts. Each is its gate, if it has one, and its up and down projections."""
+        loaded = [[self.ops.weight(matrix, self._format, bias) for matrix, bias in expert] for expert in stored]
+        *gates, ups, downs = zip(*loaded, strict=True)
+        experts = self.ops.experts(ExpertWeights(gates[0] if gates else (), ups, downs, activation, routing))
+        expert_bytes = sum(self.ops.weight_bytes(matrix, self._format) for matrix, _ in stored[0])
+        self.loaded_bytes += routing.active * expert_bytes
+        self._weights += routing.active * sum(matrix.count for matrix, _ in stored[0])
+        self._experts.append(SizedExperts(experts, len(stored), routing.active, expert_bytes))
+        return experts
+
     def mapped(self, name: str, rows: int, columns: int, factor: float) -> MappedTable:
         return MappedTable(replace(self._take(f"{name}.weight", rows, columns), factor=factor))
 
@@ -204,8 +221,11 @@ class Loader:
         for index in range(count):
             bytes_before = self.loaded_bytes
             weights_before = self._weights
+            self._experts = []
             blocks = build(index)
-            layers.append(Layer(blocks, self.loaded_bytes - bytes_before, self._weights - weights_before))
+            layers.append(
+                Layer(blocks, self.loaded_bytes - bytes_before, self._weights - weights_before, self._experts)
+            )
         return layers
 
     def finish(self) -> None:

@@ -84,7 +84,9 @@ class Group(NamedTuple):
     positions: Tensor  # [sequence, key]
     visible: Tensor  # [sequence, row, key]
 
-    def attend(self, queries: Tensor, store: Tensor, scale: float, window: int, bias: Tensor | None) -> Tensor:
+    def attend(
+        self, queries: Tensor, store: Tensor, scale: float, window: int, bias: Tensor | None, sinks: Tensor | None
+    ) -> Tensor:
         mask = self.visible[:, None]
         if window:
             mask = mask & (self.positions[:, None] > self.window_ends[..., None] - window)[:, None]
@@ -95,6 +97,10 @@ class Group(NamedTuple):
             mask = biases.to(queries.dtype).masked_fill(~mask, -torch.inf)
         keys, values = store[:, self.slots].to(queries.dtype).transpose(2, 3)
         padded = queries[self.rows].transpose(1, 2)
+        if sinks is not None:  # One more key, of zeros, whose whole score is in the mask.
+            keys, values = (functional.pad(part, (0, 0, 0, 1)) for part in (keys, values))
+            mask = (mask if bias is not None else mask.log()).expand(*padded.shape[:3], -1)
+            mask = torch.cat([mask, sinks[..., None, None].expand(*padded.shape[:3], 1)], -1).to(queries.dtype)
         mixed = functional.scaled_dot_product_attention(padded, keys, values, mask, scale=scale, enable_gqa=True)
         return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
 

@@ -16,6 +16,7 @@ from drafttree.backends.ops import (
     Activation,
     AttentionOptions,
     CacheType,
+    ExpertWeights,
     Floats,
     Ids,
     KvShape,
@@ -29,6 +30,7 @@ from drafttree.backends.ops import (
 )
 from drafttree.backends.torch import sampling
 from drafttree.backends.torch.attention import TorchKvStore, TorchLayout, TorchRotation
+from drafttree.backends.torch.experts import TorchExperts
 from drafttree.backends.torch.recurrent import MIXERS, TorchConvolution, TorchRecurrent, TorchScan
 from drafttree.backends.torch.transfer import upload
 from drafttree.errors import DrafttreeError, first_line
@@ -55,6 +57,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
     "softcap": torch.tanh,
+    "relu2": lambda x: functional.relu(x).square(),
+    "clamped_swiglu": lambda x: functional.silu(1.702 * x.clamp(max=7)) / 1.702,
 }
 
 
@@ -191,7 +195,21 @@ class TorchOps:
         self, x: Tensor, gate: Linear, up: Linear, norm: Norm | None = None, activation: Activation = "silu"
     ) -> Tensor:
         gates, values = self.linears(x, (gate, up), norm)
-        return ACTIVATIONS[activation](gates) * values
+        return ACTIVATIONS[activation](gates) * (values.clamp(-7, 7) + 1 if activation == "clamped_swiglu" else values)
+
+    def experts(self, weights: ExpertWeights) -> TorchExperts:
+        return TorchExperts(weights, self.device)
+
+    def mix_experts(self, x: Tensor, logits: Tensor, experts: TorchExperts, residual: Tensor | None = None) -> Tensor:
+        gates, ups, downs, activation, _ = cast(Any, experts.weights)  # Its handles are our types.
+
+        def mlp(rows: Tensor, expert: int) -> Tensor:
+            if gates:
+                return self.linear(self.gated(rows, gates[expert], ups[expert], None, activation), downs[expert])
+            return self.linear(self.linear(rows, ups[expert], activation=activation), downs[expert])
+
+        mixed = experts.mix(x, logits, mlp)
+        return mixed if residual is None else residual + mixed
 
     def kv_store(self, shapes: Sequence[KvShape], type: CacheType) -> TorchKvStore:
         return TorchKvStore(shapes, self.dtype(type), self.device)
@@ -256,14 +274,14 @@ class TorchOps:
     ) -> Tensor:
         if not layout.groups:
             return queries
-        scale, window, query_norm, key_norm, bias, value_norm = cast(Any, options)  # Its handles are our types.
+        scale, window, query_norm, key_norm, bias, value_norm, sinks = cast(Any, options)  # Its handles are ours.
         data = store.layer(layer)
         if new_kv is not None:
             self._write(new_kv, data, layout.slots, (key_norm, value_norm), rotation)
         queries = self._split_heads(queries, data.shape[-1], query_norm, rotation)
         if rotation is not None and rotation.query_scales is not None:
             queries = queries * rotation.query_scales.to(queries.dtype)
-        mixed = [group.attend(queries, data, scale, window, bias) for group in layout.groups]
+        mixed = [group.attend(queries, data, scale, window, bias, sinks) for group in layout.groups]
         return torch.cat(mixed)[layout.padded_rows]
 
     def mixer(self, weights: MixerWeights) -> TorchConvolution:
