@@ -100,10 +100,11 @@ def test_a_rows_bits_ignore_other_rows_and_threads(kernels, stored, format):
     assert all(np.array_equal(result, results[0][-len(result) :]) for result in results)
 
 
-def attend(ops, q, k, v, spans, size, cache_type, window):
+def attend(ops, q, k, v, spans, size, cache_type, window, has_sinks=False):
     """Runs the spans one after another on one cache, and returns all rows."""
     cache, outputs, start = ops.kv_store([KvShape(k.shape[1] // size, size)] * 2, cache_type), [], 0
-    options = AttentionOptions(size**-0.5, window)
+    sinks = ops.from_numpy(2 * normal(1, q.shape[1] // size)) if has_sinks else None
+    options = AttentionOptions(size**-0.5, window, sinks=sinks)
     ops.grow(cache, 6)
     for span in spans:
         layout = ops.layout([span])
@@ -135,8 +136,9 @@ def test_tree_attention_matches_torch_and_each_path_alone(name, data):
         Span(pages, text, parents, count - cut),
     ]
     q, k, v = (normal(text + count, heads * size * (1 if i else sharing), seed=i) for i in range(3))
-    found = attend(ops, q, k, v, spans, size, cache_type, window)
-    expected = attend(TorchOps("cpu"), q, k, v, spans, size, "f16" if cache_type == "f16" else "f32", window)
+    options = window, data.draw(st.booleans())
+    found = attend(ops, q, k, v, spans, size, cache_type, *options)
+    expected = attend(TorchOps("cpu"), q, k, v, spans, size, "f16" if cache_type == "f16" else "f32", *options)
     np.testing.assert_allclose(found, expected, atol={"f32": 5e-5, "f16": 5e-3, "int8": 0.06}[cache_type])
 
     path = [count - 1]
@@ -144,7 +146,7 @@ def test_tree_attention_matches_torch_and_each_path_alone(name, data):
         path.insert(0, parents[path[0]])
     rows = [*range(text), *(text + node for node in path)]
     stepwise = [Span(sorted(pages), position, [-1], 1) for position in range(len(rows))]
-    assert np.array_equal(attend(ops, q[rows], k[rows], v[rows], stepwise, size, cache_type, window), found[rows])
+    assert np.array_equal(attend(ops, q[rows], k[rows], v[rows], stepwise, size, cache_type, *options), found[rows])
 
 
 RULES = [

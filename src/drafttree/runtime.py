@@ -14,7 +14,7 @@ from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.choice import candidates
 from drafttree.drafters.loading import load_drafter
 from drafttree.engine.engine import Engine
-from drafttree.engine.footprint import Footprint
+from drafttree.engine.footprint import Footprint, prefill_rows_of
 from drafttree.engine.intake import Intake
 from drafttree.engine.loop import EngineLoop, RequestGroup
 from drafttree.engine.request import Item, Request
@@ -133,7 +133,7 @@ def load_runtime(
     draft_name, drafter = _load_draft(draft, checkpoint, target, tokenizer)
     speculator = Speculator(target, drafter, str(draft_name))
 
-    footprint = Footprint(speculator.networks)
+    footprint = Footprint(speculator.networks, prefill_rows_of(target))
     page = footprint.page_bytes
     kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
     if cache_bytes is None:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 from drafttree.backends.native import NativeOps
@@ -22,7 +23,10 @@ def _time_pass(model: Model, *trees: Sequence[int]) -> float:
     model.forward([Feed(state, [0, 0], chain(2), 0) for state in states])  # An encoder runs now.
     for state in states:
         model.commit(state, range(2))
-    feeds = [Feed(state, [0] * len(tree), tree, len(tree)) for state, tree in zip(states, trees, strict=True)]
+    tokens = cycle(range(model.vocab_size))  # Equal ones would share their experts.
+    feeds = [
+        Feed(state, list(islice(tokens, len(tree))), tree, len(tree)) for state, tree in zip(states, trees, strict=True)
+    ]
     start = time.perf_counter()
     model.ops.to_numpy(model.ops.take(model.forward(feeds).logits[0][0].logits, [0]))  # Waits for a GPU.
     seconds = time.perf_counter() - start
@@ -43,6 +47,7 @@ def _time_tree(model: Model) -> dict[str, float]:
 def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
     model, header = runtime_of(llm).target, report_header(llm, "kernels")
     times: dict[int, list[float]] = {rows: [] for rows in ROWS}
+    read_bytes = dict.fromkeys(ROWS, float(model.pass_bytes))
     bandwidths, rates, trees = [], [], []
     for _ in range(SWEEPS):
         if isinstance(model.ops, NativeOps) and model.lm_head:
@@ -50,6 +55,8 @@ def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
             rates.append(model.ops.multiply_rate(model.lm_head.weight))
         for rows, seconds in times.items():
             seconds.append(_time_pass(model, chain(rows)))
+            if sparsity := model.sparsity:
+                read_bytes[rows] = model.pass_bytes + (sparsity.last_spread - 1) * sparsity.row_bytes
         trees.append(_time_tree(model) if model.verifies != "nothing" else {})
         advance()
     medians = {rows: statistics.median(seconds) for rows, seconds in times.items()}
@@ -58,7 +65,7 @@ def time_passes(llm: LLM, advance: Callable[[], None]) -> dict[str, Any]:
     layout = model.ops.weight_layout if isinstance(model.ops, NativeOps) else None
 
     def limit(rows: int) -> float | None:
-        return max(model.pass_bytes / bandwidth, rows * model.pass_weights / rate) if bandwidth and rate else None
+        return max(read_bytes[rows] / bandwidth, rows * model.pass_weights / rate) if bandwidth and rate else None
 
     return {
         **header,

@@ -19,10 +19,12 @@ from drafttree.params import SamplingParams, Speculation
 
 KINDS = {
     "matmuls": ("linear", "linears", "gated", "normalize", "add_normed", "gate"),
+    "experts": ("mix_experts",),
     "attention": ("attend", "write_kv", "rotation", "copy_slots"),
     "recurrence": ("scan", "convolve", "replay", "snapshot"),
     "sampling": ("ranks", "probabilities", "logprobs", "scatter_logits", "subset"),
 }
+OPTIONAL = ("experts", "recurrence")  # Reported only for the models that have them.
 REST = "Python and the rest"
 PARTS = ("target", "drafting")
 
@@ -107,7 +109,7 @@ def profile(
     seconds = clock.seconds
     for part in PARTS:
         seconds[part, REST] = seconds[part, "wall"] - sum(seconds[part, kind] for kind in KINDS)
-    kinds = [kind for kind in (*KINDS, REST) if kind != "recurrence" or any(seconds[part, kind] for part in PARTS)]
+    kinds = [kind for kind in (*KINDS, REST) if kind not in OPTIONAL or any(seconds[part, kind] for part in PARTS)]
     serial = sum(seconds[part, "wall"] - seconds[part, "parallel"] for part in PARTS)
     return {
         **report_header(llm, "profile"),

@@ -4,7 +4,7 @@ import time
 from types import TracebackType
 
 from drafttree.engine.batch import Batch, Entry, pack
-from drafttree.engine.footprint import Footprint
+from drafttree.engine.footprint import Footprint, prefill_rows_of
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Plan, Scheduler
 from drafttree.errors import CutShort, DrafttreeError, is_local_fault
@@ -23,7 +23,8 @@ class Engine:
         self.networks = speculator.networks
         for network in self.networks:
             network.cache.limit(pages, idle_pages)
-        self.scheduler = Scheduler(pages, Footprint(self.networks), _States(target, speculator))
+        footprint = Footprint(self.networks, prefill_rows_of(target))
+        self.scheduler = Scheduler(pages, footprint, _States(target, speculator))
 
     def step(self) -> None:
         plan = self.scheduler.plan()

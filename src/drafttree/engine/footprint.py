@@ -5,15 +5,24 @@ from collections.abc import Sequence
 
 from drafttree.backends.ops import PAGE_TOKENS
 from drafttree.cache.paged import pages_for
-from drafttree.models.base import Network
+from drafttree.models.base import Model, Network
 
 PREFILL_ROWS = 192  # The most rows of prompts in one pass: enough that arithmetic, not memory, limits it.
+# A sparse model deals its rows out among its experts, so it takes enough to give each this many, up to a limit.
+ROWS_PER_EXPERT, MOST_SPARSE_PREFILL_ROWS = 48, 480
+
+
+def prefill_rows_of(target: Model) -> int:
+    if not target.sparsity:
+        return PREFILL_ROWS
+    return min(MOST_SPARSE_PREFILL_ROWS, max(PREFILL_ROWS, ROWS_PER_EXPERT * round(target.sparsity.full_spread)))
 
 
 class Footprint:
     """Counts in pages of the target and the drafter together, with all of their layers."""
 
-    def __init__(self, networks: Sequence[Network]) -> None:
+    def __init__(self, networks: Sequence[Network], prefill_rows: int = PREFILL_ROWS) -> None:
+        self.prefill_rows = prefill_rows
         self._windows = [network.window for network in networks]
         self.page_bytes = PAGE_TOKENS * sum(network.token_bytes for network in networks)
         # The room that each request takes beside its tokens, such as recurrent states.
@@ -23,7 +32,7 @@ class Footprint:
         """For a text and a tree after it. A sliding-window layer holds only its window, and the rows of one pass."""
         pages = pages_for(tokens + nodes)
         spared = sum(
-            max(0, pages - 1 - pages_for(window.tokens + PREFILL_ROWS + nodes)) * PAGE_TOKENS * window.token_bytes
+            max(0, pages - 1 - pages_for(window.tokens + self.prefill_rows + nodes)) * PAGE_TOKENS * window.token_bytes
             for window in self._windows
         )
         return self.state_pages + pages - spared // self.page_bytes

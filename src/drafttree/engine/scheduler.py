@@ -113,7 +113,9 @@ class Scheduler:
         self.retire()
         self._admit()
         streams = sum(request.sampler.generated > 0 for request in self.running)
-        rows = MIXED_PREFILL_ROWS if streams else PREFILL_ROWS
+        rows = self.footprint.prefill_rows
+        if streams:
+            rows = rows * MIXED_PREFILL_ROWS // PREFILL_ROWS
         # The drafter reads for a request that decodes. That stalls another stream only if there are two.
         drafter_rows = DRAFTER_ROWS_PER_ROW * (MIXED_PREFILL_ROWS if streams > 1 else PREFILL_ROWS)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from drafttree.backends.ops import Matrix, Ops, Row
 from drafttree.models.lm_head import LmHead
+from drafttree.models.sparsity import Sparsity
 
 Verifies = Literal["trees", "chains", "nothing"]  # What a model can score in one pass, and then take back.
 
@@ -128,7 +129,7 @@ class Network(Protocol):
 
     vocab_size: int
     max_context: int
-    pass_bytes: int  # The size of the weights that one pass reads.
+    pass_bytes: int  # The size of the weights that a pass of one row reads.
     token_bytes: int  # The cache that one token takes.
     state_bytes: int  # The cache that one sequence takes beside its tokens, such as a recurrent state.
     window: Window  # Its `token_bytes` are a part of the network's.
@@ -155,7 +156,8 @@ class Model(Network, Protocol):
 
     verifies: Verifies
     max_source: int  # For an encoder-decoder, the most tokens in a source, and in an answer. Otherwise 0.
-    pass_weights: int  # The number of weights that one pass reads.
+    pass_weights: int  # The number of weights that one row reads.
+    sparsity: Sparsity | None  # None for a dense model.
 
     def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> State:
         """A state that has already read as much of `text` as is cached. An encoder needs the whole `prompt` too."""

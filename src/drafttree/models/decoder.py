@@ -14,6 +14,7 @@ from drafttree.models.blocks import Embedding, Layer, PassInputs
 from drafttree.models.lm_head import LmHead
 from drafttree.models.loader import Loader, SizedWeight
 from drafttree.models.mapped import MappedTable
+from drafttree.models.sparsity import Sparsity
 from drafttree.models.stack import Layers, Stack
 
 PROBE_BYTES = 32 << 20  # Enough weights to time, in about a millisecond.
@@ -63,6 +64,8 @@ class Decoder(Paged):
         self.window = self.stack.window
         self.pass_bytes = parts.unembedding.bytes + sum(layer.bytes for layer in parts.layers)
         self.pass_weights = parts.unembedding.weights + sum(layer.weights for layer in parts.layers)
+        experts = [each for layer in parts.layers for each in layer.experts]
+        self.sparsity = Sparsity(experts) if experts else None
         self._probed_layers = 0
 
     def forward(self, feeds: Sequence[Feed], taps: Sequence[int] = ()) -> Output:
@@ -77,7 +80,11 @@ class Decoder(Paged):
         feeds, tokens, inputs = prepared
         assert inputs is not None
         parts = self.parts
+        if self.sparsity:
+            self.sparsity.begin_pass()
         hidden, tapped = self.stack.run(*self._embed(tokens, inputs), taps)
+        if self.sparsity:
+            self.sparsity.end_pass()
         if parts.projection is not None:
             hidden = self.ops.linear(hidden, parts.projection, parts.norm)
         return finish_pass(self, feeds, hidden, tapped)
@@ -106,7 +113,11 @@ class Decoder(Paged):
         return None
 
     def probe(self, rows: int, context: int) -> float:
-        """Times a few layers, and scales that up by the size of all weights."""
+        """Times a few layers, and scales that up by the size of all weights.
+
+        A sparse model's rows are twins, which share all of their experts. `PassCost` adds those that real rows read.
+        """
+        parents = [-1] * rows if self.sparsity else list(chain(rows))
         layers = self._next_probed_layers()
         state = self.cache.open()
         page = self.cache.extend(state, [0], [-1]).pages  # One page stands in for the whole context.
@@ -115,7 +126,7 @@ class Decoder(Paged):
         stretched.window = WindowTable(state.window.pages * pages)
         probed = Layers(layers)
         start = time.perf_counter()
-        inputs = self._lay_out_probe(Span(page * pages, context, list(chain(rows)), rows), stretched)
+        inputs = self._lay_out_probe(Span(page * pages, context, parents, rows), stretched)
         hidden, _ = probed.run(*self._embed([0] * rows, inputs))
         self.ops.to_numpy(hidden)  # Waits for a GPU.
         seconds = time.perf_counter() - start

@@ -304,7 +304,8 @@ class AutoregressiveHead:
 
     def probe(self, rows: int, context: int) -> float:
         """Times the whole layer, and a part of the output head."""
-        ops, tokens = self.ops, [0] * rows
+        ops = self.ops
+        tokens = [row % self.vocab_size for row in range(rows)]  # Equal ones would share their experts.
         head, head_scale = self._probed_head
         state = self.cache.open()
         page = self.cache.extend(state, [0], [-1]).pages  # One page stands in for the whole context.

@@ -56,6 +56,7 @@ class Adapter:
     cache: Any
     token_bytes: int
     lm_head = None
+    sparsity = None
     max_source = 0
     state_bytes = 0
     window = Window()

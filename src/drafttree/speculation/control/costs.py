@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from drafttree.models.base import Network
+from drafttree.models.sparsity import Sparsity
+from drafttree.speculation.control.spread import SpreadForecast
 
 PROBE_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 PROBE_SWEEPS = 3
@@ -19,10 +21,11 @@ SPEED_CORRECTION, TABLE_CORRECTION = 0.2, 0.04
 
 
 class PassCost:
-    """The seconds that one model's pass takes: a table by rows, plus terms for attention.
+    """The seconds that one model's pass takes: a table by rows, plus terms for attention and for experts.
 
     A few rows cost little more than one, since reading the weights takes most of the time. Beyond that, the cost rises
-    in steps, one for each register tile, which is why this is a table.
+    in steps, one for each register tile, which is why this is a table. In a sparse model it is for rows that share all
+    of their experts, and each further expert costs the time to read it.
     """
 
     def __init__(self, table: list[float], token_seconds: float = 0.0, pair_seconds: float = 0.0) -> None:
@@ -30,6 +33,8 @@ class PassCost:
         self._token_seconds = token_seconds  # To read one cached token's keys and values from memory.
         self._pair_seconds = pair_seconds  # For one row's arithmetic on one cached token.
         self._slowdown = 1.0
+        self._spread: SpreadForecast | None = None
+        self._spread_seconds = 0.0  # To read as many more experts as one row takes.
 
     @classmethod
     def measure(cls, model: Network) -> "PassCost":
@@ -48,14 +53,24 @@ class PassCost:
         token_seconds = table[0] * model.token_bytes / model.pass_bytes
         return cls(table, token_seconds, pair_seconds)
 
+    def add_experts(self, sparsity: Sparsity, pass_bytes: int) -> None:
+        """Makes it the cost of a sparse model. The table has a row's arithmetic already, which hides some reading."""
+        rows = min(4, len(self._table))
+        row_seconds = (self._table[rows - 1] - self._table[0]) / max(1, rows - 1)
+        self._spread = SpreadForecast(sparsity)
+        self._spread_seconds = max(0.0, self._table[0] - row_seconds) * sparsity.row_bytes / pass_bytes
+
     def seconds(self, rows: int, sequences: int, context: float) -> float:
         """`rows` is the total over the sequences, and `context` is their mean length."""
         table = self._table
         weights = table[rows - 1] if rows <= len(table) else table[-1] * rows / len(table)
         attention = context * max(sequences * self._token_seconds, rows * self._pair_seconds)
-        return self._slowdown * (weights + attention)
+        experts = self._spread_seconds * (self._spread.expected(rows, sequences) - 1) if self._spread else 0.0
+        return self._slowdown * (weights + attention + experts)
 
     def observe(self, rows: int, sequences: int, context: float, seconds: float) -> None:
+        if self._spread:
+            self._spread.observe(rows, sequences)
         error = min(2.0, max(0.5, seconds / self.seconds(rows, sequences, context)))
         self._slowdown *= error**SPEED_CORRECTION
         self._table[min(rows, len(self._table)) - 1] *= error**TABLE_CORRECTION

@@ -1,0 +1,80 @@
+"""How fast a sparse model reads its experts, and how well `auto` sizes its trees.
+
+    python benchmarks/sparse.py FILE [--rounds 6] [--tokens 32]
+
+FILE comes from `benchmarks/sparse_shapes.py`, and so counts upwards. That lets a scripted drafter be right at any rate.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from drafttree import LLM, DrafterSetup, SamplingParams, Speculation
+from drafttree.llm import runtime_of
+from drafttree.models.base import Feed, chain
+
+RATES = (0.0, 0.5, 0.8)
+BUDGETS = {0.0: (), 0.5: (1, 2, 3), 0.8: (2, 3, 4, 6)}  # The fixed chains that could be best, beside `plain`.
+
+
+class Scripted:
+    """Right at `rate`, though it always claims 60%."""
+
+    rate = 0.0
+
+    def __init__(self, setup: DrafterSetup) -> None:
+        pass
+
+    def guess(self, text: Sequence[int], path: Sequence[int]) -> Mapping[int, float]:
+        last = path[-1] if path else text[-1]
+        return {last + (1 if random.Random(last).random() < self.rate else 2): 0.6}
+
+
+def report_passes(llm: LLM, rounds: int) -> None:
+    model = runtime_of(llm).target
+    ops, sparsity = model.ops, model.sparsity
+    samples = defaultdict(list)
+    for first in range(1000, 1000 + 100 * rounds, 100):
+        bandwidth = ops.read_bandwidth(1 << 30)
+        for rows in range(1, 9):
+            state, tokens = model.open(), range(first + 10 * rows, first + 11 * rows)
+            before, start = ops.seconds()["experts"], time.perf_counter()
+            model.forward([Feed(state, tokens, chain(rows), rows)])
+            seconds, in_experts = time.perf_counter() - start, ops.seconds()["experts"] - before
+            read_bytes = sparsity.last_spread * sparsity.row_bytes
+            samples[rows].append((seconds, sparsity.last_spread, read_bytes / in_experts / bandwidth))
+            model.free(state)
+    for rows, own in samples.items():
+        seconds, spread, share = map(statistics.median, zip(*own, strict=True))
+        print(f"{rows} rows: {1000 * seconds:.0f} ms, spread {spread:.2f}, experts at {share:.0%} of the bandwidth")
+
+
+def report_auto(llm: LLM, rounds: int, tokens: int) -> None:
+    params, method = SamplingParams(temperature=0, max_tokens=tokens + 1), "__main__:Scripted"
+    for Scripted.rate in RATES:
+        runs = {"plain": Speculation("plain"), "auto": Speculation(method)}
+        runs |= {f"chain of {budget}": Speculation(method, budget) for budget in BUDGETS[Scripted.rate]}
+        llm.reset()
+        speedups = defaultdict(list)
+        for first in range(1000, 1000 + 100 * rounds, 100):
+            names = random.sample(list(runs), len(runs))
+            results = {name: llm.generate([first], params, runs[name]) for name in names}
+            assert all(each.token_ids == list(range(first + 1, first + tokens + 2)) for each in results.values())
+            for name in runs:
+                speedups[name].append(results["plain"].stats.decode_seconds / results[name].stats.decode_seconds)
+        means = ", ".join(f"{name} {statistics.geometric_mean(own):.2f}x" for name, own in speedups.items())
+        print(f"Right {Scripted.rate:.0%} of the time: {means}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file")
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--tokens", type=int, default=32)
+    given = parser.parse_args()
+    with LLM(given.file, draft=None) as llm:
+        report_passes(llm, 2 * given.rounds)
+        report_auto(llm, given.rounds, given.tokens)
