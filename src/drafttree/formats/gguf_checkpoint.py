@@ -58,6 +58,10 @@ class Metadata:
         left_out = f"{self.architecture}.{key}"
         return Metadata(self.path, {name: value for name, value in self._values.items() if name != left_out})
 
+    def with_default(self, key: str, value: Any) -> "Metadata":
+        """With a value for a key of the architecture, in case the file lacks it."""
+        return Metadata(self.path, {f"{self.architecture}.{key}": value, **self._values})
+
     def is_list(self, key: str) -> bool:
         """Whether a key of the architecture is a list with some items."""
         value = self._values.get(f"{self.architecture}.{key}")

@@ -35,6 +35,16 @@ def _fp8_as_bf16() -> NDArray[np.uint16]:
     return (values.view(np.uint32) >> 16).astype(np.uint16)
 
 
+def _mxfp4_blocks(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """GGUF's blocks: an exponent, and then values i and i + 16 in byte i. `codes` has 2i and 2i + 1 there."""
+    first, second = np.asarray(codes).view(np.uint64).reshape(-1, 2).T  # The halves of each block.
+    low = np.uint64(0x0F0F0F0F0F0F0F0F)
+    even = (first & low | (second & low) << 4).view(np.uint8)
+    odd = (first >> 4 & low | second & ~low).view(np.uint8)
+    pairs = odd.astype(np.uint16) << 8 | even
+    return np.hstack([exponents[:, None], pairs.view(np.uint8).reshape(-1, 16)]).ravel()
+
+
 @cache
 def grid_of(dtype: str) -> NDArray[np.uint8]:
     """The codebook of an IQ1, IQ2 or IQ3 type, with each value as its place in the type's alphabet. Else empty."""
@@ -62,6 +72,8 @@ class StoredTensor:
     row_runs: tuple[int, int, int] | None = None
     is_fp8: bool = False  # Whether the file holds it in E4M3. `raw` widens that to bf16, which is exact.
     factor: float = 1.0  # Multiplies a matrix's values.
+    # If set, the file holds only MXFP4's codes, and these are their blocks' exponents. `raw` joins them as GGUF does.
+    exponents: "StoredTensor | None" = None
 
     @property
     def count(self) -> int:
@@ -74,23 +86,44 @@ class StoredTensor:
         shape, size = (count, *self.shape[1:]), self.size_bytes // self.shape[0]
         if self.first_column is not None:
             return replace(self, shape=shape, first_column=self.first_column + start)
-        return replace(self, shape=shape, offset=self.offset + start * size, size_bytes=count * size)
+        exponents = self.exponents and self.exponents.rows(start, count)
+        return replace(
+            self, shape=shape, offset=self.offset + start * size, size_bytes=count * size, exponents=exponents
+        )
+
+    def item(self, index: int) -> "StoredTensor":
+        """One of a stack, such as an expert's matrix."""
+        size = self.size_bytes // self.shape[0]
+        exponents = self.exponents and self.exponents.item(index)
+        return replace(
+            self, shape=self.shape[1:], offset=self.offset + index * size, size_bytes=size, exponents=exponents
+        )
 
     def rows_of_each(self, period: int, start: int, count: int) -> "StoredTensor":
         """`count` rows of every `period`, such as a part of each head."""
-        return replace(self, shape=(self.shape[0] // period * count, *self.shape[1:]), row_runs=(period, start, count))
+        shape = (self.shape[0] // period * count, *self.shape[1:])
+        exponents = self.exponents and self.exponents.rows_of_each(period, start, count)
+        return replace(self, shape=shape, row_runs=(period, start, count), exponents=exponents)
+
+    def _runs(self, values: NDArray[Any]) -> NDArray[Any]:
+        """A view of the rows that `row_runs` picks."""
+        if not self.row_runs:
+            return values
+        period, start, count = self.row_runs
+        return values.reshape(self.shape[0] // count, period, -1)[:, start : start + count]
 
     def raw(self) -> NDArray[np.uint8]:
         """Maps just this tensor, so that loading never holds more than one tensor of the file in memory."""
         raw: NDArray[np.uint8] = np.memmap(self.path, np.uint8, "r", self.offset, self.size_bytes)
         if self.is_fp8:
             raw = _fp8_as_bf16()[raw].view(np.uint8)
-        if self.row_runs:
-            period, start, count = self.row_runs
-            return raw.reshape(self.shape[0] // count, period, -1)[:, start : start + count].ravel()
         if self.first_column is not None:
-            values = raw.view(f"u{BLOCKS[self.dtype][1]}").reshape(self.shape[1], -1)
-            return np.ascontiguousarray(values[:, self.first_column :][:, : self.shape[0]].T).view(np.uint8).ravel()
+            values = raw.view(f"u{BLOCKS[self.dtype][1]}").reshape(self.shape[1], -1).T[self.first_column :]
+            return np.ascontiguousarray(self._runs(values)[: self.shape[0]]).view(np.uint8).ravel()
+        if self.exponents:
+            return _mxfp4_blocks(self._runs(raw).ravel(), self.exponents.raw())
+        if self.row_runs:
+            return self._runs(raw).ravel()
         if self.paired_rows:
             return raw.reshape(-1, self.paired_rows // 2, 2, self.size_bytes // self.shape[0]).swapaxes(1, 2).ravel()
         return raw
@@ -113,6 +146,20 @@ def safetensor(path: Path, data_offset: int, entry: Mapping[str, Any]) -> Stored
         path, data_offset + start, end - start, entry["dtype"].lower(), tuple(map(int, entry["shape"]))
     )
     return replace(tensor, dtype="bf16", is_fp8=True) if tensor.dtype == "f8_e4m3" else tensor
+
+
+def join_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Replaces each pair of tensors X_blocks and X_scales, as gpt-oss has them, with one tensor X in MXFP4."""
+    joined = dict(tensors)
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        codes, exponents = tensors[f"{name}_blocks"], tensors.get(f"{name}_scales")
+        if not exponents or {codes.dtype, exponents.dtype} != {"u8"} or len(exponents.shape) < 2:
+            continue
+        if codes.shape == (*exponents.shape, 16):
+            del joined[f"{name}_blocks"], joined[f"{name}_scales"]
+            shape = (*exponents.shape[:-1], 32 * exponents.shape[-1])
+            joined[name] = replace(codes, dtype="mxfp4", shape=shape, exponents=exponents)
+    return joined
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:

@@ -136,6 +136,34 @@ class SparseMlp:
 
 
 @dataclass(kw_only=True)
+class DenseAndSparseMlp:
+    """Gemma 4's MLP and experts side by side: sum_scale * (x + output_norm(dense(x) + sparse(x))).
+
+    Each of the two has a norm on its input and one on its output. The router has another on its input.
+    """
+
+    mixes_rows: ClassVar[bool] = False
+    dense: Mlp
+    dense_output_norm: Norm
+    router_norm: Norm
+    router: Weight
+    sparse_norm: Norm
+    experts: Experts
+    sparse_output_norm: Norm
+    output_norm: Norm
+    sum_scale: float = 1.0
+
+    def __call__(self, x: Matrix, inputs: PassInputs, keep: Rows | None) -> Matrix:
+        ops = inputs.ops
+        x = x if keep is None else ops.take(x, keep)
+        dense = ops.normalize(ops.linear(self.dense.expand(ops, x), self.dense.output), self.dense_output_norm)
+        logits = ops.linear(x, self.router, self.router_norm)
+        sparse = ops.mix_experts(ops.normalize(x, self.sparse_norm), logits, self.experts)
+        both = ops.add_normed(dense, sparse, self.sparse_output_norm)
+        return ops.add_normed(x, both, self.output_norm, self.sum_scale)
+
+
+@dataclass(kw_only=True)
 class Attention(Residual):
     """Causal self-attention over a tree: each row sees the committed text, its ancestors and itself."""
 

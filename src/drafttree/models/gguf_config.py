@@ -12,6 +12,7 @@ from drafttree.models.rope import ORIGINAL
 
 MOST_LAYERS = 2**14
 MOST_FREQUENCIES = 2**13
+SCORING = {0: None, 1: "softmax", 2: "sigmoid", 3: "softmax"}  # By expert_gating_func. 0 leaves it to the family.
 # Llama's tensors. Other families change or add some.
 NAMES = {
     "token_embd": "model.embed_tokens",
@@ -34,6 +35,12 @@ NAMES = {
 def in_layers(names: Mapping[str, str]) -> dict[str, str]:
     """Entries for `GgufMap.names`, from the names within a layer."""
     return {f"blk.{{}}.{theirs}": f"model.layers.{{}}.{ours}" for theirs, ours in names.items()}
+
+
+def expert_names(experts: str = "mlp.experts", router: str = "mlp.gate") -> dict[str, str]:
+    """Entries for `GgufMap.names`, for a layer's router and its stacks of experts."""
+    stacks = {f"ffn_{part}_exps": f"{experts}.{part}_proj" for part in ("gate", "up", "gate_up", "down")}
+    return in_layers(stacks | {"ffn_gate_inp": router})
 
 
 def count_layers(metadata: Metadata) -> int:
@@ -92,13 +99,45 @@ def read_rope_parameters(metadata: Metadata, tensors: Tensors, head_size: int) -
     }
 
 
+def _read_experts(metadata: Metadata) -> dict[str, Any]:
+    """The keys of a mixture of experts, if the file has one."""
+    hparam = metadata.hparam
+    if not (count := hparam("expert_count", int, 0)):
+        return {}
+    for key in ("expert_used_count", "expert_feed_forward_length"):
+        if metadata.is_list(key):
+            metadata.refuse(f"{metadata.architecture}.{key}", "whose layers all have one value")
+    for key, supported in {"expert_group_count": (0, 1), "expert_gating_func": SCORING}.items():
+        if hparam(key, int, 0) not in supported:
+            metadata.refuse(f"{metadata.architecture}.{key}")
+    size = hparam("expert_feed_forward_length", int, 0)
+    return {
+        "num_local_experts": count,
+        "num_experts_per_tok": hparam("expert_used_count", int),
+        "moe_intermediate_size": size or max(metadata.by_layer("feed_forward_length", int, count_layers(metadata))),
+        "scoring_func": SCORING[hparam("expert_gating_func", int, 0)],
+        "norm_topk_prob": hparam("expert_weights_norm", bool, hparam("norm_top_k_prob", bool, True)),  # Or Ollama's.
+        "routed_scaling_factor": hparam("expert_weights_scale", float, 0) or 1,
+    }
+
+
 def read_config(
-    metadata: Metadata, tensors: Tensors, epsilon: float | None = None, vocab_size: int | None = None
+    metadata: Metadata,
+    tensors: Tensors,
+    epsilon: float | None = None,
+    vocab_size: int | None = None,
+    sparse: bool = False,
 ) -> dict[str, Any]:
     """The keys of a Llama's config. Of a size that differs by layer, it has the largest.
 
     `vocab_size` is for a draft head, which may have no embedding to tell it by.
+    A file with experts is refused unless `sparse` is set.
     """
+    experts = _read_experts(metadata) if sparse else {}
+    if experts:
+        metadata = metadata.without("expert_count").with_default(
+            "feed_forward_length", experts["moe_intermediate_size"]
+        )
     hparam = metadata.hparam
     layers = count_layers(metadata)
     hidden_size = hparam("embedding_length", int)
@@ -122,6 +161,7 @@ def read_config(
         "rms_norm_eps": hparam("attention.layer_norm_rms_epsilon", float, *([] if epsilon is None else [epsilon])),
         "tie_word_embeddings": "output.weight" not in tensors,
         "rope_parameters": read_rope_parameters(metadata, tensors, head_size),
+        **experts,
     }
 
 
@@ -158,9 +198,11 @@ def split_even_qkv(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
     return split_qkv(tensors, dict.fromkeys(range(config["num_hidden_layers"]), rows))
 
 
-def read_permuted_config(metadata: Metadata, tensors: Tensors, vocab_size: int | None = None) -> dict[str, Any]:
+def read_permuted_config(
+    metadata: Metadata, tensors: Tensors, vocab_size: int | None = None, sparse: bool = False
+) -> dict[str, Any]:
     """`read_config`, for files that need `split_and_unpermute`. That takes whole heads to turn."""
-    config = read_config(metadata, tensors, vocab_size=vocab_size)
+    config = read_config(metadata, tensors, vocab_size=vocab_size, sparse=sparse)
     if metadata.hparam("rope.dimension_count", int, config["head_dim"]) != config["head_dim"]:
         metadata.refuse(f"{metadata.architecture}.rope.dimension_count")
     return config

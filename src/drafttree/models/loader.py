@@ -11,12 +11,14 @@ import numpy as np
 from drafttree.backends.ops import Activation, CacheType, Experts, ExpertWeights, Floats, Norm, Ops, Routing, Weight
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor
+from drafttree.formats.tensors import BLOCKS, FLOAT_TYPES, StoredTensor, join_mxfp4
 from drafttree.models.blocks import Block, Layer, SizedExperts
 from drafttree.models.mapped import MappedTable
 
 # Embeddings and the output head keep 8 bits even under int4: their errors reach the logits without averaging out.
 SENSITIVE = re.compile(r"embed|lm_head|shared\.weight|wte|wpe")
+# Routers and a shared expert's gate are never quantized: a small error in their logits would choose another expert.
+ROUTER = re.compile(r"\.(gate|router|router\.proj|router\.layer|shared_expert_gate)\.weight$")
 MAPPED = "embed_tokens_per_layer"  # The tensors that stay in their files.
 # A multimodal checkpoint names its text part's tensors in one of these ways.
 WRAPPED_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
@@ -35,6 +37,13 @@ class SizedWeight(NamedTuple):
 class StoredLinear(NamedTuple):
     matrix: StoredTensor
     bias: StoredTensor | None = None
+
+
+def format_of(name: str, format: str | None) -> str | None:
+    """The format that a tensor is quantized to, if the model's is `format`."""
+    if ROUTER.search(name):
+        return None
+    return "int8" if format and SENSITIVE.search(name) else format
 
 
 class Loader:
@@ -56,7 +65,7 @@ class Loader:
         self.max_context = max_context or 2**30  # The user's limit.
         self.unused = {
             WRAPPED_MODEL.sub("model.", name).removeprefix(WRAPPED_HEAD).removeprefix(prefix): tensor
-            for name, tensor in checkpoint.tensors.items()
+            for name, tensor in join_mxfp4(checkpoint.tensors).items()
             if not re.search(ignored, name)
         }
         self.loaded_bytes = self._weights = 0  # Of the matrices so far. Experts count only as many as a row takes.
@@ -75,10 +84,7 @@ class Loader:
         """The type that was asked for, or else the one that suits the weights."""
         return self._kv_cache or ("f16" if self._is_narrow else "f32")
 
-    def _format_of(self, name: str) -> str | None:
-        return "int8" if self._format and SENSITIVE.search(name) else self._format
-
-    def _take(self, name: str, *shape: int) -> StoredTensor:
+    def take(self, name: str, *shape: int) -> StoredTensor:
         tensor = self.unused.pop(name, None)
         if tensor is None or tensor.shape != shape:
             found = f"its shape is {list(tensor.shape)}" if tensor else "there is none"
@@ -97,27 +103,30 @@ class Loader:
                 matrix = replace(matrix, factor=matrix.factor * self.unused.pop(f"{name}.{ending}").floats().item())
         return matrix
 
+    def stack_scales(self, name: str, count: int) -> list[float]:
+        """The scale of each matrix in a module's stack of `count`. It is 1 where the checkpoint holds none."""
+        self.unused.pop(f"{name}.input_scale", None)
+        return self.floats(f"{name}.scale", count).tolist() if f"{name}.scale" in self.unused else [1.0] * count
+
     def _weight(self, name: str, matrix: StoredTensor, bias: StoredTensor | None) -> Weight:
-        format = self._format_of(f"{name}.weight")
+        format = format_of(f"{name}.weight", self._format)
         self.loaded_bytes += self.ops.weight_bytes(matrix, format)
         self._weights += matrix.count
         return self.ops.weight(matrix, format, bias)
 
     def floats(self, name: str, *shape: int) -> Floats:
-        return self._take(name, *shape).floats()
+        return self.take(name, *shape).floats()
 
-    def _module(
-        self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool = False
-    ) -> tuple[StoredTensor, StoredTensor | None]:
+    def module(self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool = False) -> StoredLinear:
         """A linear module's matrix and bias.
 
         `bias` is what the config says. A GGUF file says nothing: each matrix has a bias if the file holds one.
         """
         if self.is_gguf:
             bias = f"{name}.bias" in self.unused
-        matrix = self._take(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
-        biases = self._take(f"{name}.bias", outputs) if bias else None
-        return self._scaled(name, matrix.transposed() if transposed else matrix), biases
+        matrix = self.take(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
+        biases = self.take(f"{name}.bias", outputs) if bias else None
+        return StoredLinear(self._scaled(name, matrix.transposed() if transposed else matrix), biases)
 
     def linears(
         self,
@@ -129,7 +138,7 @@ class Loader:
         factor: float = 1.0,
     ) -> list[Weight]:
         """Splits a fused matrix, such as QKV, into weights with these numbers of `outputs`, each times `factor`."""
-        matrix, biases = self._module(name, sum(outputs), inputs, bias, transposed)
+        matrix, biases = self.module(name, sum(outputs), inputs, bias, transposed)
         matrix = replace(matrix, factor=matrix.factor * factor)
         parts = zip(accumulate(outputs, initial=0), outputs, strict=False)
         return [self._weight(name, matrix.rows(*part), biases and biases.rows(*part)) for part in parts]
@@ -138,13 +147,13 @@ class Loader:
         self, name: str, layers: int, outputs: int, inputs: int, factor: float
     ) -> Callable[[int], Weight]:
         """A matrix with `outputs` rows for each layer, times `factor`. The result loads one layer's rows."""
-        matrix, _ = self._module(name, layers * outputs, inputs, bias=False)
+        matrix, _ = self.module(name, layers * outputs, inputs, bias=False)
         scaled = replace(matrix, factor=matrix.factor * factor)
         return lambda layer: self._weight(name, scaled.rows(layer * outputs, outputs), None)
 
     def halves_of_heads(self, name: str, heads: int, size: int, inputs: int, bias: bool) -> list[Weight]:
         """Splits a matrix that has `size` rows of one weight and then `size` of another, for each head in turn."""
-        matrix, biases = self._module(name, 2 * heads * size, inputs, bias)
+        matrix, biases = self.module(name, 2 * heads * size, inputs, bias)
         runs = [(2 * size, start, size) for start in (0, size)]
         return [self._weight(name, matrix.rows_of_each(*run), biases and biases.rows_of_each(*run)) for run in runs]
 
@@ -163,7 +172,7 @@ class Loader:
         return experts
 
     def mapped(self, name: str, rows: int, columns: int, factor: float) -> MappedTable:
-        return MappedTable(replace(self._take(f"{name}.weight", rows, columns), factor=factor))
+        return MappedTable(replace(self.take(f"{name}.weight", rows, columns), factor=factor))
 
     def convolution(self, name: str, channels: int, taps: int, bias: bool) -> Floats:
         """A depthwise convolution, as `MixerWeights` has it."""
@@ -198,22 +207,24 @@ class Loader:
         candidates = [*names, "lm_head"] if tied else names
         stored = [name for name in candidates if f"{name}.weight" in self.unused]
         name, *copies = stored or names[:1]
-        tensor = self._take(f"{name}.weight", size, hidden_size)
+        tensor = self.take(f"{name}.weight", size, hidden_size)
         if tensor.dtype != "f32":
             self._is_narrow = True
-        biases = self._take(bias, 1, size) if bias in self.unused else None
+        biases = self.take(bias, 1, size) if bias in self.unused else None
         biases = StoredTensor(biases.path, biases.offset, biases.size_bytes, biases.dtype, (size,)) if biases else None
         if self.is_gguf and "lm_head.bias" in self.unused:
-            biases = self._take("lm_head.bias", size)
+            biases = self.take("lm_head.bias", size)
         for copy in copies:
             if np.array_equal(self.unused[f"{copy}.weight"].raw(), tensor.raw()):
                 del self.unused[f"{copy}.weight"]
         output = (
-            tensor if tied and "lm_head.weight" not in self.unused else self._take("lm_head.weight", size, hidden_size)
+            tensor if tied and "lm_head.weight" not in self.unused else self.take("lm_head.weight", size, hidden_size)
         )
         weight = self._weight("lm_head", self._scaled(name if output is tensor else "lm_head", output), biases)
         embedding = weight if output is tensor else self._weight(name, self._scaled(name, tensor), None)
-        return embedding, SizedWeight(weight, self.ops.weight_bytes(output, self._format_of("lm_head")), output.count)
+        return embedding, SizedWeight(
+            weight, self.ops.weight_bytes(output, format_of("lm_head", self._format)), output.count
+        )
 
     def layers(self, count: int, build: Callable[[int], Sequence[Block]]) -> list[Layer]:
         """Builds each layer's blocks, and records the size of the matrices that this loads."""

@@ -7,9 +7,9 @@ from rich.filesize import decimal
 from drafttree.backends.ops import Ops
 from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
-from drafttree.formats.tensors import BLOCKS, StoredTensor
+from drafttree.formats.tensors import BLOCKS, StoredTensor, join_mxfp4
 from drafttree.models.families import read_family
-from drafttree.models.loader import MAPPED, SENSITIVE
+from drafttree.models.loader import MAPPED, SENSITIVE, format_of
 
 
 class TooLarge(DrafttreeError):
@@ -35,7 +35,7 @@ def _held_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     patterns = (family.ignored, MAPPED)
     held = {
         name: tensor
-        for name, tensor in checkpoint.tensors.items()
+        for name, tensor in join_mxfp4(checkpoint.tensors).items()
         if tensor.dtype in BLOCKS and not any(re.search(pattern, name) for pattern in patterns)
     }
     if getattr(family, "tied", False) and (head := held.get("lm_head.weight")):
@@ -51,8 +51,7 @@ def check_family_fits(checkpoint: Checkpoint, ops: Ops, format: str | None) -> N
     ops.tune(sum(tensor.count for tensor in tensors.values()))  # The layout decides how many bits bf16 takes.
 
     def bytes_as(format: str | None) -> int:
-        sensitive = format and "int8"
-        return sum(ops.weight_bytes(t, sensitive if SENSITIVE.search(name) else format) for name, t in tensors.items())
+        return sum(ops.weight_bytes(tensor, format_of(name, format)) for name, tensor in tensors.items())
 
     needed = bytes_as(format)
     free = ops.free_bytes()

@@ -40,7 +40,9 @@ class _Layers(gemma4.Gemma4):
             refuse("text_config", text, ["the settings of the assistant's layers"])
         own = Config(text, {})
         own.require({"model_type": ("gemma4_text", "gemma4_unified_text")})
-        own.require({"hidden_size_per_layer_input": (0,), "use_double_wide_mlp": (False,)})
+        own.require(
+            {"hidden_size_per_layer_input": (0,), "use_double_wide_mlp": (False,), "enable_moe_block": (False,)}
+        )
         own.require({"num_kv_shared_layers": (0, own.get("num_hidden_layers"))})
         model_type = own.get("model_type", config.raw["model_type"].replace("assistant", "text"))
         super().__init__(text | {"model_type": model_type, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0})

@@ -2,8 +2,8 @@
 
     output = norm(layer(fc([norm(embedding); norm(previous)])))
 
-The layer is one of the family's full-attention layers. `previous` is the target's hidden state after its final norm,
-or the parent's output. The embedding and the output head are the target's.
+The layer is one of the family's full-attention layers, with experts if the target has them. `previous` is the target's
+hidden state after its final norm, or the parent's output. The embedding and the output head are the target's.
 """
 
 import re
@@ -18,10 +18,10 @@ from drafttree.errors import DrafttreeError
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.models.blocks import Block, PassInputs
 from drafttree.models.families import read_family
-from drafttree.models.families.qwen3_5 import MTP_NORMS_LESS_ONE, MTP_TYPE, TEXT_TYPE, Qwen35
+from drafttree.models.families.qwen3_5 import MOE_TYPE, MTP_NORMS_LESS_ONE, MTP_TYPE, TEXT_TYPE, Qwen35, text_type
 from drafttree.models.lm_head import LmHead
 
-MODEL_TYPES = ("qwen3_5", TEXT_TYPE)
+MODEL_TYPES = ("qwen3_5", TEXT_TYPE, "qwen3_5_moe", MOE_TYPE)
 PREFIX = re.compile(r"^(model\.)?mtp\.")
 
 
@@ -60,7 +60,8 @@ def _read_family(checkpoint: Checkpoint, target: Target) -> Qwen35:
         )
     if checkpoint.config.get("model_type") != MTP_TYPE:
         return theirs
-    own = Qwen35(checkpoint.config | {"model_type": TEXT_TYPE})
+    own = read_family(checkpoint.config | {"model_type": text_type(checkpoint.config)})
+    assert isinstance(own, Qwen35)
     sizes = {
         "hidden size": (own.hidden_size, theirs.hidden_size),
         "number of layers": (len(own.kinds), len(theirs.kinds)),
@@ -88,7 +89,7 @@ class Mtp(AutoregressiveHead):
 
         def blocks(index: int) -> Sequence[Block]:
             self._fc = loader.linear("mtp.fc", width, 2 * width)
-            return family.attention(loader, index), family.mlp(loader, index)
+            return family.attention(loader, index), family.feed_forward(loader, index)
 
         parts = HeadParts(
             embedding=own_or_shared(loader, "mtp.embed_tokens", width, target, model.embedding),

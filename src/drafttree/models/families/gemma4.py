@@ -1,4 +1,4 @@
-"""Gemma 4, dense: Gemma 3 with wider global heads, layers that share a cache, and per-layer embeddings."""
+"""Gemma 4: Gemma 3 with wider global heads. Some sizes add shared caches and per-layer embeddings, or experts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,9 +9,10 @@ import numpy as np
 from drafttree.backends.ops import AttentionOptions
 from drafttree.formats.gguf_checkpoint import GgufMap, Metadata, Tensors
 from drafttree.models import gguf_config
-from drafttree.models.blocks import Attention, Block, Mlp, PerLayerInput
+from drafttree.models.blocks import Attention, Block, DenseAndSparseMlp, Mlp, PerLayerInput
 from drafttree.models.config import FULL, SLIDING, Config, refuse
 from drafttree.models.decoder import Parts
+from drafttree.models.experts import Mixture, read_mixture
 from drafttree.models.families import gemma3
 from drafttree.models.families.llama import GroupedHeads
 from drafttree.models.loader import Loader
@@ -38,7 +39,6 @@ ROPES: dict[str, dict[str, Any]] = {
 
 
 class Gemma4(gemma3.Gemma3):
-    fixed = gemma3.FIXED | {"enable_moe_block": (False,)}
     plus_one = False
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
@@ -57,6 +57,10 @@ class Gemma4(gemma3.Gemma3):
         )
         if self.per_layer_size:
             config.require({"vocab_size_per_layer_input": (self.vocab_size,)})
+        self.mixture = None
+        if config.get("enable_moe_block"):
+            size_key = "expert_intermediate_size" if config.get("expert_intermediate_size") else "moe_intermediate_size"
+            self.mixture = replace(read_mixture(config, size_key, "top_k_experts"), activation=self.activation)
 
     def read_layer_types(self) -> list[str]:
         return [*super().read_layer_types()[:-1], FULL]  # As in transformers.
@@ -130,11 +134,28 @@ class Gemma4(gemma3.Gemma3):
             output_norm=self.norm(loader, f"{name}.post_per_layer_input_norm"),
         )
 
+    def _with_experts(self, loader: Loader, index: int, dense: Mlp, mixture: Mixture) -> DenseAndSparseMlp:
+        name, width = f"model.layers.{index}", self.hidden_size
+        scales = f"{name}.router.per_expert_scale"
+        is_folded = loader.is_gguf and scales not in loader.unused  # Into the scales of the down projections.
+        assert dense.output_norm is not None
+        return DenseAndSparseMlp(
+            dense=replace(dense, output_norm=None),
+            dense_output_norm=self.norm(loader, f"{name}.post_feedforward_layernorm_1"),
+            router_norm=loader.ops.norm(loader.floats(f"{name}.router.scale", width) * width**-0.5, self.epsilon),
+            router=mixture.router(loader, f"{name}.router.proj"),
+            sparse_norm=self.norm(loader, f"{name}.pre_feedforward_layernorm_2"),
+            experts=mixture.experts(loader, name, scales=1.0 if is_folded else loader.floats(scales, mixture.count)),
+            sparse_output_norm=self.norm(loader, f"{name}.post_feedforward_layernorm_2"),
+            output_norm=dense.output_norm,
+        )
+
     def layer(self, loader: Loader, index: int) -> Sequence[Block]:
         is_wide = index >= self.first_shared and self.config.get("use_double_wide_mlp")
-        blocks: list[Attention | Mlp | PerLayerInput] = [
+        mlp = self.mlp(loader, index, size=self.intermediate_size * (2 if is_wide else 1))
+        blocks: list[Attention | Mlp | DenseAndSparseMlp | PerLayerInput] = [
             self.attention(loader, index),
-            self.mlp(loader, index, size=self.intermediate_size * (2 if is_wide else 1)),
+            self._with_experts(loader, index, mlp, self.mixture) if self.mixture else mlp,
         ]
         if self.per_layer_size:
             blocks.append(self._per_layer_input(loader, index))
@@ -156,7 +177,7 @@ class Gemma4(gemma3.Gemma3):
 def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
     """A file's plain keys describe the global layers, and those that end in _swa the local ones."""
     hparam = metadata.hparam
-    config = gguf_config.read_config(metadata, tensors)
+    config = gguf_config.read_config(metadata, tensors, sparse=True)
     layers = config["num_hidden_layers"]
     kinds = gguf_config.read_layer_types(metadata, layers, period=6)
     head_sizes = {FULL: config["head_dim"], SLIDING: hparam("attention.key_length_swa", int)}
@@ -165,6 +186,8 @@ def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
     first_global = f"blk.{[*kinds, FULL].index(FULL)}"
     return config | {
         "model_type": "gemma4_text",
+        "enable_moe_block": "num_local_experts" in config,
+        "top_k_experts": config.get("num_experts_per_tok"),
         "layer_types": kinds,
         "per_layer_config": {
             str(index): {"head_dim": head_sizes[kind], "num_key_value_heads": kv_heads[index]}
@@ -198,8 +221,14 @@ GGUF_NAMES = {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
+    **gguf_config.expert_names("experts", router="router.proj"),
     **gguf_config.in_layers(
         {
+            "ffn_gate_inp.scale": "router.scale",
+            "ffn_gate_inp.per_expert_scale": "router.per_expert_scale",  # In Ollama's own files.
+            "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+            "post_ffw_norm_1": "post_feedforward_layernorm_1",
+            "post_ffw_norm_2": "post_feedforward_layernorm_2",
             "inp_gate": "per_layer_input_gate",
             "proj": "per_layer_projection",
             "post_norm": "post_per_layer_input_norm",

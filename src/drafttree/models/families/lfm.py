@@ -1,4 +1,4 @@
-"""LFM2, LFM2.5 and LFM3: short gated convolutions, with attention in some layers."""
+"""LFM2, LFM2.5 and LFM3: short gated convolutions, with attention in some layers. Some models have experts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 from drafttree.backends.ops import AttentionOptions, MixerShape, MixerWeights
 from drafttree.formats.gguf_checkpoint import GgufMap, Metadata, Tensors
 from drafttree.models import gguf_config
-from drafttree.models.blocks import Attention, Mlp, ShortConvolution
+from drafttree.models.blocks import Attention, Block, Mlp, ShortConvolution, SparseMlp
 from drafttree.models.config import FULL, SLIDING, Config, refuse
+from drafttree.models.experts import read_mixture
 from drafttree.models.families.llama import Llama
 from drafttree.models.loader import Loader
 from drafttree.models.rope import Rope, read_rope_of
+from drafttree.params import check_integer
 
 CONVOLUTION = "conv"
 DEFAULTS = {
@@ -20,6 +22,13 @@ DEFAULTS = {
     "tie_word_embeddings": True,
     "conv_L_cache": 3,
     "norm_eps": 1e-5,
+}
+MOE_DEFAULTS = DEFAULTS | {
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1792,
+    "num_dense_layers": 2,
+    "use_expert_bias": True,
 }
 LFM3_DEFAULTS = DEFAULTS | {
     "num_key_value_heads": 4,
@@ -100,15 +109,40 @@ class Lfm2(Llama):
             rope=self.ropes[index],
         )
 
-    def layer(self, loader: Loader, index: int) -> tuple[Attention | ShortConvolution, Mlp]:
-        name = f"model.layers.{index}"
-        mix = self._convolution if self.kinds[index] == CONVOLUTION else self.attention
-        return mix(loader, index), Mlp(
-            norm=self.norm(loader, f"{name}.ffn_norm"),
-            gate=loader.linear(f"{name}.feed_forward.w1", self.intermediate_size, self.hidden_size),
-            up=loader.linear(f"{name}.feed_forward.w3", self.intermediate_size, self.hidden_size),
-            output=loader.linear(f"{name}.feed_forward.w2", self.hidden_size, self.intermediate_size),
+    def mix(self, loader: Loader, index: int) -> Attention | ShortConvolution:
+        return self._convolution(loader, index) if self.kinds[index] == CONVOLUTION else self.attention(loader, index)
+
+    def mlp(self, loader: Loader, index: int, norm: str = "ffn_norm", size: int | None = None) -> Mlp:
+        name, size = f"model.layers.{index}", size or self.intermediate_size
+        return Mlp(
+            norm=self.norm(loader, f"{name}.{norm}"),
+            gate=loader.linear(f"{name}.feed_forward.w1", size, self.hidden_size),
+            up=loader.linear(f"{name}.feed_forward.w3", size, self.hidden_size),
+            output=loader.linear(f"{name}.feed_forward.w2", self.hidden_size, size),
             activation="silu",
+        )
+
+    def layer(self, loader: Loader, index: int) -> Sequence[Block]:
+        return self.mix(loader, index), self.feed_forward(loader, index)
+
+
+class Lfm2Moe(Lfm2):
+    """All layers but the first few have experts, whose scores are sigmoids."""
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        super().__init__(raw, MOE_DEFAULTS)
+        self.mixture = read_mixture(self.config, "moe_intermediate_size", sigmoid=True, own=True)
+        self.dense_layers = check_integer("The config's num_dense_layers", self.config.get("num_dense_layers"), 0)
+
+    def feed_forward(self, loader: Loader, index: int) -> Block:
+        if index < self.dense_layers:
+            return self.mlp(loader, index)
+        name, mixture = f"model.layers.{index}.feed_forward", self.mixture
+        bias = loader.floats(f"{name}.expert_bias", mixture.count) if self.config.get("use_expert_bias") else 0.0
+        return SparseMlp(
+            norm=self.norm(loader, f"model.layers.{index}.ffn_norm"),
+            router=mixture.router(loader, f"{name}.gate"),
+            experts=mixture.experts(loader, name, selection_bias=bias),
         )
 
 
@@ -142,17 +176,17 @@ class Lfm3(Lfm2):
             )
         return block
 
-    def layer(self, loader: Loader, index: int) -> tuple[Attention | ShortConvolution, Mlp]:
-        mix, mlp = super().layer(loader, index)
+    def layer(self, loader: Loader, index: int) -> Sequence[Block]:
+        mix, mlp = self.mix(loader, index), self.mlp(loader, index)
         if self.config.get("use_sandwich_norm"):
             mix.output_norm = self.norm(loader, f"model.layers.{index}.post_operator_norm")
             mlp.output_norm = self.norm(loader, f"model.layers.{index}.post_ffn_norm")
         return mix, mlp
 
 
-def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
+def _gguf_config(metadata: Metadata, tensors: Tensors, sparse: bool = False) -> dict[str, Any]:
     """A layer without KV heads is a convolution."""
-    config = gguf_config.read_config(metadata, tensors)
+    config = gguf_config.read_config(metadata, tensors, sparse=sparse)
     layers = config["num_hidden_layers"]
     window = metadata.hparam("attention.sliding_window", int, 0)
     kinds = gguf_config.read_layer_types(metadata, layers, period=0 if window else 1)
@@ -166,6 +200,14 @@ def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
         "norm_eps": config["rms_norm_eps"],
         "intermediate_size": gate.shape[0] if gate else config["intermediate_size"],
         "block_auto_adjust_ff_dim": False,
+    }
+
+
+def _moe_gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
+    return _gguf_config(metadata, tensors, sparse=True) | {
+        "model_type": "lfm2_moe",
+        "num_dense_layers": metadata.hparam("leading_dense_block_count", int, 0),
+        "use_expert_bias": any(name.endswith(".exp_probs_b.bias") for name in tensors),
     }
 
 
@@ -202,10 +244,16 @@ LFM2_NAMES = GGUF_NAMES | gguf_config.in_layers(
         "attn_output": "self_attn.out_proj",
     }
 )
+MOE_NAMES = {
+    **LFM2_NAMES,
+    **gguf_config.expert_names("feed_forward.experts", router="feed_forward.gate"),
+    **gguf_config.in_layers({"exp_probs_b.bias": "feed_forward.expert_bias"}),
+}
 LFM3_NAMES = GGUF_NAMES | gguf_config.in_layers(
     {"attn_gate": "self_attn.gate_proj", "post_attention_norm": "post_operator_norm", "post_ffw_norm": "post_ffn_norm"}
 )
 GGUF = {
     "lfm2": GgufMap(_gguf_config, gguf_config.split_even_qkv, LFM2_NAMES),
+    "lfm2moe": GgufMap(_moe_gguf_config, gguf_config.split_even_qkv, MOE_NAMES),
     "lfm3": GgufMap(_lfm3_gguf_config, gguf_config.split_even_qkv, LFM3_NAMES),
 }

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from drafttree.backends.ops import AttentionOptions, KvShape, Norm, Weight
-from drafttree.formats.gguf_checkpoint import GgufMap
+from drafttree.formats.gguf_checkpoint import GgufMap, Metadata, Tensors
 from drafttree.models import gguf_config
 from drafttree.models.blocks import Attention, Block, Embedding, Mlp
 from drafttree.models.config import FULL, SLIDING, Config, refuse
@@ -98,7 +98,7 @@ class Llama:
         family, window = self.config.raw["model_type"], self.config.get("sliding_window")
         if family == "llama" and window is not None:
             refuse("sliding_window", window)
-        if family in ("qwen2", "qwen3", "smollm3") and not self.config.get("use_sliding_window"):
+        if family in ("qwen2", "qwen3", "qwen3_moe", "smollm3") and not self.config.get("use_sliding_window"):
             return 0
         return check_integer("The config's sliding_window", window or 0, 0, 2**30)
 
@@ -150,8 +150,12 @@ class Llama:
             activation="silu",
         )
 
+    def feed_forward(self, loader: Loader, index: int) -> Block:
+        """A layer's second block: an MLP, or experts."""
+        return self.mlp(loader, index)
+
     def layer(self, loader: Loader, index: int) -> Sequence[Block]:
-        return self.attention(loader, index), self.mlp(loader, index)
+        return self.attention(loader, index), self.feed_forward(loader, index)
 
     def parts(self, loader: Loader) -> Parts:
         tokens, unembedding = loader.embeddings(["model.embed_tokens"], self.vocab_size, self.hidden_size, self.tied)
@@ -168,9 +172,14 @@ class Llama:
         return Decoder(loader, self.parts(loader))
 
 
+def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
+    """The files of Mistral and Mixtral say llama too."""
+    config = gguf_config.read_permuted_config(metadata, tensors, sparse=True)
+    return config | {"model_type": "mixtral"} if "num_local_experts" in config else config
+
+
 GGUF = {
-    # Mistral's files say llama too.
-    "llama": GgufMap(gguf_config.read_permuted_config, gguf_config.split_and_unpermute, gguf_config.NAMES),
+    "llama": GgufMap(_gguf_config, gguf_config.split_and_unpermute, gguf_config.NAMES | gguf_config.expert_names()),
     "qwen2": GgufMap(gguf_config.read_config, gguf_config.split_even_qkv, gguf_config.NAMES),
     "qwen3": GgufMap(gguf_config.read_config, gguf_config.split_even_qkv, gguf_config.NAMES),
 }

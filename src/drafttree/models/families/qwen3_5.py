@@ -1,4 +1,4 @@
-"""Qwen3.5, 3.6 and 3.8, dense: three layers of Gated DeltaNet for each one of gated attention."""
+"""Qwen3.5, 3.6 and 3.8: three layers of Gated DeltaNet for each one of gated attention, with MLPs or experts."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,13 +10,16 @@ import numpy as np
 from drafttree.backends.ops import MixerShape, MixerWeights, Weight
 from drafttree.formats.gguf_checkpoint import GgufMap, Metadata, Tensors
 from drafttree.models import gguf_config
-from drafttree.models.blocks import Attention, Block, Scan
-from drafttree.models.config import FULL
+from drafttree.models.blocks import Attention, Block, Mlp, Scan, SparseMlp
+from drafttree.models.config import FULL, Config
+from drafttree.models.experts import read_mixture
 from drafttree.models.families.llama import FIXED, Llama
+from drafttree.models.families.mamba import decay_rates
 from drafttree.models.loader import Loader
 
 LINEAR = "linear_attention"
 TEXT_TYPE, MTP_TYPE = "qwen3_5_text", "qwen3_5_mtp"  # A whole model, and a GGUF file with only the MTP layer.
+MOE_TYPE = "qwen3_5_moe_text"
 MTP_NORMS_LESS_ONE = "mtp_norms_less_one"  # The config's key for a GGUF file whose MTP norms are as in safetensors.
 DEFAULTS = {
     "max_position_embeddings": 32768,
@@ -30,14 +33,21 @@ DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+MOE_DEFAULTS = DEFAULTS | {
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 
 
 class Qwen35(Llama):
     fixed = FIXED | {"attn_output_gate": (True,), "output_gate_type": ("swish", "silu")}
     plus_one = True
 
-    def __init__(self, raw: Mapping[str, Any]) -> None:
-        super().__init__(raw, DEFAULTS)
+    def __init__(self, raw: Mapping[str, Any], defaults: Mapping[str, Any] = DEFAULTS) -> None:
+        super().__init__(raw, defaults)
         self.qk_norms = True
         config = self.config
         value_heads = config.size("linear_num_value_heads", most=2**12)
@@ -69,11 +79,7 @@ class Qwen35(Llama):
         name, shape = f"model.layers.{index}.linear_attn", self.mixer_shape
         inner = shape.heads * shape.head_size
         channels = inner + 2 * shape.groups * shape.state_size
-        rates = (
-            loader.floats(f"{name}.A", shape.heads)
-            if loader.is_gguf
-            else -np.exp(loader.floats(f"{name}.A_log", shape.heads))
-        )
+        rates = decay_rates(loader, name, shape.heads)
         weights = MixerWeights(
             shape,
             loader.convolution(f"{name}.conv1d", channels, shape.taps, bias=False),
@@ -94,7 +100,35 @@ class Qwen35(Llama):
 
     def layer(self, loader: Loader, index: int) -> Sequence[Block]:
         mix = self._deltanet if self.kinds[index] == LINEAR else self.attention
-        return mix(loader, index), self.mlp(loader, index)
+        return mix(loader, index), self.feed_forward(loader, index)
+
+
+class Qwen35Moe(Qwen35):
+    """Each MLP gives way to experts, and to a shared expert with a gate."""
+
+    fixed = Qwen35.fixed | {"mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        shared_size = Config(raw, MOE_DEFAULTS).size("shared_expert_intermediate_size")
+        super().__init__({**raw, "intermediate_size": shared_size}, MOE_DEFAULTS)
+        self.mixture = read_mixture(self.config, "moe_intermediate_size")
+
+    def feed_forward(self, loader: Loader, index: int) -> Block:
+        name, size = f"model.layers.{index}.mlp", self.intermediate_size
+        gate, up = self.gate_and_up(loader, f"{name}.shared_expert", size)
+        down = loader.linear(f"{name}.shared_expert.down_proj", self.hidden_size, size)
+        return SparseMlp(
+            norm=self.norm(loader, f"model.layers.{index}.post_attention_layernorm"),
+            router=self.mixture.router(loader, f"{name}.gate"),
+            experts=self.mixture.experts(loader, name),
+            shared=Mlp(gate=gate, up=up, output=down, activation="silu"),
+            shared_gate=loader.linear(f"{name}.shared_expert_gate", 1, self.hidden_size),
+        )
+
+
+def text_type(config: Mapping[str, Any]) -> str:
+    """The type of a whole model with a GGUF file's config."""
+    return MOE_TYPE if "num_local_experts" in config else TEXT_TYPE
 
 
 def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
@@ -103,12 +137,14 @@ def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
     is_mtp_file = has_mtp_block and not any(name.startswith("blk.0.") for name in tensors)
     lacks_embedding = is_mtp_file and "token_embd.weight" not in tensors
     vocab_size = len(metadata.items("tokenizer.ggml.tokens", str)) if lacks_embedding else None
-    config = gguf_config.read_config(metadata, tensors, vocab_size=vocab_size)
+    config = gguf_config.read_config(metadata, tensors, vocab_size=vocab_size, sparse=True)
     layers = config["num_hidden_layers"] - hparam("nextn_predict_layers", int, 0)  # The MTP layer is the last block.
     recurrent = metadata.items(f"{metadata.architecture}.attention.recurrent_layers", int, max(0, layers))
     value_heads = hparam("ssm.time_step_rank", int)
+    shared = next((tensor for name, tensor in tensors.items() if name.endswith(".ffn_up_shexp.weight")), None)
     return config | {
-        "model_type": MTP_TYPE if is_mtp_file else TEXT_TYPE,
+        "model_type": MTP_TYPE if is_mtp_file else text_type(config),
+        "shared_expert_intermediate_size": shared and shared.shape[0],
         MTP_NORMS_LESS_ONE: not has_mtp_block,  # Ollama's own files have the layer as mtp.* instead.
         "num_hidden_layers": layers,
         "layer_types": [LINEAR if flag else FULL for flag in recurrent],
@@ -126,12 +162,14 @@ def _gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
 def _convert(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
     """Moves the blocks after the model's own under mtp.layers, where Ollama's files have them.
 
-    attn_qkv is DeltaNet's projection, and a fused one only in attention layers.
+    attn_qkv is DeltaNet's projection, and a fused one only in attention layers. A shared expert's gate is a vector.
     """
     layers = config["num_hidden_layers"]
     rows = 2 * config["num_attention_heads"] * config["head_dim"], config["num_key_value_heads"] * config["head_dim"]
     attending = (re.fullmatch(r"blk\.(\d+)\.attn_output\.weight", name) for name in tensors)
     split = gguf_config.split_qkv(tensors, {int(match[1]): rows for match in attending if match})
+    for name in [name for name in split if name.endswith(".ffn_gate_inp_shexp.weight")]:
+        split[name] = replace(split[name], shape=(1, split[name].count))
 
     def moved(block: re.Match[str]) -> str:
         return block[0] if int(block[1]) < layers else f"mtp.layers.{int(block[1]) - layers}."
@@ -143,8 +181,13 @@ def _convert(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
     }
 
 
-GGUF_NAMES = gguf_config.NAMES | gguf_config.in_layers(
+GGUF_NAMES = gguf_config.NAMES | gguf_config.expert_names()
+GGUF_NAMES |= gguf_config.in_layers(
     {
+        "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+        "ffn_up_shexp": "mlp.shared_expert.up_proj",
+        "ffn_down_shexp": "mlp.shared_expert.down_proj",
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
         "post_attention_norm": "post_attention_layernorm",
         "attn_qkv": "linear_attn.in_proj_qkv",
         "attn_gate": "linear_attn.in_proj_z",
@@ -171,4 +214,4 @@ MTP_NAMES = {
     "mtp.layers.0.nextn.embed_tokens": "mtp.embed_tokens",
     "mtp.layers.0.nextn.shared_head_head": "mtp.shared_head.head",
 }
-GGUF = {"qwen35": GgufMap(_gguf_config, _convert, GGUF_NAMES | MTP_NAMES)}
+GGUF = dict.fromkeys(("qwen35", "qwen35moe"), GgufMap(_gguf_config, _convert, GGUF_NAMES | MTP_NAMES))
