@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import gguf
 import numpy as np
@@ -10,11 +11,20 @@ from tiny import FULL, SLIDING, reference_model
 
 ARCHITECTURES = {"qwen3_5_text": "qwen35", "gemma3_text": "gemma3", "ministral3": "mistral3"}
 ARCHITECTURES |= {"gemma4_text": "gemma4", "gemma4_unified_text": "gemma4"}
+ARCHITECTURES |= {"qwen3_5_moe_text": "qwen35moe", "qwen3_moe": "qwen3moe", "mixtral": "llama", "gpt_oss": "gpt-oss"}
+ARCHITECTURES |= {"lfm2_moe": "lfm2moe", "granitemoehybrid": "granitehybrid", "nemotron_h": "nemotron_h_moe"}
 # The gguf package has no names for LFM3.
 LFM3_NAMES = {
     "post_operator_norm": "post_attention_norm",
     "post_ffn_norm": "post_ffw_norm",
     "self_attn.g_proj": "attn_gate",
+}
+ROUTER_NAMES = {  # By the ending of transformers' name.
+    **dict.fromkeys((".gate.weight", "router.weight", "router.proj.weight"), "ffn_gate_inp.weight"),
+    **dict.fromkeys(("expert_bias", "e_score_correction_bias"), "exp_probs_b.bias"),
+    "router.bias": "ffn_gate_inp.bias",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
 }
 
 
@@ -38,9 +48,8 @@ def _still_pairs(head_size, rope):
 def _permute(config, keys, tensors):
     for name, values in tensors.items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            tensors[name] = (
-                values.reshape(-1, 2, config.head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-            )
+            halves = values.reshape(-1, 2, keys["attention.key_length"] // 2, values.shape[1])
+            tensors[name] = halves.swapaxes(1, 2).reshape(values.shape)
 
 
 def _phi3(config, keys, tensors):
@@ -84,6 +93,8 @@ def _qwen35(config, keys, tensors):
             values = values[:, rows]
         elif name.endswith("norm.weight") and not part:
             values = values + 1
+        elif name.endswith("shared_expert_gate.weight"):
+            values = values[0]
         tensors[name.replace("dt_bias", "dt_proj.bias")] = values
     tensors[f"blk.{config.num_hidden_layers}.nextn.enorm.weight"] = np.ones(config.hidden_size, np.float32)
 
@@ -135,29 +146,130 @@ def _lfm3(config, keys, tensors):
                 tensors[f"blk.{index}.{theirs}.weight"] = tensors.pop(name)
 
 
+def _lfm2_moe(config, keys, tensors):
+    _lfm2(config, keys, tensors)
+    keys |= {"leading_dense_block_count": config.num_dense_layers, "expert_gating_func": 2}
+
+
+def _gpt_oss(config, keys, tensors):
+    keys["attention.sliding_window"] = config.sliding_window
+    for name in [name for name in tensors if name.endswith("sinks")]:
+        tensors[f"{name}.weight"] = tensors.pop(name)
+
+
+def _mamba(config, keys, tensors, **sizes):
+    """The parts that Granite and Nemotron-H share. The converter permutes Q and K even without RoPE."""
+    _permute(config, keys, tensors)
+    keys |= {f"ssm.{key}": size for key, size in sizes.items()}
+    keys["attention.head_count_kv"] = [config.num_key_value_heads * (kind == FULL) for kind in config.layer_types]
+    changes = {
+        "A_log": lambda values: ("ssm_a", -np.exp(values)[:, None]),
+        "D": lambda values: ("ssm_d", values[:, None]),
+        "dt_bias": lambda values: ("ssm_dt.bias", values),
+        "conv1d.weight": lambda values: ("ssm_conv1d.weight", values[:, 0]),
+        "norm.weight": lambda values: ("ssm_norm.weight", values.reshape(sizes["group_count"], -1)),
+    }
+    for name in list(tensors):
+        if (match := re.fullmatch(r"model\.layers\.(\d+)\.(?:mamba|mixer)\.(.+)", name)) and match[2] in changes:
+            stored, values = changes[match[2]](tensors.pop(name))
+            tensors[f"blk.{match[1]}.{stored}"] = values
+
+
+def _granite_moe(config, keys, tensors):
+    _permute(config, keys, tensors)
+    _granite_scales(config, keys)
+
+
+def _granite_scales(config, keys):
+    keys |= {"embedding_scale": config.embedding_multiplier, "residual_scale": config.residual_multiplier}
+    keys |= {"attention.scale": config.attention_multiplier, "logit_scale": config.logits_scaling}
+
+
+def _granite_hybrid(config, keys, tensors):
+    sizes = {"conv_kernel": config.mamba_d_conv, "state_size": config.mamba_d_state}
+    sizes |= {"inner_size": config.mamba_expand * config.hidden_size, "time_step_rank": config.mamba_n_heads}
+    _mamba(config, keys, tensors, group_count=config.mamba_n_groups, **sizes)
+    _granite_scales(config, keys)
+    keys["rope.scaling.finetuned"] = False
+    ending = "_shexp.weight" if config.num_local_experts else ".weight"
+    for index in range(config.num_hidden_layers):
+        gate, up = np.split(tensors.pop(f"model.layers.{index}.shared_mlp.input_linear.weight"), 2)
+        parts = {"gate": gate, "up": up, "down": tensors.pop(f"model.layers.{index}.shared_mlp.output_linear.weight")}
+        tensors |= {f"blk.{index}.ffn_{part}{ending}": values for part, values in parts.items()}
+
+
+def _nemotron(config, keys, tensors):
+    sizes = {"conv_kernel": config.conv_kernel, "state_size": config.ssm_state_size, "group_count": config.n_groups}
+    inner_size = config.mamba_num_heads * config.mamba_head_dim
+    _mamba(config, keys, tensors, time_step_rank=config.mamba_num_heads, inner_size=inner_size, **sizes)
+    keys |= {"expert_weights_norm": config.norm_topk_prob, "expert_weights_scale": config.routed_scaling_factor}
+    keys |= {"block_count": config.num_hidden_layers + 1, "nextn_predict_layers": 1}
+    keys["attention.head_count_kv"].append(config.num_key_value_heads)
+    tensors[f"blk.{config.num_hidden_layers}.nextn.enorm.weight"] = np.ones(config.hidden_size, np.float32)
+    for name in [name for name in tensors if name.startswith("model.")]:
+        tensors[name.replace("model.", "backbone.")] = tensors.pop(name)
+
+
+def stack_experts(config, tensors):
+    """Gives the routers and the experts their GGUF names. Only Gemma's gates and up projections stay fused."""
+    for name in list(tensors):
+        layer, _, module = name.removeprefix("model.layers.").partition(".")
+        if known := next((stored for ending, stored in ROUTER_NAMES.items() if module.endswith(ending)), None):
+            tensors[f"blk.{layer}.{known}"] = tensors.pop(name)
+        elif match := re.search(r"\bexperts\.(\w+)_proj(_bias)?$", module):
+            values, ending = tensors.pop(name), "bias" if match[2] else "weight"
+            if config.model_type == "gpt_oss" and ending == "weight":
+                values = values.swapaxes(1, 2)
+            parts = {match[1]: values}
+            if match[1] == "gate_up" and config.model_type != "gemma4_text":
+                halves = (values[:, ::2], values[:, 1::2]) if config.model_type == "gpt_oss" else np.split(values, 2, 1)
+                parts = dict(zip(("gate", "up"), halves, strict=True))
+            tensors |= {f"blk.{layer}.ffn_{part}_exps.{ending}": values for part, values in parts.items()}
+
+
+def _expert_keys(raw):
+    def first(*keys):
+        return next((raw[key] for key in keys if raw.get(key)), None)
+
+    return {
+        "expert_count": first("num_local_experts", "num_experts", "n_routed_experts"),
+        "expert_used_count": first("num_experts_per_tok", "top_k_experts"),
+        "expert_feed_forward_length": first("moe_intermediate_size"),
+    }
+
+
 CONVERSIONS = {"smollm3": _permute, "mistral3": _permute, "phi3": _phi3, "qwen35": _qwen35}
 CONVERSIONS |= {"gemma3": _gemma3, "gemma4": _gemma4, "lfm2": _lfm2, "lfm3": _lfm3}
+CONVERSIONS |= {"qwen35moe": _qwen35, "qwen3moe": lambda *_: None, "llama": _permute, "gpt-oss": _gpt_oss}
+CONVERSIONS |= {"lfm2moe": _lfm2_moe, "granitemoe": _granite_moe, "granitehybrid": _granite_hybrid}
+CONVERSIONS |= {"nemotron_h_moe": _nemotron}
 
 
-def convert(folder, path, dialect=lambda keys, tensors: None):
-    """Writes a checkpoint in F32. `dialect` may edit the architecture's keys, and the tensors by their GGUF names."""
+def convert(folder, path, dialect=lambda keys, tensors: None, label=None):
+    """Writes a checkpoint in F32. `dialect` may edit the architecture's keys, and the tensors by their GGUF names.
+
+    `label` is another name for the architecture.
+    """
     model = reference_model(folder)
     config, raw = model.config, json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     tensors = {name: values.numpy() for name, values in model.state_dict().items()}
     if config.tie_word_embeddings:
         del tensors["lm_head.weight"]
+    rope = getattr(config, "rope_parameters", None)
     keys = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": getattr(config, "intermediate_size", None),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": raw["num_key_value_heads"],
-        "attention.key_length": raw["head_dim"],
-        "attention.layer_norm_rms_epsilon": raw.get("norm_eps") or raw["rms_norm_eps"],
-        **_rope_keys(config.rope_parameters.get(FULL, config.rope_parameters)),
+        "attention.key_length": raw.get("head_dim") or config.hidden_size // config.num_attention_heads,
+        "attention.layer_norm_rms_epsilon": raw.get("norm_eps") or raw.get("rms_norm_eps") or raw["layer_norm_epsilon"],
+        **(_rope_keys(rope.get(FULL, rope)) if rope else {}),
+        **_expert_keys(raw),
     }
+    stack_experts(config, tensors)
     CONVERSIONS[architecture](config, keys, tensors)
     known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[architecture.replace("lfm3", "lfm2")], config.num_hidden_layers)
@@ -165,6 +277,7 @@ def convert(folder, path, dialect=lambda keys, tensors: None):
         names.get_name(name, try_suffixes=(".weight", ".bias")) or name: values for name, values in tensors.items()
     }
     dialect(keys, tensors)
+    architecture = label or architecture
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()} | tokenizer_metadata(folder)
     save_gguf(
         path, architecture, metadata, {name: (np.ascontiguousarray(values), None) for name, values in tensors.items()}

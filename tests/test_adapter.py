@@ -20,7 +20,7 @@ PARAMS = vary(logprobs=None, max_tokens=16)
 TREES = {
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
     "olmo2": {"pad_token_id": 1},
-    "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "llama": {"hidden_act": "gelu"},
 }
 
@@ -64,7 +64,7 @@ def test_faults_that_only_long_texts_show_are_known_by_name(checkpoint):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     ("family", "verifies"),
-    [("gemma2", "trees"), ("mixtral", "trees"), ("bloom", "chains"), ("mpt", "chains"), ("mamba", "nothing")],
+    [("gemma2", "trees"), ("olmoe", "trees"), ("bloom", "chains"), ("mpt", "chains"), ("mamba", "nothing")],
 )
 def test_a_16_bit_model_keeps_its_type_and_what_it_can_verify(checkpoint, family, verifies, dtype):
     llm = LLM(checkpoint(family, dtype=dtype, **TREES.get(family, {})), device="cpu")
@@ -98,7 +98,7 @@ def test_the_check_catches_a_mask_that_is_silently_wrong(checkpoint, monkeypatch
         lambda self, seen, *rest: masks(self, seen.cumsum(1)[:, -1:] >= seen.cumsum(1) + ~seen, *rest),
     )
     with pytest.warns(UserWarning, match="chains only: under a tree mask, its logits are off by"):
-        load(checkpoint("mixtral", dtype="float32", **TREES["mixtral"]), "torch")
+        load(checkpoint("olmoe", dtype="float32", **TREES["olmoe"]), "torch")
 
 
 def test_a_model_that_cannot_take_tokens_back_decodes_plainly(checkpoint):
@@ -112,11 +112,11 @@ def test_a_model_that_cannot_take_tokens_back_decodes_plainly(checkpoint):
 
 
 def test_the_native_back_end_names_what_would_work(checkpoint, monkeypatch):
-    folder = checkpoint("mixtral", dtype="float32", **TREES["mixtral"])
-    with pytest.raises(DrafttreeError, match=r"mixtral.*backend='torch'"):
+    folder = checkpoint("olmoe", dtype="float32", **TREES["olmoe"])
+    with pytest.raises(DrafttreeError, match=r"olmoe.*backend='torch'"):
         LLM(folder, backend="native")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(DrafttreeError, match=r"mixtral.*pip install 'drafttree\[torch\]'"):
+    with pytest.raises(DrafttreeError, match=r"olmoe.*pip install 'drafttree\[torch\]'"):
         LLM(folder)
 
 

@@ -188,8 +188,8 @@ def test_what_cannot_work_is_refused(checkpoint, pair_of, tmp_path):
         LLM(checkpoint("t5"), checkpoint())
     with pytest.raises(DrafttreeError, match="does not predict its source"):
         pair_of("t5").generate(PROMPT, dataclasses.replace(BASE, prompt_logprobs=0))
-    with pytest.raises(DrafttreeError, match=r"num_local_experts=4.*backend='torch'"):
-        LLM(edited_copy(checkpoint("granitemoehybrid"), tmp_path, num_local_experts=4))
+    with pytest.raises(DrafttreeError, match=r"hidden_act='gelu'.*backend='torch'"):
+        LLM(edited_copy(checkpoint("granitemoehybrid"), tmp_path, hidden_act="gelu"))
 
 
 @pytest.mark.parametrize("family", ["granitemoehybrid", "t5"])

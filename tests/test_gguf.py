@@ -148,7 +148,7 @@ def test_split_files_load_from_the_hub(checkpoint, tmp_path, hub, llm):
         ({"extra": {"odd.weight": (np.zeros((1, 54), np.uint8), Type.TQ1_0)}}, "TQ1_0"),
         ({"extra": {"blk.0.ssm_a": (np.zeros(4, np.float32), Type.F32)}}, "blk.0.ssm_a"),
         ({"change": {"general.architecture": "olmo2"}}, "olmo2"),
-        ({"change": {"llama.expert_count": 8}}, "expert_count=8"),
+        ({"change": {"llama.expert_count": 8, "llama.expert_group_count": 2}}, "expert_group_count=2"),
         ({"change": {"llama.rope.dimension_count": 6}}, "dimension_count=6"),
         ({"change": {"llama.rope.scaling.type": "dynamic"}}, "dynamic"),
         ({"change": {"tokenizer.ggml.model": "t5"}}, "t5"),

@@ -22,10 +22,10 @@ from autoregressive import (
     watching,
 )
 from driving import make_request, step, submit, with_costs
-from gguf_families import convert
+from gguf_families import convert, stack_experts
 from safetensors.torch import load_file, save_file
 from tiny import VOCABULARY, edited_copy, random_tokens, reference_model
-from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5RMSNorm
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 from drafttree.drafters.published.mtp import has_built_in_layer
@@ -44,7 +44,7 @@ class Reference(torch.nn.Module):
         width = config.hidden_size
         self.fc = torch.nn.Linear(2 * width, width, bias=False)
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (Qwen3_5RMSNorm(width) for _ in range(3))
-        self.layers = torch.nn.ModuleList([Qwen3_5DecoderLayer(config, LAYERS - 1)])
+        self.layers = torch.nn.ModuleList([type(self.target[0].model.layers[0])(config, LAYERS - 1)])
         for parameter in self.parameters():
             parameter.data.normal_(0, 0.2)
 
@@ -73,22 +73,32 @@ def reference(bare):
     return Reference(bare)
 
 
-@pytest.fixture(scope="module")
-def model(bare, reference, tmp_path_factory):
-    folder = edited_copy(bare, tmp_path_factory.mktemp("mtp"), mtp_num_hidden_layers=1)
+def with_layer(bare, reference, target):
+    folder = edited_copy(bare, target, mtp_num_hidden_layers=1)
     own = {f"mtp.{name}": values for name, values in reference.state_dict().items()}
     save_file(load_file(bare / "model.safetensors") | own, folder / "model.safetensors")
     return folder
 
 
+@pytest.fixture(scope="module")
+def model(bare, reference, tmp_path_factory):
+    return with_layer(bare, reference, tmp_path_factory.mktemp("mtp"))
+
+
 def add_block(reference, keys, tensors):
     """As llama.cpp's converter does."""
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, LAYERS + 1)
-    for name, values in reference.state_dict().items():
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH.QWEN35MOE if keys["expert_count"] else gguf.MODEL_ARCH.QWEN35, LAYERS + 1
+    )
+    own = {
+        name.replace("layers.0", f"model.layers.{LAYERS}"): values.numpy()
+        for name, values in reference.state_dict().items()
+    }
+    stack_experts(reference.target[0].config, own)
+    for name, values in own.items():
         module = name.removesuffix(".weight")
-        in_layer = names.get_name(module.replace("layers.0", f"model.layers.{LAYERS}"))
-        stored = f"blk.{LAYERS}.nextn.{NEXTN[module]}" if module in NEXTN else in_layer
-        tensors[f"{stored}.weight"] = values.numpy() + (values.ndim == 1)
+        stored = f"blk.{LAYERS}.nextn.{NEXTN[module]}" if module in NEXTN else names.get_name(module)
+        tensors[f"{stored}.weight"] = values + (values.ndim == 1)
 
 
 def add_as_ollama(reference, keys, tensors):
@@ -98,6 +108,9 @@ def add_as_ollama(reference, keys, tensors):
     for name in [name for name in tensors if name.startswith(f"blk.{LAYERS}.")]:
         module, values = name.removeprefix(f"blk.{LAYERS}.").removesuffix(".weight"), tensors.pop(name)
         tensors[f"mtp.{modules.get(module, f'layers.0.{module}')}.weight"] = values - (values.ndim == 1)
+    for part in ("gate", "up", "down"):
+        for expert, values in enumerate(tensors.pop(f"mtp.layers.0.ffn_{part}_exps.weight", ())):
+            tensors[f"mtp.layers.0.mlp.experts.{expert}.{part}_proj.weight"] = values
 
 
 def only_block(reference, keys, tensors, dropped=rf"blk\.[0-{LAYERS - 1}]\."):
@@ -127,6 +140,19 @@ def test_a_file_of_its_own_matches(bare, reference, mtp_file, tmp_path):
     only = functools.partial(only_block, reference, dropped=rf"(?!blk\.{LAYERS}\.)")
     for path in (mtp_file, convert(bare, tmp_path / "mtp-no-embedding.gguf", only)):
         assert error_in_trees(load_exact(bare, path), reference) < 1e-3
+
+
+@pytest.mark.parametrize("dialect", [None, add_block, add_as_ollama, only_block])
+def test_a_layer_with_experts_matches(checkpoint, tmp_path, dialect):
+    bare = checkpoint("qwen3_5_moe_text", dtype="float32")
+    reference = Reference(bare)
+    if dialect:
+        path = convert(bare, tmp_path / "model.gguf", functools.partial(dialect, reference))
+    else:
+        path = with_layer(bare, reference, tmp_path)
+    assert has_built_in_layer(open_checkpoint(path)) == (dialect is not only_block)
+    llm = load_exact(bare, path) if dialect is only_block else load_exact(path, "mtp")
+    assert error_in_trees(llm, reference) < 1e-3
 
 
 def test_the_layer_is_quantized_and_shares_the_targets_matrices(model, reference):

@@ -142,6 +142,42 @@ SHAPES = {
         "forced_eos_token_id": None,
     },
 }
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
+SHAPES |= {
+    "mixtral": SHAPE | {"num_local_experts": 5},
+    "qwen3_moe": SHAPE | EXPERTS | {"num_experts": 7, "norm_topk_prob": True},
+    "qwen3_5_moe_text": SHAPES["qwen3_5_text"] | EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 24},
+    "gpt_oss": SHAPE
+    | {
+        "hidden_size": 64,  # For whole blocks of MXFP4. Its experts are square, as in the real ones.
+        "intermediate_size": 64,
+        "num_local_experts": 6,
+        "sliding_window": 9,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "lfm2_moe": SHAPE
+    | EXPERTS
+    | {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "num_dense_layers": 1, "num_experts": 7},
+    "granitemoe": {
+        key: value
+        for key, value in SHAPES["granitemoehybrid"].items()
+        if not key.startswith(("mamba", "layer", "shared"))
+    }
+    | {"num_hidden_layers": 2, "num_local_experts": 5},
+    "nemotron_h": {key: value for key, value in SHAPE.items() if key != "num_hidden_layers"}
+    | EXPERTS
+    | {
+        "hybrid_override_pattern": "ME*ME",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 14,
+        "n_groups": 2,
+        "ssm_state_size": 8,
+        "chunk_size": 16,
+        "n_routed_experts": 7,
+        "moe_shared_expert_intermediate_size": 24,
+        "routed_scaling_factor": 2.5,
+    },
+}
 
 transformers.logging.disable_progress_bar()
 
@@ -183,9 +219,13 @@ def make_checkpoint(
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.6, 1.4)
+            if name.endswith(("expert_bias", "e_score_correction_bias")):
+                buffer.normal_(0, 0.15)
         for name, parameter in model.named_parameters():
             if name.endswith("linear_attn.A_log"):  # From a head that forgets nothing to one that forgets at once.
                 parameter.copy_(torch.linspace(-6, 2, len(parameter)))
+            if name.endswith("_proj_bias"):  # Of gpt-oss's experts. Some activations must pass their limit of 7.
+                parameter.normal_(0, 4 if "gate_up" in name else 0.3)
         for parameter in model.parameters():
             parameter += disturb * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)

@@ -20,10 +20,11 @@ HEAD_PREFIXES = ("dspark-", "dflash-", "mtp-", "eagle3-")  # In the names of GGU
 # A pattern for the target's name, and a head that was trained for it.
 PUBLISHED_HEADS = [
     (r"qwen3-(4|8|14)b", "deepseek-ai/dspark_qwen3_{}b_block7"),
-    (r"qwen3-(32)b", "RedHatAI/Qwen3-{}B-speculator.eagle3"),
+    (r"qwen3-(32|30b-a3)b", "RedHatAI/Qwen3-{}B-speculator.eagle3"),
     (r"qwen3\.5-(4|27)b", "z-lab/Qwen3.5-{}B-DFlash"),
     (r"llama-3\.1-(8)b-instruct", "z-lab/LLaMA3.1-{}B-Instruct-DFlash-UltraChat"),
-    (r"gemma-?4-(e2|e4|12|31)b-(?:it|instruct)", "google/gemma-4-{}B-it-assistant"),
+    (r"gpt-oss-(20)b", "RedHatAI/gpt-oss-{}b-speculator.eagle3"),
+    (r"gemma-?4-(e2|e4|12|26b-a4|31)b-(?:it|instruct)", "google/gemma-4-{}B-it-assistant"),
 ]
 OTHER_TRAINING = re.compile(r"base|2507|thinking|distill|r1-")  # Such a model has other weights than a head's target.
 

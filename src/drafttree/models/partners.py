@@ -7,6 +7,7 @@ from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.ollama_store import hub_style
 
 # A pattern for the target's name, and its partner. Mistral publishes no small model with its tokenizer.
+# A mixture of experts goes by its active weights. Beside the 3B of Qwen3-30B-A3B, the smallest sibling costs too much.
 PARTNERS = [
     (r"smollm2-(360m|1\.7b)", "HuggingFaceTB/SmolLM2-135M{instruct}"),
     (r"smollm-(360m|1\.7b)", "HuggingFaceTB/SmolLM-135M{instruct}"),
@@ -17,6 +18,9 @@ PARTNERS = [
     (r"qwen2-(1\.5|7|72)b", "Qwen/Qwen2-0.5B{instruct}"),
     (r"qwen3-(1\.7|4|8|14|32)b", "Qwen/Qwen3-0.6B{base}"),
     (r"qwen3\.[568]-(4|9|27)b(?!-a\d)", "Qwen/Qwen3.5-0.8B{base}"),
+    (r"qwen3-(235b-a22b|coder-480b-a35b)", "Qwen/Qwen3-0.6B{base}"),
+    (r"qwen3\.5-(122b-a10b|397b-a17b)", "Qwen/Qwen3.5-0.8B{base}"),
+    (r"granite-4\.0-h-small", "ibm-granite/granite-4.0-h-350m"),
     (r"lfm2-(1\.2|2\.6)b", "LiquidAI/LFM2-350M"),
     (r"lfm2\.5-1\.2b", "LiquidAI/LFM2.5-350M"),
     (r"^gpt2(-medium|-large|-xl)?$", "distilbert/distilgpt2"),

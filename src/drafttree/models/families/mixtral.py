@@ -71,9 +71,7 @@ class Qwen3Moe(Llama):
 
 
 def _qwen3_gguf_config(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
-    config = gguf_config.read_config(metadata, tensors, sparse=True)
-    dense_layers = [index for index in range(config["num_hidden_layers"]) if f"blk.{index}.ffn_up.weight" in tensors]
-    return config | {"model_type": "qwen3_moe", "mlp_only_layers": dense_layers}
+    return gguf_config.read_config(metadata, tensors, sparse=True) | {"model_type": "qwen3_moe"}
 
 
 # Mixtral's files say llama, and are read there.
