@@ -156,7 +156,7 @@ def mxfp4(checkpoint, tmp_path_factory):
     )
 
 
-def test_mxfp4_keeps_its_values_and_its_size(mxfp4):
+def test_mxfp4_keeps_its_values_and_its_size(mxfp4, tmp_path):
     packed, floats = mxfp4
     name = "model.layers.1.mlp.experts.gate_up_proj"
     up = join_mxfp4(open_checkpoint(packed).tensors)[name].item(4).rows_of_each(2, 1, 1)
@@ -164,7 +164,9 @@ def test_mxfp4_keeps_its_values_and_its_size(mxfp4):
     assert np.array_equal(decode(up), expected)
     assert np.array_equal(gguf.quants.dequantize(up.raw().reshape(64, -1), gguf.GGMLQuantizationType.MXFP4), expected)
     assert error_of(packed, floats, "torch") < 1e-3
-    assert np.median(np.abs(logits_of(packed) - logits_of(floats))) < 0.05  # Activations are rounded to 8 bits.
+    # The kernels round activations to 8 bits, which can change a row's choice, so here each takes all experts.
+    unrouted = [edited_copy(folder, tmp_path / folder.name, num_experts_per_tok=6) for folder in mxfp4]
+    assert error_of(*unrouted) < 0.1
     for format in (None, "int8"):
         assert load(packed, format=format).parts.layers[0].experts[0].expert_bytes == 3 * 64 * 64 * 18 // 32
 

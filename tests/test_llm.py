@@ -108,6 +108,8 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
         ("meta-llama/Llama-3.1-8B-Instruct", "unsloth/Llama-3.2-1B-Instruct"),
         ("Qwen/Qwen2.5-Coder-7B-Instruct", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
         ("Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B"),
+        ("Qwen/Qwen3-235B-A22B", "Qwen/Qwen3-0.6B"),
+        ("Qwen/Qwen3-30B-A3B", None),
         ("openai-community/gpt2", "distilbert/distilgpt2"),
         ("google/flan-t5-base", "google/flan-t5-small"),
         ("distilbert/distilgpt2", None),

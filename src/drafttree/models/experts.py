@@ -94,14 +94,18 @@ class Mixture:
 
 
 def read_mixture(
-    config: Config, size_key: str, active_key: str = "num_experts_per_tok", sigmoid: bool = False, own: bool = False
+    config: Config,
+    size_key: str,
+    active_key: str = "num_experts_per_tok",
+    sigmoid: bool = False,
+    adjustable: bool = False,
 ) -> Mixture:
     """Gated SiLU experts, by the config. Routing that we lack, such as by groups of experts, is refused.
 
-    With `own`, the family has keys for whether the chosen experts' scores are normalized, and for a factor on them.
+    If `adjustable`, the config says whether the chosen experts' scores are normalized, and gives a factor on them.
     """
     config.require({"n_group": (1,), "topk_group": (1,), "scoring_func": ("sigmoid" if sigmoid else "softmax",)})
-    if not own:
+    if not adjustable:
         config.require({"norm_topk_prob": (True,), "routed_scaling_factor": (1,)})
     count_key = next((key for key in COUNT_KEYS if config.get(key) is not None), COUNT_KEYS[-1])
     count = config.size(count_key, most=MOST_EXPERTS)

@@ -131,7 +131,7 @@ class Lfm2Moe(Lfm2):
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
         super().__init__(raw, MOE_DEFAULTS)
-        self.mixture = read_mixture(self.config, "moe_intermediate_size", sigmoid=True, own=True)
+        self.mixture = read_mixture(self.config, "moe_intermediate_size", sigmoid=True, adjustable=True)
         self.dense_layers = check_integer("The config's num_dense_layers", self.config.get("num_dense_layers"), 0)
 
     def feed_forward(self, loader: Loader, index: int) -> Block:

@@ -53,7 +53,7 @@ class Qwen3Moe(Llama):
         super().__init__(raw, QWEN3_DEFAULTS)
         self.qk_norms = True
         self.mlp_bias = False
-        self.mixture = read_mixture(self.config, "moe_intermediate_size", own=True)
+        self.mixture = read_mixture(self.config, "moe_intermediate_size", adjustable=True)
         self.sparse_period = self.config.size("decoder_sparse_step", 1)
         self.dense_layers = self.config.get("mlp_only_layers", [])
         if not isinstance(self.dense_layers, list):

@@ -21,7 +21,7 @@ LETTERS = {
     **{"linear_attention": MAMBA, "mamba": MAMBA, "full_attention": ATTENTION, "attention": ATTENTION},
     **{"mlp": MLP, "moe": EXPERTS},
 }
-MIXER_KEYS = mamba.MAMBA2_KEYS._replace(heads="mamba_num_heads", state_size="ssm_state_size", expand="mamba_head_dim")
+MIXER_KEYS = mamba.MAMBA2_KEYS._replace(heads="mamba_num_heads", state_size="ssm_state_size")
 OLDER_KEYS = {
     "mamba_n_groups": "n_groups",
     "mamba_d_conv": "conv_kernel",
@@ -69,7 +69,7 @@ class NemotronH:
         config.require(FIXED)
         self.pattern = _read_pattern(config)
         self.epsilon = config.number("layer_norm_epsilon", 1e-5)
-        inner_size = config.size("mamba_num_heads") * config.size("mamba_head_dim")
+        inner_size = config.size("mamba_num_heads") * config.size("mamba_head_dim", most=2**12)
         self.mixers = mamba.Mixers(config, MIXER_KEYS, self.epsilon, inner_size)
         self.heads = GroupedHeads(config)
         self.hidden_size = self.heads.hidden_size
@@ -80,7 +80,7 @@ class NemotronH:
         if MLP in self.pattern:
             self.intermediate_size = config.size("intermediate_size")
         if EXPERTS in self.pattern:
-            mixture = read_mixture(config, "moe_intermediate_size", sigmoid=True, own=True)
+            mixture = read_mixture(config, "moe_intermediate_size", sigmoid=True, adjustable=True)
             self.is_latent = config.get("moe_latent_size") is not None
             width = config.size("moe_latent_size", self.hidden_size)
             self.mixture = replace(mixture, width=width, activation="relu2", gated=False)
