@@ -106,6 +106,7 @@ def load_runtime(
     corpus: Location | Sequence[Location],
     prefix_cache: bool,
     parse_special: bool,
+    chat_template: str | None = None,
 ) -> Runtime:
     """The arguments are those of `LLM`."""
     check_choice("parse_special", parse_special, (True, False))
@@ -127,6 +128,8 @@ def load_runtime(
         return first if chosen == first.backend else open_backend(chosen, device, threads)
 
     checkpoint, tokenizer = open_target(model, revision, backend, lambda it: admit_model(it, ops_for(it), format))
+    if chat_template is not None:
+        tokenizer.use_template(chat_template)
     ops = ops_for(checkpoint)
     target = load_model(checkpoint, ops, format, None if kv_cache == "auto" else "int8", max_context)
     defaults = read_defaults(checkpoint, tokenizer.end_token, target)
