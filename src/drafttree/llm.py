@@ -12,6 +12,7 @@ from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
 from drafttree.params import Chunk, Prompt, Result, SamplingParams, Speculation
 from drafttree.runtime import Location, Runtime, as_path, load_runtime, run_requests
+from drafttree.text.loading import read_template
 from drafttree.trace import write_trace
 
 
@@ -35,6 +36,7 @@ class LLM:
         corpus: Text or JSONL files that retrieval may draft from, for every request.
         prefix_cache: Whether a prompt may start from what earlier requests have read.
         parse_special: Whether a control token that a message spells, such as `<|im_end|>`, becomes that token.
+        chat_template: A Jinja template to use in place of the model's own: a file, or the text.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class LLM:
         corpus: Location | Sequence[Location] = (),
         prefix_cache: bool = True,
         parse_special: bool = False,
+        chat_template: Location | None = None,
     ) -> None:
         runtime = load_runtime(
             model,
@@ -70,6 +73,7 @@ class LLM:
             corpus=corpus,
             prefix_cache=prefix_cache,
             parse_special=parse_special,
+            chat_template=read_template(chat_template),
         )
         self._open_runtime: Runtime | None = runtime
         self._description = f"{runtime.name}, drafted by {runtime.draft_name or 'no model'}, on {runtime.ops.name}"

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from drafttree.errors import DrafttreeError
+from drafttree.events import Event
 from drafttree.structure import Structure, read_structure
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -264,6 +265,7 @@ class Result:
     prompt_logprobs: list[float] | None = None  # From the prompt's second token on.
     prompt_top_logprobs: list[dict[int, float]] | None = None
     relaxed: bool = False  # Verification was lossy, so this may not be the target's own text.
+    stop_string: str | None = None  # The one that ended the answer.
 
     @property
     def message(self) -> dict[str, Any]:
@@ -284,3 +286,4 @@ class Chunk:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     result: Result | None = None
+    events: list[Event] = field(default_factory=list)  # Its reasoning, content and pieces of calls, in order.

@@ -123,6 +123,9 @@ def model_flags(
     parse_special: Annotated[
         bool, _model("--parse-special", help="Let messages spell control tokens, such as <|im_end|>.")
     ] = False,
+    chat_template: Annotated[
+        str | None, _model(help="A Jinja template to use in place of the model's own: a file, or the text.")
+    ] = None,
 ) -> Load:
     return Load({**locals(), "draft": None if draft.lower() == "none" else draft})
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from drafttree.backends.ops import Ops, Row
+from drafttree.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text
 from drafttree.params import Chunk, Result, Stats
 from drafttree.sampling.sampler import Sampler
 from drafttree.text.output_parser import OutputParser
@@ -90,12 +91,16 @@ class OutputStream:
         is_last = self.finish_reason is not None
         text = self.text.release(final=is_last)
         reasoning, content = self.parser.add(text, final=is_last)
+        events: list[Event] = [part for part in (Reasoning(reasoning), Text(content)) if part.text]
+        for index, call in enumerate(self.parser.calls):
+            events += [CallStart(index, call.id, call.name), CallArguments(index, call.arguments), CallEnd(index)]
         logprobs, top_logprobs = self._logprobs.logprobs, self._logprobs.top_logprobs
         return Chunk(
             text=text,
             token_ids=tokens,
             reasoning=reasoning,
             content=content,
+            events=events,
             logprobs=logprobs and logprobs[-len(tokens) :],
             top_logprobs=top_logprobs and top_logprobs[-len(tokens) :],
             result=self._result(self.finish_reason, stats, late_prefill_seconds) if self.finish_reason else None,
@@ -117,6 +122,7 @@ class OutputStream:
             prompt_logprobs=self.prompt_logprobs.logprobs,
             prompt_top_logprobs=self.prompt_logprobs.top_logprobs,
             relaxed=self.relaxed,
+            stop_string=self.text.stop_string,
             stats=dataclasses.replace(
                 stats,
                 decode_tokens=sampler.generated - 1,

@@ -1,5 +1,6 @@
 """Puts a tokenizer together from the places where checkpoints keep its parts."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,21 @@ def read_tokenizer(folder: Path, vocab_size: int = 0) -> Tokenizer:
         problem = f"The added tokens in {config_path} are damaged ({first_line(error)})"
         raise DamagedFile(config_path, problem) from error
     return Tokenizer(core, named_tokens(config), *_templates(folder, config))
+
+
+def read_template(given: Any) -> str | None:
+    """The text of a chat template that a user gives as a file, or as the text itself."""
+    if given is None or (isinstance(given, str) and _is_jinja(given)):
+        return given
+    if not isinstance(given, str | os.PathLike) or not os.path.isfile(path := os.path.expanduser(given)):
+        raise DrafttreeError(f"chat_template is {given!r:.80}; give the path of a Jinja template, or its text.")
+    if not _is_jinja(source := read_text(Path(path))):
+        raise DrafttreeError(f"chat_template is {path}, which holds no Jinja template; give a file of one.")
+    return source
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 def _templates(folder: Path, config: Mapping[str, Any]) -> list[str | None]:

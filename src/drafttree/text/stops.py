@@ -58,19 +58,20 @@ class Stops:
         """Where an occurrence that ends in the new text may start."""
         return max(0, self._searched - len(string) + 1)
 
-    def find(self, text: str, final: bool = False) -> int | None:
-        """Where the first stop string starts, of those that the text has completed since the last call."""
+    def find(self, text: str, final: bool = False) -> tuple[int, str] | None:
+        """The first stop string that the text has completed since the last call, after the place where it starts."""
         if not self._strings:
             return None
         self._follow(text, final)
         starts = []
         for string in self._strings:
             if string in self._everywhere:
-                starts.append(text.find(string, self._reach(string)))
+                starts.append((text.find(string, self._reach(string)), string))
             elif self._content_start is not None:
-                starts.append(text.find(string, max(self._content_start, self._reach(string)), self._content_end))
+                start = max(self._content_start, self._reach(string))
+                starts.append((text.find(string, start, self._content_end), string))
         self._searched = len(text)
-        return min((start for start in starts if start >= 0), default=None)
+        return min((found for found in starts if found[0] >= 0), default=None)
 
     def safe_end(self, text: str, start: int) -> int:
         """Where the text may begin to be a stop string. It cannot be before `start`."""

@@ -76,11 +76,15 @@ class TextStream:
         self._shown |= stand_ins
         self._invisible = dict.fromkeys(map(ord, stand_ins.values()))
 
-        strings = list(dict.fromkeys([*stops, *respelled]))
-        self._stops = Stops(strings, [*markers, *named.values(), *stand_ins.values()], thinking, form)
+        self._as_given = dict(zip([*stops, *respelled], [*stops, *stops], strict=True))
+        self._stops = Stops(list(self._as_given), [*markers, *named.values(), *stand_ins.values()], thinking, form)
         self._text, self._released = "", 0
         self._may_stop = True
-        self.stopped = False
+        self.stop_string: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def text(self) -> str:
@@ -92,9 +96,11 @@ class TextStream:
         self._cut(final=False)
 
     def _cut(self, final: bool) -> None:
-        at = self._stops.find(self._text, final)
-        if at is not None and self._may_stop:
-            self._text, self.stopped = self._text[:at], True
+        found = self._stops.find(self._text, final)
+        if found and self._may_stop:
+            at, string = found
+            self._text = self._text[:at]
+            self.stop_string = self._as_given[string]
 
     def release(self, final: bool) -> str:
         """The text since the last release that can no longer change."""

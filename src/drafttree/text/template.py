@@ -40,6 +40,12 @@ class ChatTemplate:
         tools: Sequence[Message] = (),
         cancel: threading.Event | None = None,
     ) -> str:
+        if options.get("continue_final_message"):
+            *earlier, final = normalized(messages)
+            if final["role"] != "assistant":
+                raise DrafttreeError("continue_final_message is set; end the chat with a message of the assistant.")
+            options = {**options, "continue_final_message": False, "add_generation_prompt": True}
+            return self.render(earlier, options, tools, cancel) + str(final["content"])
         if self._for_tools and tools:
             return self._for_tools.render(messages, options, tools, cancel)
         seconds = SECONDS + SECONDS_PER_CHARACTER * len(self._source) + SECONDS_PER_ITEM * (len(messages) + len(tools))

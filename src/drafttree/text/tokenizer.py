@@ -46,8 +46,13 @@ class Tokenizer:
         core.no_truncation()
         core.no_padding()
         self._core = core
+        self._named_tokens = special_tokens
         self.template = ChatTemplate(template, special_tokens, tool_template) if template else None
         self.end_token: int | None = core.token_to_id(special_tokens.get("eos_token", ""))
+
+    def use_template(self, source: str) -> None:
+        """Replaces the checkpoint's chat templates."""
+        self.template = ChatTemplate(source, self._named_tokens)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         _check_unicode(text)
