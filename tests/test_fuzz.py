@@ -19,7 +19,9 @@ from drafttree.formats.calibration import read_calibration
 from drafttree.formats.journal import Journal
 from drafttree.formats.prompts import read_corpus, read_prompts
 from drafttree.formats.results import open_results
-from drafttree.server.bodies import ChatBody, CompletionBody, parse_body
+from drafttree.server.apis.chat import ChatBody
+from drafttree.server.apis.completions import CompletionBody
+from drafttree.server.bodies import parse_body
 from drafttree.server.failure import Failure
 from drafttree.text import calls
 from drafttree.text.output_parser import OutputParser
@@ -218,8 +220,7 @@ def test_request_bodies(kind):
         return rng.choice([json.dumps(mutated_json(rng, body)).encode(), mutated_bytes(rng, json.dumps(body).encode())])
 
     def parse(data):
-        parsed = parse_body(kind, data)
-        parsed.params(SamplingParams()), parsed.prompts(), parsed.template_options()
+        parse_body(kind, data).spec.params(SamplingParams())
 
     fuzz(300, make, parse, (DrafttreeError, Failure))
 

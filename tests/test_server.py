@@ -122,7 +122,8 @@ def test_schemas_and_tools(server):
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "order")
     jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
     deltas = [delta for chunk in create(**ask, stream=True) for delta in chunk.choices[0].delta.tool_calls or ()]
-    assert [(d.index, d.id, d.function.arguments) for d in deltas] == [(0, call.id, call.function.arguments)]
+    assert [(d.index, d.id, d.function.name) for d in deltas if d.id] == [(0, call.id, "order")]
+    assert "".join(delta.function.arguments for delta in deltas) == call.function.arguments
     chat = [*CHAT, choice.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "Done"}]
     assert create(**ASK, messages=chat, tools=TOOLS).choices
 
@@ -178,10 +179,16 @@ def test_a_mistake_gets_an_error_in_openais_shape(server, change, status, words)
     assert words in body.decode()
 
 
-def test_the_log_holds_no_prompt(server):
-    for fields in ({}, {"temperature": "secret"}, {"messages": [{"content": "secret"}]}):
+def test_the_log_gives_reasons_and_holds_no_prompt(server):
+    mistakes = {"temperature": "secret"}, {"messages": [{"content": "a; secret"}]}, {"hue": "secret"}, {"model": "big"}
+    for fields in ({}, *mistakes):
         server.call("/v1/chat/completions?secret", ASK | {"messages": [{"role": "user", "content": "secret"}]} | fields)
-    assert server.call("/secret")[0] == 404
+    assert server.call("/v1/embeddings%0Aforged?secret")[0] == 404
+    assert server.call("/v1/models", headers={"x-api-key": "secret"})[0] == 401
     assert "/v1/chat/completions 400" in server.log
+    for reason in ("temperature is ...", "Message 0 is ...", "The field hue is not supported", "model 'big' is not"):
+        assert reason in server.log
+    assert "/v1/embeddings\\nforged 404" in server.log
+    assert "/v1/models 401: The API key is missing or wrong" in server.log
     assert "secret" not in server.log
     assert "sesame" not in server.log

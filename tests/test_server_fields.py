@@ -8,7 +8,9 @@ from serving import Served
 from test_structure import CHAT
 
 from drafttree import SamplingParams
-from drafttree.server.bodies import ChatBody, CompletionBody, parse_body
+from drafttree.server.apis.chat import ChatBody
+from drafttree.server.apis.completions import CompletionBody
+from drafttree.server.bodies import parse_body
 from drafttree.server.encoding import encode, encode_in_parts
 from drafttree.server.failure import Failure
 
@@ -20,7 +22,7 @@ ALLOWED = "http://localhost:3000"
 
 def params(fields, kind=ChatBody):
     prompt = {"messages": CHAT} if kind is ChatBody else {"prompt": "Hi"}
-    return parse_body(kind, json.dumps(prompt | fields).encode()).params(SamplingParams())
+    return parse_body(kind, json.dumps(prompt | fields).encode()).spec.params(SamplingParams())
 
 
 @pytest.fixture(scope="module")

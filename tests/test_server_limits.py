@@ -19,9 +19,9 @@ from drafttree import SamplingParams
 from drafttree.bench.remote import Server
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
+from drafttree.server.apis.completions import CompletionWriter
 from drafttree.server.listen import serving_in_thread
 from drafttree.server.replica import Replica
-from drafttree.server.responses import CompletionWriter
 from drafttree.server.settings import Defaults, Settings
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 10**6}

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import warnings
+from concurrent.futures import wait
 from contextlib import ExitStack, closing
 from pathlib import PurePath
 from typing import Annotated, Any
@@ -29,6 +30,7 @@ from drafttree.server.settings import Defaults, Settings
 
 # A step takes the GIL back after every kernel. With Python's 5 ms, one busy thread would stretch it to seconds.
 SWITCH_SECONDS = 50e-6
+SIGNAL_SECONDS = 0.2  # A signal that another thread receives does not wake the main one, which must handle it.
 
 
 def _origins(flags: list[str]) -> list[str]:
@@ -73,11 +75,12 @@ def serve(
         float, Option(min=0.1, help="After SIGTERM, how long answers may go on.")
     ] = Settings.drain_seconds,
 ) -> None:
-    """Serve OpenAI's API. Sampling flags set the defaults of requests."""
+    """Serve OpenAI's and Anthropic's APIs. Sampling flags set the defaults of requests."""
     require_extra("drafttree serve", "serve")
     from drafttree.server.failure import log
     from drafttree.server.listen import Server, bind, url_of
-    from drafttree.server.replica import Replica, Service
+    from drafttree.server.replica import Replica
+    from drafttree.server.service import Service
 
     if api_key is not None and not api_key.strip():
         raise DrafttreeError("--api-key is empty; give a key, or leave the flag out.")
@@ -98,6 +101,13 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             warnings.warn(f"Anyone who can reach {host} may use this server; set --api-key.", stacklevel=1)
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        server = Server(settings)
+        stopped = stack.enter_context(server.running(listener))
+
         service: Service
         if ray:
             from drafttree.cluster import connect
@@ -109,13 +119,11 @@ def serve(
         else:
             service = stack.enter_context(closing(Replica(load(), defaults)))
 
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        log.addHandler(handler)
-        log.setLevel(logging.INFO)
         sys.setswitchinterval(SWITCH_SECONDS)
-        server = Server(service, settings)
-        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it has drained.
+        for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)
+        server.open(service)
         note(f"Serving {settings.names[0]} at {url_of(listener)}")
-        server.run([listener])
+        while not stopped.done():
+            wait([stopped], SIGNAL_SECONDS)
+        stopped.result()

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. A front speaks HTTP and keeps the limits; each replica holds one `LLM`."""
+"""The HTTP server. A front speaks the clients' APIs and keeps the limits; each replica holds one `LLM`."""

@@ -1,62 +1,84 @@
 """The routes."""
 
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from drafttree.server.bodies import ChatBody, CompletionBody
-from drafttree.server.failure import Failure
+from drafttree.server.admission import Admission
+from drafttree.server.apis.chat import ChatBody
+from drafttree.server.apis.completions import CompletionBody
+from drafttree.server.apis.models import describe_model, list_models
+from drafttree.server.bodies import Generation, Query, parse_body
+from drafttree.server.failure import Failure, refusal, speaks_anthropic
 from drafttree.server.guards import with_key, with_origins
-from drafttree.server.handler import Admission, CompletionHandler, refusal
+from drafttree.server.handler import GONE, ClientGone, Handler, Parser, while_connected
+from drafttree.server.writer import Json
 
-ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models, GET /health or GET /metrics"
+# The routes that take a POST. Each gets the key, the limits and the log from `Handler` and the guards.
+BODIES: dict[str, type[Generation] | type[Query]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+}
 
 
 def create_app(admission: Admission) -> ASGIApp:
-    app, service, settings, started = FastAPI(openapi_url=None), admission.service, admission.settings, int(time.time())
-
-    def describe(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": started, "owned_by": "drafttree"}
+    app = FastAPI(openapi_url=None)
+    settings = admission.settings
+    started = int(time.time())
+    parsers: dict[str, Parser] = {path: partial(parse_body, kind) for path, kind in BODIES.items()}
 
     @app.exception_handler(Failure)
     async def refuse(request: Request, failure: Failure) -> Response:
-        return refusal(failure)
+        return refusal(failure, request.scope)
+
+    @app.exception_handler(ClientGone)
+    async def gone(request: Request, error: ClientGone) -> Response:
+        return Response(status_code=GONE)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        return refusal(
-            Failure(error.status_code, f"There is no {request.method} {request.url.path:.80}; use {ROUTES}.")
-        )
+        routes = f"POST to {', '.join(parsers)}, or GET /v1/models, /health or /metrics"
+        message = f"There is no {request.method:.20} {request.scope['path']:.80}; {routes}."
+        return refusal(Failure(error.status_code, message), request.scope)
 
-    @app.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return CompletionHandler(admission, ChatBody)
+    def endpoint(parser: Parser) -> Callable[[], Awaitable[Response]]:
+        async def handle() -> Response:
+            return Handler(admission, parser)
 
-    @app.post("/v1/completions")
-    async def completions() -> Response:
-        return CompletionHandler(admission, CompletionBody)
+        return handle
+
+    for path, parser in parsers.items():
+        app.post(path)(endpoint(parser))
+
+    async def describe(name: str, request: Request) -> Json:
+        with admission.until_stopped():
+            service = await while_connected(request.receive, admission.loaded)
+        return describe_model(name, started, service.max_context, speaks_anthropic(request.scope))
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [describe(settings.names[0])]}
+    async def models(request: Request) -> Json:
+        return list_models(await describe(settings.names[0], request), speaks_anthropic(request.scope))
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
+    async def model(name: str, request: Request) -> Json:
         admission.check_model(name)
-        return describe(name)
+        return await describe(name, request)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        if not await service.occupancy():
+        if admission.service is None:
+            raise Failure(503, "The model is loading; try again shortly.", code="loading")
+        if not await admission.occupancy():
             raise Failure(503, "No engine is running; try again shortly, or restart the server.")
         return {"status": "ok"}
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(admission.metrics.render(await service.occupancy()), media_type=CONTENT_TYPE_LATEST)
+        return Response(admission.metrics.render(await admission.occupancy()), media_type=CONTENT_TYPE_LATEST)
 
     return with_origins(with_key(app, settings.api_key) if settings.api_key else app, settings)

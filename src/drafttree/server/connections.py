@@ -30,14 +30,14 @@ class Connections:
     """
 
     def __init__(self, limit: int, stall_seconds: float) -> None:
-        self._limit, self.stall_seconds = limit, stall_seconds
+        self.limit, self.stall_seconds = limit, stall_seconds
         self._open: set[asyncio.Transport] = set()
         self._idle: dict[asyncio.Transport, asyncio.TimerHandle] = {}  # Oldest first.
 
     def add(self, transport: asyncio.Transport) -> None:
         self._open.add(transport)
         self.mark_idle(transport, self.stall_seconds)
-        if len(self._open) > self._limit:
+        if len(self._open) > self.limit:
             self._drop(next(iter(self._idle)))
 
     def remove(self, transport: asyncio.Transport) -> None:

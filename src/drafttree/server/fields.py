@@ -42,7 +42,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("dynatemp_range", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
     **dict.fromkeys(("no_repeat_ngram_size", "n_probs", "nsigma", "skew"), (0,)),
     **dict.fromkeys(("typical_p", "typical", "tfs_z", "tfs", "num_beams", "best_of", "guidance_scale"), (1,)),
-    **dict.fromkeys(("encoder_repetition_penalty", "rep_pen_slope"), (1,)),
+    **dict.fromkeys(("encoder_repetition_penalty", "rep_pen_slope", "n"), (1,)),
     **dict.fromkeys(("dynamic_temperature", "temperature_last", "use_beam_search", "echo", "return_tokens"), (False,)),
     **dict.fromkeys(("include_stop_str_in_output", "continue_final_message", "post_sampling_probs"), (False,)),
     **dict.fromkeys(("do_sample", "add_bos_token", "penalize_nl", "include_reasoning"), (True,)),

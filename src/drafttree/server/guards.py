@@ -7,19 +7,20 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from drafttree.server.failure import Failure
-from drafttree.server.handler import refusal
+from drafttree.server.failure import Failure, refusal
 from drafttree.server.settings import Settings
 
 
 def with_key(app: ASGIApp, key: str) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        valid = scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        valid = any(hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for given in offered)
         if valid or scope["path"] == "/health":
             return await app(scope, receive, send)
-        message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'."
-        await refusal(Failure(401, message, code="invalid_api_key"))(scope, receive, send)
+        message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        await refusal(Failure(401, message, code="invalid_api_key"), scope)(scope, receive, send)
 
     return guarded
 
@@ -40,7 +41,8 @@ def with_origins(app: ASGIApp, settings: Settings) -> ASGIApp:
     """A browser lets any page post to any server, and says in `Origin` which page it is. Other clients send none."""
     allowed = settings.cors_origins
     if allowed:
-        app = CORSMiddleware(app, allowed, ("GET", "POST"), allow_headers=("*",), expose_headers=("Retry-After",))
+        methods = ("GET", "POST", "DELETE")
+        app = CORSMiddleware(app, allowed, methods, allow_headers=("*",), expose_headers=("Retry-After",))
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -48,6 +50,6 @@ def with_origins(app: ASGIApp, settings: Settings) -> ASGIApp:
         if not origin or origin in allowed or "*" in allowed or _is_ours(origin, host, settings):
             return await app(scope, receive, send)
         message = f"Pages from {origin!r:.80} may not use this server; start it with --cors-origins to allow them."
-        await refusal(Failure(403, message, code="origin_not_allowed"))(scope, receive, send)
+        await refusal(Failure(403, message, code="origin_not_allowed"), scope)(scope, receive, send)
 
     return guarded

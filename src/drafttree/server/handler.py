@@ -1,25 +1,27 @@
-"""One request to generate, from its first byte to its last. It holds a slot for no longer than its client listens."""
+"""One request with a body, from its first byte to its last. It holds a slot for no longer than its client listens."""
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
 
 import anyio
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.params import Stats
-from drafttree.server.bodies import Body, parse_body
+from drafttree.server.admission import Admission
+from drafttree.server.bodies import Generation, Query
 from drafttree.server.encoding import encode
-from drafttree.server.failure import Failure, log, unexpected
-from drafttree.server.metrics import Metrics
-from drafttree.server.replica import Service
-from drafttree.server.settings import LARGE_BODIES_HELD, LARGE_BODY_BYTES, Settings
+from drafttree.server.failure import Failure, error_response, log, unexpected
+from drafttree.server.service import Accepted, Delta
+from drafttree.server.settings import LARGE_BODIES_HELD, LARGE_BODY_BYTES, QUIET_SECONDS
+from drafttree.server.writer import Writer
+
+T = TypeVar("T")
+Parser = Callable[[bytes], Generation | Query]
 
 WRITE_BYTES = 256 << 10  # A client must read this much within the time for a stall.
 GONE = 499  # The status, in logs and metrics, of a request whose client left or stopped reading.
@@ -30,60 +32,37 @@ class ClientGone(Exception):
     pass
 
 
-@dataclass
-class Admission:
-    """Admission control: the server's queue length and body memory, counted over all requests."""
+async def while_connected(receive: Receive, work: Callable[[], Awaitable[T]]) -> T:
+    """Does the work, unless the client disconnects first.
 
-    service: Service
-    settings: Settings
-    metrics: Metrics = field(default_factory=Metrics)
-    choices: int = 0  # Accepted, and not yet sent.
-    body_bytes: int = 0  # The bodies of the requests under way, in all.
-    _scopes: set[anyio.CancelScope] = field(default_factory=set)
+    It uses a cancel scope, which stays cancelled: `asyncio.wait_for` can swallow a task's one cancellation.
+    """
 
-    @cached_property
-    def parser(self) -> anyio.CapacityLimiter:
-        """Large bodies are parsed one at a time, so that the event loop gets its turn between them."""
-        return anyio.CapacityLimiter(1)
+    async def cancel_on_leaving(scope: anyio.CancelScope) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.cancel()
 
-    @contextmanager
-    def until_stopped(self) -> Iterator[None]:
-        with anyio.CancelScope() as scope:
-            self._scopes.add(scope)
-            try:
-                yield
-            finally:
-                self._scopes.remove(scope)
-        if scope.cancelled_caught:
-            raise Failure(503, "The server is shutting down; send the request again.")
-
-    def stop(self) -> None:
-        """Ends the requests under way, each with an error for its client."""
-        for scope in self._scopes:
-            scope.cancel()
-
-    def check_model(self, name: str | None) -> None:
-        if name and name.casefold() not in map(str.casefold, self.settings.names):
-            message = f"The model {name!r:.80} is not served here; ask for {self.settings.names[0]!r}."
-            raise Failure(404, message, "model", "model_not_found")
-
-    def check_room(self, choices: int) -> None:
-        if self.choices + choices > MAX_RUNNING * self.service.replicas + self.settings.max_queue:
-            raise Failure(429, f"The queue is full, with {self.choices} answers under way; try again shortly.")
+    with anyio.CancelScope() as connected:
+        watcher = asyncio.ensure_future(cancel_on_leaving(connected))
+        try:
+            return await work()
+        finally:
+            watcher.cancel()
+    raise ClientGone
 
 
-def refusal(failure: Failure) -> Response:
-    return Response(encode(failure.body), failure.status, failure.headers, "application/json")
-
-
-class CompletionHandler(Response):
-    def __init__(self, admission: Admission, kind: type[Body]) -> None:
+class Handler(Response):
+    def __init__(self, admission: Admission, parser: Parser) -> None:
         super().__init__()
-        self._admission, self._kind = admission, kind
+        self._admission = admission
+        self._parser = parser
         self._arrived = time.perf_counter()
-        self._streaming = False
+        self._stream: Writer | None = None  # Set once a stream has begun.
         self._body_bytes = 0
+        self._has_output = False
         self._finished: list[Stats] = []
+        self._failure: Failure | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
@@ -103,26 +82,29 @@ class CompletionHandler(Response):
         read = sum(stats.prompt_tokens for stats in self._finished)
         written = sum(stats.decode_tokens + 1 for stats in self._finished)
         seconds = time.perf_counter() - self._arrived
-        log.info("%s %d, %d tokens in, %d out, %.2f s", scope["path"], status, read, written, seconds)
+        reason = f": {self._failure.reason}" if self._failure else ""
+        log.info("%s %d, %d tokens in, %d out, %.2f s%s", scope["path"], status, read, written, seconds, reason)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> int:
         try:
             with self._admission.until_stopped():
                 body = await self._parse(await self._read(scope, receive))
                 self._admission.check_model(body.model)
-                self._admission.check_room(body.slots)
-                whole = await self._answer_while_connected(body, receive, send)
-            self._admission.metrics.latency.observe(time.perf_counter() - self._arrived)
-            await self._finish(whole, send)
+                if isinstance(body, Query):
+                    rest = await while_connected(receive, lambda: self._query(body))
+                else:
+                    rest = await while_connected(receive, lambda: self._generate(body, send))
+            await self._finish(rest, send)
             return 200
         except ClientGone:
             raise
         except Exception as error:
-            failure = error if isinstance(error, Failure) else unexpected(error)
-        if self._streaming:
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % encode(failure.body)})
+            self._failure = failure = error if isinstance(error, Failure) else unexpected(error)
+            failure.__traceback__ = None  # It would hold this handler, and so the body, in a cycle.
+        if self._stream:
+            await send({"type": "http.response.body", "body": self._stream.fail(failure)})
         else:
-            await refusal(failure)(scope, receive, send)
+            await error_response(failure, scope)(scope, receive, send)
         return failure.status
 
     async def _read(self, scope: Scope, receive: Receive) -> bytes:
@@ -144,60 +126,76 @@ class CompletionHandler(Response):
             raise Failure(413, f"The body has more than {settings.max_body_bytes} bytes; send a shorter one.")
         raise Failure(408, f"The body took over {settings.stall_seconds:g} s to arrive; send it again.")
 
-    async def _parse(self, data: bytes) -> Body:
+    async def _parse(self, data: bytes) -> Generation | Query:
+        def parse() -> Generation | Query:
+            body = self._parser(data)
+            if isinstance(body, Generation):
+                _ = body.spec  # It is cached, and takes as long as parsing does.
+            return body
+
         if len(data) <= LARGE_BODY_BYTES:
-            return parse_body(self._kind, data)
-        return await anyio.to_thread.run_sync(parse_body, self._kind, data, limiter=self._admission.parser)
+            return parse()
+        return await anyio.to_thread.run_sync(parse, limiter=self._admission.parser)
 
-    async def _answer_while_connected(self, body: Body, receive: Receive, send: Send) -> bytes:
-        """Answers until the client disconnects.
-
-        It uses a cancel scope, which stays cancelled: `asyncio.wait_for` can swallow a task's one cancellation.
-        """
-
-        async def cancel_on_leaving(scope: anyio.CancelScope) -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            scope.cancel()
-
-        with anyio.CancelScope() as connected:
-            watcher = asyncio.ensure_future(cancel_on_leaving(connected))
-            self._admission.choices += body.slots
-            try:
-                return await self._answer(body, send)
-            finally:
-                self._admission.choices -= body.slots
-                watcher.cancel()
-        raise ClientGone
-
-    async def _finish(self, whole: bytes, send: Send) -> None:
-        if self._streaming:
-            return await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(whole))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        for start in range(0, len(whole), WRITE_BYTES):
+    async def _finish(self, rest: bytes, send: Send) -> None:
+        if not self._stream:
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(rest))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for start in range(0, len(rest) or 1, WRITE_BYTES):
             end = start + WRITE_BYTES
-            await send({"type": "http.response.body", "body": whole[start:end], "more_body": end < len(whole)})
+            await send({"type": "http.response.body", "body": rest[start:end], "more_body": end < len(rest)})
 
-    async def _answer(self, body: Body, send: Send) -> bytes:
-        """Streams, or returns the whole answer."""
-        metrics, count, whole = self._admission.metrics, 0, b""
-        async with aclosing(self._admission.service.answer(body, self._admission.settings.names[0])) as updates:
-            async for update in updates:
-                if update.failure:
-                    raise update.failure
-                count += 1
-                if count == 2:
-                    metrics.first_token.observe(time.perf_counter() - self._arrived)
-                for stats in update.finished:
-                    self._finished.append(stats)
-                    metrics.finish(stats)
-                if not body.stream:
-                    whole = b"".join(update.payloads)
-                elif count == 1:
-                    self._streaming = True
-                    await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-                else:
-                    events = b"".join(b"data: %b\n\n" % payload for payload in update.payloads)
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-        return whole
+    async def _query(self, body: Query) -> bytes:
+        with self._admission.holding(1):
+            service = await self._admission.loaded()
+            answer = await service.run(body.answer, body.is_large)
+        if isinstance(answer, Failure):
+            raise answer
+        return encode(answer)
+
+    async def _generate(self, body: Generation, send: Send) -> bytes:
+        """Returns what is left to send: a stream's end, or the whole answer."""
+
+        async def write(method: Callable[..., bytes], *arguments: Any) -> bytes:
+            """Logprobs take long to write, and /health must answer meanwhile."""
+            return await anyio.to_thread.run_sync(method, *arguments) if body.spec.has_logprobs else method(*arguments)
+
+        admission = self._admission
+        sent_at = time.monotonic()
+        with admission.holding(body.spec.slots):
+            service = await admission.loaded()
+            async with aclosing(service.generate(body.spec)) as updates:
+                async for update in updates:
+                    if isinstance(update, Failure):
+                        raise update
+                    if isinstance(update, Accepted):
+                        writer = await self._begin(body, update, send)
+                        events = writer.begin()
+                    else:
+                        self._measure(update)
+                        events = await write(writer.add, update)
+                    if self._stream and (events or time.monotonic() - sent_at >= QUIET_SECONDS):
+                        events = events or writer.keep_alive()
+                        await send({"type": "http.response.body", "body": events, "more_body": True})
+                        sent_at = time.monotonic()
+            rest = await write(writer.end)
+        admission.metrics.latency.observe(time.perf_counter() - self._arrived)
+        return rest
+
+    async def _begin(self, body: Generation, accepted: Accepted, send: Send) -> Writer:
+        accepted = accepted._replace(warnings=[*body.warnings, *accepted.warnings])
+        writer = body.writer(self._admission.settings.names[0], accepted)
+        if writer.streams:
+            self._stream = writer
+            await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+        return writer
+
+    def _measure(self, deltas: list[Delta]) -> None:
+        metrics = self._admission.metrics
+        if deltas and not self._has_output:
+            self._has_output = True
+            metrics.first_token.observe(time.perf_counter() - self._arrived)
+        for delta in deltas:
+            if delta.result:
+                self._finished.append(delta.result.stats)
+                metrics.finish(delta.result.stats)

@@ -1,74 +1,112 @@
-"""The work for one body: its prompts, the engine's requests for them, and the answer that they add up to."""
+"""The work for one spec: its prompts, the engine's requests for them, and the deltas that they produce."""
 
+import dataclasses
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import cache
 
 from drafttree.engine.intake import Prepared
 from drafttree.engine.loop import RequestGroup
 from drafttree.engine.request import Request
 from drafttree.errors import DrafttreeError
-from drafttree.params import Stats
+from drafttree.params import Chunk, Result
 from drafttree.runtime import Runtime
-from drafttree.server.bodies import Body
-from drafttree.server.encoding import encode, encode_in_parts
 from drafttree.server.failure import Failure
-from drafttree.server.responses import open_writer
+from drafttree.server.service import Accepted, Delta, ScoredToken, Spec
 from drafttree.server.settings import Defaults
 
 
-class Update(NamedTuple):
-    """The first one is empty, and says that the request was accepted. A failure is the last."""
-
-    payloads: Sequence[bytes] = ()  # JSON.
-    finished: Sequence[Stats] = ()
-    failure: Failure | None = None
-
-
 class Job:
-    """The choices of one body. They enter the engine a few at a time, so that one body cannot fill it."""
+    """The choices of one spec. They enter the engine a few at a time, so that one spec cannot fill it."""
 
     def __init__(
-        self, runtime: Runtime, defaults: Defaults, body: Body, model: str, group: RequestGroup, cancel: threading.Event
+        self, runtime: Runtime, defaults: Defaults, spec: Spec, group: RequestGroup, cancel: threading.Event
     ) -> None:
         """Prepares the prompts, which may take long. Setting `cancel` ends that."""
-        params = body.params(defaults.params)
-        options = {**(defaults.template or {}), **body.template_options()}
+        if spec.suffix:
+            raise Failure(400, "suffix is not supported; leave it out.", "suffix")
+        params = spec.params(defaults.params)
+        options = spec.template_options(defaults)
         self._intake = runtime.intake
-        self._body = body
+        self._tokenizer = runtime.tokenizer
+        self._bytes = cache(runtime.tokenizer.token_bytes)
+        self._spec = spec
         self._group = group
+        self._requests: list[Request] = []  # One for each choice that has started.
+        self._begun: set[int] = set()  # The choices that have had a delta.
         self._prompts: list[Prepared] = []
-        for prompt in body.prompts():
+        for prompt in spec.prompts:
             predicted = self._prompts[0].predicted if self._prompts else None
             self._prompts.append(self._intake.prepare(prompt, params, defaults.speculation, options, cancel, predicted))
-        self._writer = open_writer(body, self._prompts, runtime.tokenizer, model)
         self.has_logprobs = params.logprobs is not None
+        self.accepted = Accepted(
+            prompt_tokens=[len(prepared.tokens) for prepared in self._prompts],
+            prompts=self._prompt_texts() if spec.returns_prompts else (),
+            warnings=self._prompts[0].warnings,
+        )
+
+    def _prompt_texts(self) -> list[str]:
+        return [
+            prompt if isinstance(prompt, str) else self._tokenizer.decode(prepared.tokens)
+            for prompt, prepared in zip(self._spec.prompts, self._prompts, strict=True)
+        ]
 
     @property
     def can_start(self) -> range:
         """The choices for which there is room now."""
         first = self._group.submitted
-        return range(first, min(self._body.choices, first + self._body.slots - len(self._group)))
+        return range(first, min(self._spec.choices, first + self._spec.slots - len(self._group)))
 
     def make_requests(self) -> list[Request]:
         """The requests for those choices, for the caller to submit to the group."""
         requests = []
         for index in self.can_start:
-            prompt, choice = divmod(index, self._body.n or 1)
-            uses_prefix_cache = self._body.cache_prompt is not False
-            requests.append(self._intake.begin(self._prompts[prompt], choice, uses_prefix_cache=uses_prefix_cache))
-        self._writer.requests += requests
+            prompt, choice = divmod(index, self._spec.n)
+            prepared = self._prompts[prompt]
+            requests.append(self._intake.begin(prepared, choice, uses_prefix_cache=self._spec.uses_prefix_cache))
+        self._requests += requests
         return requests
 
-    def collect(self) -> Update | None:
-        """What the engine has produced since the last call, if anything."""
-        items = list(self._group.poll())
-        payloads: list[bytes] = []
-        finished = []
-        for index, chunk in items:
+    def collect(self) -> list[Delta]:
+        """What the engine has produced since the last call."""
+        deltas = []
+        for choice, chunk in list(self._group.poll()):
             if isinstance(chunk, DrafttreeError):
                 raise chunk
-            payloads += map(encode_in_parts if self.has_logprobs else encode, self._writer.add(index, chunk))
-            if chunk.result:
-                finished.append(chunk.result.stats)
-        return Update(payloads, finished) if items else None
+            deltas.append(self._delta(choice, chunk))
+        return deltas
+
+    def _delta(self, choice: int, chunk: Chunk) -> Delta:
+        request = self._requests[choice]
+        delta = Delta(choice, chunk.events, chunk.text)
+        if chunk.logprobs is not None:
+            rows = zip(chunk.token_ids, chunk.logprobs, chunk.top_logprobs or (), strict=True)
+            delta = delta._replace(scored=self._scored(row for row in rows if row[0] not in request.sampler.end_tokens))
+        if choice not in self._begun:
+            self._begun.add(choice)
+            delta = delta._replace(scored_prompt=self._scored_prompt(request))
+        if chunk.result:
+            result = dataclasses.replace(
+                chunk.result, logprobs=None, top_logprobs=None, prompt_logprobs=None, prompt_top_logprobs=None
+            )
+            delta = delta._replace(result=result, reasoning_tokens=self._count_reasoning(result))
+        return delta
+
+    def _scored(self, rows: Iterable[tuple[int, float | None, dict[int, float]]]) -> list[ScoredToken]:
+        special = self._tokenizer.special_tokens
+        return [
+            ScoredToken(self._bytes(token), token in special, logprob, [(self._bytes(t), p) for t, p in top.items()])
+            for token, logprob, top in rows
+        ]
+
+    def _scored_prompt(self, request: Request) -> Sequence[ScoredToken]:
+        scores = request.output.prompt_logprobs
+        if scores.logprobs is None or scores.top_logprobs is None:
+            return ()
+        return self._scored(zip(request.prompt, [None, *scores.logprobs], [{}, *scores.top_logprobs], strict=True))
+
+    def _count_reasoning(self, result: Result) -> int:
+        """Tokenizes the reasoning again, which may differ a little from how the model wrote it."""
+        if not result.reasoning:
+            return 0
+        return min(len(result.token_ids), len(self._tokenizer.encode(result.reasoning, add_special_tokens=False)))

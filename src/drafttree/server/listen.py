@@ -3,13 +3,14 @@
 import asyncio
 import math
 import socket
-import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import uvicorn
 
 from drafttree.errors import DrafttreeError, first_line
+from drafttree.server.admission import Admission
 from drafttree.server.app import create_app
 from drafttree.server.connections import (
     ACCEPTED_AT_ONCE,
@@ -20,13 +21,12 @@ from drafttree.server.connections import (
     connection_limit,
     watched_protocol,
 )
-from drafttree.server.handler import Admission
-from drafttree.server.replica import Service
+from drafttree.server.service import Service
 from drafttree.server.settings import Settings
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Takes the port before a model loads, which may be minutes. Connections wait until the server runs."""
+    """Takes the port before a model loads, which may be minutes."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
@@ -46,11 +46,14 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, settings: Settings) -> None:
-        self._admission = Admission(service, settings)
+    """Until `open` gives it a service, /health says 503 and other requests wait."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._admission = Admission(settings)
+        self._connections = Connections(connection_limit(), settings.stall_seconds)
         config = uvicorn.Config(
             create_app(self._admission),
-            http=watched_protocol(Connections(connection_limit(), settings.stall_seconds)),
+            http=watched_protocol(self._connections),
             loop="asyncio",
             backlog=ACCEPTED_AT_ONCE,
             lifespan="off",
@@ -64,6 +67,20 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=math.ceil(settings.drain_seconds + GRACE_SECONDS),
         )
         super().__init__(config)
+
+    def open(self, service: Service) -> None:
+        self._connections.limit = connection_limit()  # The service holds descriptors too.
+        self._admission.service = service
+
+    @contextmanager
+    def running(self, listener: socket.socket) -> Iterator[Future[None]]:
+        """Serves on a thread of its own. The future is done once the server has stopped."""
+        with ThreadPoolExecutor(1, "front") as thread:
+            try:
+                yield thread.submit(self.run, [listener])
+            finally:
+                self.force_exit = self.force_exit or self._admission.service is None  # There is nothing to drain.
+                self.should_exit = True
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -83,11 +100,7 @@ class Server(uvicorn.Server):
 def serving_in_thread(service: Service, settings: Settings) -> Iterator[str]:
     """Yields the URL of a server on a free port of this machine."""
     with bind("127.0.0.1", 0) as listener:
-        server = Server(service, settings)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
+        server = Server(settings)
+        server.open(service)
+        with server.running(listener):
             yield url_of(listener)
-        finally:
-            server.should_exit = True
-            thread.join()

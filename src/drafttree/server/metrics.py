@@ -29,7 +29,9 @@ class Metrics:
         def histogram(name: str, meaning: str, buckets: Sequence[float] = SECONDS) -> Histogram:
             return Histogram(f"drafttree_{name}", meaning, buckets=buckets, registry=registry)
 
-        self.requests = Counter("drafttree_requests", "Requests to generate.", ["status"], registry=registry)
+        self.requests = Counter(
+            "drafttree_requests", "Requests to generate or tokenize.", ["status"], registry=registry
+        )
         self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token.")
         self.latency = histogram("request_seconds", "From a request's arrival to its end.")
         self._per_token = histogram("token_seconds", "An answer's mean time per token, after the first.")

@@ -18,15 +18,15 @@ from drafttree.engine.loop import Occupancy
 from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.errors import DrafttreeError, install_hint
 from drafttree.llm import LLM
-from drafttree.server.bodies import Body
 from drafttree.server.failure import Failure
-from drafttree.server.job import Update
 from drafttree.server.replica import Replica
+from drafttree.server.service import Spec, T, Task, Update
 from drafttree.server.settings import Defaults, Settings
 
 PATIENCE_SECONDS = 3.0  # For a replica to say how busy it is.
 REPLICA_MODULE = "ray.serve._private.replica"
 LEASES = "drafttree-leases"  # A namespace of Ray's.
+DIED = "The replica that had this request has died; send it again."
 UNIQUE_NAME = re.compile(r"drafttree-.*-[0-9a-f]{16}")
 
 
@@ -76,13 +76,19 @@ class Deployed:
         if not self._error and not self._replica.is_alive:
             raise DrafttreeError("The engine has stopped.")
 
-    async def answer(self, body: Body, model: str) -> AsyncGenerator[Update, None]:
-        updates = self._replica.answer(body, model)
+    async def generate(self, spec: Spec) -> AsyncGenerator[Update, None]:
+        updates = self._replica.generate(spec)
         try:
             async for update in updates:
                 yield update
         finally:
             await updates.aclose()
+
+    async def run(self, task: Task[T], is_large: bool) -> T | Failure:
+        return await self._replica.run(task, is_large)
+
+    async def max_context(self) -> int:
+        return self._replica.max_context
 
     async def occupancy(self) -> list[Occupancy]:
         return await self._replica.occupancy()
@@ -91,16 +97,27 @@ class Deployed:
 class RayService:
     def __init__(self, handle: Any, replicas: int) -> None:
         self.replicas, self._handle, self._streaming = replicas, handle, handle.options(stream=True)
+        self.max_context: int = min(handle.broadcast("max_context").results())
 
-    async def answer(self, body: Body, model: str) -> AsyncGenerator[Update, None]:
-        updates = self._streaming.answer.remote(body, model)
+    async def generate(self, spec: Spec) -> AsyncGenerator[Update, None]:
+        updates = self._streaming.generate.remote(spec)
         try:
             async for update in updates:
                 yield update
         except RayError:
-            yield Update(failure=Failure(503, "The replica that had this request has died; send it again."))
+            yield Failure(503, DIED)
         finally:
             updates.cancel()
+
+    async def run(self, task: Task[T], is_large: bool) -> T | Failure:
+        call = self._handle.run.remote(task, is_large)
+        try:
+            answer: T | Failure = await call
+        except RayError:
+            return Failure(503, DIED)
+        finally:
+            call.cancel()
+        return answer
 
     async def occupancy(self) -> list[Occupancy]:
         try:

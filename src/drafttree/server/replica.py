@@ -6,32 +6,19 @@ import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Protocol
 
 from drafttree.engine.loop import Occupancy, RequestGroup
 from drafttree.errors import CutShort, DrafttreeError, PromptTooLong
 from drafttree.llm import LLM, runtime_of
 from drafttree.params import SamplingParams
-from drafttree.server.bodies import Body
 from drafttree.server.failure import Failure, unexpected
-from drafttree.server.job import Job, Update
-from drafttree.server.settings import Defaults
+from drafttree.server.job import Job
+from drafttree.server.service import Spec, T, Task, Update
+from drafttree.server.settings import QUIET_SECONDS, Defaults
 
 # Threads that prepare requests, by kind of request. A slow kind then holds up no other.
 LANES = {"plain": 4, "schema": 3, "large": 2}
 FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
-
-
-class Service(Protocol):
-    """What the front needs: one replica, or several."""
-
-    @property
-    def replicas(self) -> int: ...
-
-    def answer(self, body: Body, model: str) -> AsyncGenerator[Update, None]:
-        """Closing it cancels the request."""
-
-    async def occupancy(self) -> list[Occupancy]: ...
 
 
 def _as_failure(error: Exception) -> Failure:
@@ -55,6 +42,7 @@ class Replica:
         """Also answers once, so that bad defaults are refused now and the first client pays for no set-up."""
         self._runtime = runtime_of(llm)
         self._defaults = defaults
+        self.max_context = llm.max_context
         intake = self._runtime.intake
         intake.request([0], defaults.params, defaults.speculation, None)
         llm.generate([0], SamplingParams(temperature=0, max_tokens=3, ignore_eos=True), defaults.speculation)
@@ -95,11 +83,11 @@ class Replica:
         if not self.is_alive:
             raise Failure(503, "The engine has stopped; restart the server.")
 
-    async def answer(self, body: Body, model: str) -> AsyncGenerator[Update, None]:
+    async def generate(self, spec: Spec) -> AsyncGenerator[Update, None]:
         events = asyncio.get_running_loop()
         has_output = asyncio.Event()
         cancel = threading.Event()
-        lane = self._lanes["large" if body.is_large else "schema" if body.has_schema else "plain"]
+        lane = self._lanes["large" if spec.is_large else "schema" if spec.has_schema else "plain"]
 
         def wake() -> None:
             with suppress(RuntimeError):  # The event loop has closed.
@@ -109,25 +97,37 @@ class Replica:
         self._wakers.add(wake)
         try:
             self._check_alive()
-            job = await events.run_in_executor(lane, Job, self._runtime, self._defaults, body, model, group, cancel)
+            job = await events.run_in_executor(lane, Job, self._runtime, self._defaults, spec, group, cancel)
             group.submit(await events.run_in_executor(None, job.make_requests))
-            yield Update()
+            yield job.accepted
             while len(group):
                 self._check_alive()
+                heartbeat = events.call_later(QUIET_SECONDS, has_output.set)
                 await has_output.wait()
+                heartbeat.cancel()
                 has_output.clear()
-                # Logprobs take long to write, and /health must answer meanwhile.
-                update = await events.run_in_executor(None, job.collect) if job.has_logprobs else job.collect()
+                # Logprobs take long to spell, and /health must answer meanwhile.
+                deltas = await events.run_in_executor(None, job.collect) if job.has_logprobs else job.collect()
                 if job.can_start:
                     group.submit(await events.run_in_executor(None, job.make_requests))
-                if update:
-                    yield update
+                yield deltas
         except Exception as error:
-            yield Update(failure=_as_failure(error))
+            yield _as_failure(error)
         finally:
             cancel.set()
             self._wakers.discard(wake)
             group.close()
+
+    async def run(self, task: Task[T], is_large: bool) -> T | Failure:
+        cancel = threading.Event()
+        lane = self._lanes["large" if is_large else "plain"]
+        try:
+            self._check_alive()
+            return await asyncio.get_running_loop().run_in_executor(lane, task, self._runtime, self._defaults, cancel)
+        except Exception as error:
+            return _as_failure(error)
+        finally:
+            cancel.set()
 
     async def occupancy(self) -> list[Occupancy]:
         return [self._runtime.loop.occupancy()] if self.is_alive else []

@@ -12,6 +12,7 @@ MAX_ALTERNATIVES = 20  # Beside each token's logprob.
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 256
 LARGE_BODY_BYTES = 64 << 10  # Larger bodies wait for each other, and not in front of small ones.
 LARGE_BODIES_HELD = 32  # The memory for all of them, in bodies of the largest size.
+QUIET_SECONDS = 5.0  # A stream that has sent nothing for this long sends a keep-alive.
 
 
 @dataclass(frozen=True, kw_only=True)
