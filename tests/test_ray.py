@@ -67,6 +67,16 @@ def test_replicas_serve_behind_one_front(checkpoint, llm, tmp_path):
         expected = llm.generate("Hi", SamplingParams(seed=1, max_tokens=20)).text
         assert server.client.completions.create(**ask).choices[0].text == expected
         assert server.call("/v1/completions", ask | {"temperature": -1})[0] == 400
+        chat = {"messages": [{"role": "user", "content": "Hi"}]}
+        expected = llm.generate(chat["messages"], SamplingParams(seed=1, max_tokens=20))
+        with server.client.responses.stream(
+            model="tiny", input="Hi", max_output_tokens=20, extra_body={"seed": 1}
+        ) as events:
+            assert list(events)[-1].response.output_text == expected.content
+        counted = json.loads(server.call("/v1/messages/count_tokens", chat)[1])
+        assert counted == {"input_tokens": expected.stats.prompt_tokens}
+        assert server.call("/v1/messages/count_tokens", {"messages": [{}]})[0] == 400
+        assert server.client.models.retrieve("tiny").max_model_len == 10**6
         endless = ask | {"ignore_eos": True, "max_tokens": 10**6}
         with server.begin(endless):
             wait_for(lambda: server.metric("running") == 1)

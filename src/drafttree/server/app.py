@@ -12,7 +12,10 @@ from starlette.types import ASGIApp
 from drafttree.server.admission import Admission
 from drafttree.server.apis.chat import ChatBody
 from drafttree.server.apis.completions import CompletionBody
+from drafttree.server.apis.messages import CountBody, MessagesBody
 from drafttree.server.apis.models import describe_model, list_models
+from drafttree.server.apis.responses.body import parse_responses_body
+from drafttree.server.apis.responses.store import ResponseStore
 from drafttree.server.bodies import Generation, Query, parse_body
 from drafttree.server.failure import Failure, refusal, speaks_anthropic
 from drafttree.server.guards import with_key, with_origins
@@ -23,6 +26,8 @@ from drafttree.server.writer import Json
 BODIES: dict[str, type[Generation] | type[Query]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
 }
 
 
@@ -31,6 +36,8 @@ def create_app(admission: Admission) -> ASGIApp:
     settings = admission.settings
     started = int(time.time())
     parsers: dict[str, Parser] = {path: partial(parse_body, kind) for path, kind in BODIES.items()}
+    store = ResponseStore()
+    parsers["/v1/responses"] = partial(parse_responses_body, store, settings.max_body_bytes)
 
     @app.exception_handler(Failure)
     async def refuse(request: Request, failure: Failure) -> Response:
@@ -54,6 +61,15 @@ def create_app(admission: Admission) -> ASGIApp:
 
     for path, parser in parsers.items():
         app.post(path)(endpoint(parser))
+
+    @app.get("/v1/responses/{id}")
+    async def stored_response(id: str) -> Response:
+        return Response(store.get(id).response, media_type="application/json")
+
+    @app.delete("/v1/responses/{id}")
+    async def delete_response(id: str) -> Json:
+        store.delete(id)
+        return {"id": id, "object": "response", "deleted": True}
 
     async def describe(name: str, request: Request) -> Json:
         with admission.until_stopped():

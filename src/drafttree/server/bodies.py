@@ -14,7 +14,7 @@ from drafttree.runtime import Runtime
 from drafttree.server.failure import Failure
 from drafttree.server.fields import check_unused, respell
 from drafttree.server.service import Accepted, Spec
-from drafttree.server.settings import LARGE_BODY_BYTES, MAX_CHOICES, Defaults
+from drafttree.server.settings import LARGE_BODY_BYTES, MAX_CHOICES, MAX_WARNINGS, Defaults
 from drafttree.server.writer import Json, Writer
 
 AS_NAMED = (
@@ -45,11 +45,24 @@ def _predicted_text(prediction: Any) -> str | None:
     raise Failure(400, f"prediction is {prediction!r:.80}; give {form}.", "prediction")
 
 
+class Warnings:
+    """What a request asks for and is not applied, for its answer to name."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def add(self, message: str) -> None:
+        if len(self.messages) >= MAX_WARNINGS:
+            self.messages[MAX_WARNINGS:] = ["There are more warnings than these."]
+        elif message not in self.messages:
+            self.messages.append(message)
+
+
 class Body(BaseModel):
     """A request's JSON. A null stands for a field that was left out."""
 
     model_config = ConfigDict(strict=True, extra="allow")
-    known: ClassVar[Sequence[str]] = ()  # Undeclared fields that are applied, or that cannot change the answer.
+    known: ClassVar[tuple[str, ...]] = ()  # Undeclared fields that are applied, or that cannot change the answer.
 
     model: str | None = None
 
@@ -58,6 +71,10 @@ class Body(BaseModel):
     @property
     def is_large(self) -> bool:
         return self._bytes > LARGE_BODY_BYTES
+
+    @cached_property
+    def warnings(self) -> Warnings:
+        return Warnings()
 
     def check(self) -> None:
         extra = self.model_extra or {}
@@ -77,15 +94,13 @@ class Query(Body):
 class Generation(Body):
     """A request to generate. These fields work in every API."""
 
-    known: ClassVar[Sequence[str]] = AS_NAMED
+    known: ClassVar[tuple[str, ...]] = AS_NAMED
 
     stream: bool | None = None
     max_tokens: Limit | None = None
     logit_bias: dict[str, float] | None = None
     cache_prompt: bool | None = None
     prediction: Any = None
-
-    _warnings: dict[str, None] = PrivateAttr(default_factory=dict)
 
     def make_spec(self) -> Spec:
         raise NotImplementedError
@@ -100,14 +115,6 @@ class Generation(Body):
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens
-
-    @property
-    def warnings(self) -> list[str]:
-        return list(self._warnings)
-
-    def warn(self, message: str) -> None:
-        """Has the answer name something that was asked for, and is not applied."""
-        self._warnings[message] = None
 
     def spec_of(self, prompts: Sequence[Prompt], fields: Json, **settings: Any) -> Spec:
         """A spec with the shared fields. `fields` are the API's own ones of `SamplingParams`, and None is unset."""

@@ -183,7 +183,7 @@ class Handler(Response):
         return rest
 
     async def _begin(self, body: Generation, accepted: Accepted, send: Send) -> Writer:
-        accepted = accepted._replace(warnings=[*body.warnings, *accepted.warnings])
+        accepted = accepted._replace(warnings=[*body.warnings.messages, *accepted.warnings])
         writer = body.writer(self._admission.settings.names[0], accepted)
         if writer.streams:
             self._stream = writer

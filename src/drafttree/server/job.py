@@ -26,7 +26,7 @@ class Job:
         if spec.suffix:
             raise Failure(400, "suffix is not supported; leave it out.", "suffix")
         params = spec.params(defaults.params)
-        options = spec.template_options(defaults)
+        options = defaults.template_options(spec.template)
         self._intake = runtime.intake
         self._tokenizer = runtime.tokenizer
         self._bytes = cache(runtime.tokenizer.token_bytes)

@@ -57,9 +57,6 @@ class Spec:
             raise Failure(400, f"stop is {stops!r:.80}; give {limits}.", "stop")
         return params
 
-    def template_options(self, defaults: Defaults) -> dict[str, Any]:
-        return {**(defaults.template or {}), **self.template}
-
 
 class Accepted(NamedTuple):
     """The prompts are prepared, and their choices are in the engine's queue."""

@@ -10,9 +10,11 @@ MAX_CHOICES = 512  # n, times the prompts of one request.
 CHOICES_AT_ONCE = 16  # The choices of one request that run together. It is also the limit of n.
 MAX_ALTERNATIVES = 20  # Beside each token's logprob.
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 256
+MAX_WARNINGS = 32
 LARGE_BODY_BYTES = 64 << 10  # Larger bodies wait for each other, and not in front of small ones.
 LARGE_BODIES_HELD = 32  # The memory for all of them, in bodies of the largest size.
 QUIET_SECONDS = 5.0  # A stream that has sent nothing for this long sends a keep-alive.
+STORE_BYTES, STORE_RESPONSES = 64 << 20, 4096  # What `previous_response_id` can refer to.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,3 +36,6 @@ class Defaults:
     params: SamplingParams = field(default_factory=SamplingParams)
     speculation: Speculation = field(default_factory=Speculation)
     template: Mapping[str, Any] | None = None
+
+    def template_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {**(self.template or {}), **given}

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API: its body, its kinds of tool, its writer, and the store of earlier responses."""
