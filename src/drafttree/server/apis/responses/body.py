@@ -134,7 +134,7 @@ class ResponsesBody(Generation, TemplateFields):
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self.text and self.text.format,
         }
-        effort = effort_options(self.reasoning and self.reasoning.effort)
+        effort = effort_options(self.reasoning.effort if self.reasoning else None)
         options = self.template_options(**effort, verbosity=self.text and self.text.verbosity)
         return self.spec_of([chat], fields, template=options)
 

@@ -75,7 +75,7 @@ class ResponsesWriter(PartsWriter):
             namespace = {"namespace": tool.namespace} if tool.namespace else {}
             return {**item, "call_id": part.start.id, "name": tool.name, **namespace, field: text}
         item["content"] = [] if status == "in_progress" else [_content(part, text)]
-        return item | ({"summary": []} if kind == "reasoning" else {"role": "assistant"})
+        return {**item, "summary": []} if kind == "reasoning" else {**item, "role": "assistant"}
 
     def _event(self, part: Part, name: str, /, **fields: object) -> Json:
         """An event about the inside of an item."""
