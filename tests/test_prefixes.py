@@ -96,6 +96,7 @@ def test_reset_forgets_even_a_request_that_is_running(llm):
 
 def test_idle_prefixes_are_bounded_and_the_oldest_go_first(checkpoint, monkeypatch):
     monkeypatch.setattr("drafttree.runtime.KEPT_TOKENS", 32 * 8)
+    monkeypatch.setattr("drafttree.cache.paged.KEPT_TEXTS", 2)
     llm, params = LLM(checkpoint(), None), SamplingParams(max_tokens=1)
     prompts = [[seed, *random_tokens(60, seed)] for seed in range(30)]
     for prompt in prompts:

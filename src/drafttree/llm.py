@@ -204,7 +204,7 @@ class LLM:
         """Forgets cached prefixes and shared text. Measured costs and acceptance rates, which hold no text, stay."""
         with self._runtime.loop.between_steps() as engine:
             engine.forget_prefixes()
-            self._runtime.resources.shared_text.forget()
+            self._runtime.resources.forget_text()
 
 
 def _run(loop: EngineLoop, requests: Sequence[Request]) -> Generator[tuple[int, Chunk], None, None]:

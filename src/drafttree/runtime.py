@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from drafttree.backends import choose_backend, open_backend
 from drafttree.backends.ops import PAGE_TOKENS, Ops
 from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.choice import candidates
+from drafttree.drafters.foreign import ForeignDrafter
 from drafttree.drafters.loading import load_drafter
 from drafttree.engine.engine import Engine
 from drafttree.engine.footprint import Footprint
@@ -25,18 +27,20 @@ from drafttree.models import admit_model, is_adapted, load_model, open_target
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
 from drafttree.params import check_choice, check_integer
+from drafttree.speculation.proposers.conversations import Conversations
 from drafttree.speculation.proposers.corpus import read_texts
 from drafttree.speculation.proposers.external import ExternalDrafter, names_a_class
 from drafttree.speculation.resources import Corpora, Resources, TrimmedHeads
 from drafttree.speculation.speculator import Speculator
-from drafttree.text.endings import dropped_endings
+from drafttree.text.history import find_rewrites
 from drafttree.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 
 # How much of the memory that the weights leave free the caches may take. On torch, growing a cache copies it.
 CACHE_FRACTION = {"native": 0.5, "torch": 0.33}
-KEPT_TOKENS = 16384  # Finished requests' prefixes are kept up to this, unless cache_bytes sets memory aside for more.
+# Finished requests' prefixes are kept up to this, unless cache_bytes sets memory aside for more. Long texts raise it.
+KEPT_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -147,8 +151,11 @@ def load_runtime(
         limit = check_integer("max_context", max_context, 2, limit)
     limited_by = "max_context" if footprint.pages(limit) <= pages else "cache_bytes"
     limit = footprint.most_tokens(pages, limit)
-    for network in speculator.networks:
-        network.cache.expect_dropped(lambda: dropped_endings(tokenizer))
+    rewrites = cache(find_rewrites)
+    target.cache.expect_rewrites(partial(rewrites, tokenizer))
+    if drafter:
+        its_tokenizer = drafter.tokenizer if isinstance(drafter, ForeignDrafter) else tokenizer
+        drafter.network.cache.expect_rewrites(partial(rewrites, its_tokenizer))
 
     calibrated = None
     if calibration is not None:
@@ -165,6 +172,7 @@ def load_runtime(
         external_drafter=ExternalDrafter(str(draft), tokenizer, target.vocab_size) if names_a_class(draft) else None,
         corpora=Corpora(tokenizer, target.vocab_size, calibrated, texts),
         heads=TrimmedHeads(drafter, special_tokens, calibrated.vocabulary.tolist() if calibrated else []),
+        conversations=Conversations(cache_bytes) if prefix_cache else None,
     )
     intake = Intake(target, tokenizer, defaults, resources, limit, limited_by, parse_special)
     engine = Engine(target, speculator, pages, idle_pages=(kept_pages or pages) if prefix_cache else 0)

@@ -10,8 +10,10 @@ from typing import Any
 from drafttree.backends.ops import PAGE_TOKENS, KvStore, Ops, Span
 from drafttree.cache.prefixes import Page
 from drafttree.cache.window import WindowPages, WindowTable
+from drafttree.text.history import Rewrites
 
 WORTH_SAVING = 16  # A save where a prompt diverges from a cached one must spare this many tokens of prefill.
+KEPT_TEXTS = 8  # Idle pages may hold this many of the longest text so far, so that long conversations can take turns.
 
 
 def pages_for(tokens: int) -> int:
@@ -48,20 +50,35 @@ class PagedCache:
         self._ops = ops
         self.store = store
         self.windows = windows
-        self._dropped_endings: Sequence[Sequence[int]] = ()
+        self._rewrites = Rewrites()
         self._pages: list[Page] = []
         self.limit(math.inf, 0)
 
     def limit(self, pages: float, idle_pages: int) -> None:
-        self._most = pages
+        self._most_bytes = pages * (self.store.page_bytes + (self.windows.store.page_bytes if self.windows else 0))
         self._most_idle = idle_pages
         if self.windows:
-            self.windows.limit(pages, idle_pages)
+            self.windows.limit(idle_pages)
         self.clear()
 
-    def expect_dropped(self, find_endings: Callable[[], Sequence[Sequence[int]]]) -> None:
+    @property
+    def pool_bytes(self) -> int:
+        """The memory of all pages, in use or not. It never shrinks."""
+        return len(self._pages) * self.store.page_bytes + (self.windows.pool_bytes if self.windows else 0)
+
+    @property
+    def _most_pool_bytes(self) -> float:
+        """From here on, the pools grow only if they have no idle page to evict."""
+        return self._most_bytes
+
+    @property
+    def _window_room(self) -> float:
+        """The part of that which the other layers leave to the windows."""
+        return self._most_pool_bytes - len(self._pages) * self.store.page_bytes
+
+    def expect_rewrites(self, find: Callable[[], Rewrites]) -> None:
         if self._resumes_only_at_saves:
-            self._dropped_endings = find_endings()
+            self._rewrites = find()
 
     @property
     def _resumes_only_at_saves(self) -> bool:
@@ -100,7 +117,8 @@ class PagedCache:
             self.windows.drop(page.number)
 
     def _take(self) -> int:
-        if not self._free and self._idle and (len(self._idle) >= self._most_idle or len(self._pages) >= self._most):
+        is_full = len(self._idle) >= self._most_idle or self.pool_bytes >= self._most_pool_bytes
+        if not self._free and self._idle and is_full:
             self._evict()
         if not self._free:
             self._ops.grow(self.store, len(self._pages) + 1)
@@ -140,12 +158,20 @@ class PagedCache:
     def cached(self, text: Sequence[int]) -> int:
         return self._reusable(text, *self._find(text))
 
-    def _saves(self, text: Sequence[int], reused: int, divergence: int) -> set[int]:
-        """The end of what the next turn of a chat will repeat, and where this text leaves a cached one."""
-        # A target's `text` lacks the prompt's last token, and a drafter's has it.
-        endings = (list(part) for ending in self._dropped_endings for part in (ending[:-1], ending))
-        dropped = max((len(ending) for ending in endings if list(text[len(text) - len(ending) :]) == ending), default=0)
-        return {len(text) - dropped, *([divergence] if divergence >= reused + WORTH_SAVING else [])}
+    def _refresh(self, text: Sequence[int], pages: Sequence[Page], length: int) -> None:
+        """Counts what it takes to go on from `length` tokens of a text as just used."""
+        if self.windows:
+            self.windows.refresh([page.number for page in pages], length)
+
+    def _saves(self, text: Sequence[int], pages: Sequence[Page], reused: int, divergence: int) -> set[int]:
+        """The ends of what a chat's later turns will repeat, and where this text leaves a cached one."""
+        saves = {self._rewrites.next_turn_start(text)}
+        if divergence >= reused + WORTH_SAVING:
+            saves.add(divergence)
+        if loop_start := self._rewrites.tool_loop_start(text):
+            saves.add(loop_start)
+            self._refresh(text, pages, loop_start)  # It may lie many turns back.
+        return saves
 
     def open(self, text: Sequence[int] = ()) -> PagedState:
         """A state that holds as much of `text` as is cached."""
@@ -153,9 +179,9 @@ class PagedCache:
         length = self._reusable(text, pages, divergence)
         numbers = [self._hold(page) for page in pages[: pages_for(length)]]
         state = PagedState(self._root, length, list(text[:length]), pages=numbers)
-        state.saves = self._saves(text, length, divergence)
+        state.saves = self._saves(text, pages, length, divergence)
         if self.windows:
-            state.window = self.windows.open(numbers, length)
+            state.window = self.windows.open(numbers, length, self._window_room)
         if started := range(length - length % PAGE_TOKENS, length):
             sources, shared = _slots(numbers, started), self._pages[numbers[-1]]
             state.pages[-1] = self._take()
@@ -170,7 +196,7 @@ class PagedCache:
         while len(state.pages) < pages_for(len(state.tokens)):
             state.pages.append(self._take())
         if self.windows:
-            self.windows.resize(state.window, len(state.pages))
+            self.windows.extend(state.window, len(state.pages), self._window_room)
         return Span(state.pages, state.length, state.parents, len(parents))
 
     def commit(self, state: PagedState, path: Sequence[int]) -> None:
@@ -185,6 +211,8 @@ class PagedCache:
                 self._ops.copy_slots(self.windows.store, *(_slots(state.window.pages, side) for side in sides))
         state.tokens[start:] = [state.tokens[start + node] for node in path]
         self._truncate(state, start + len(path))
+        if state.root:
+            self._most_idle = max(self._most_idle, KEPT_TEXTS * len(state.pages))
         for index in range(start // PAGE_TOKENS, len(state.pages)):
             self._publish(state, index)
         if self.windows:
@@ -215,7 +243,7 @@ class PagedCache:
         state.parents = []
         del state.tokens[length:]
         if self.windows:
-            self.windows.resize(state.window, pages_for(length))
+            self.windows.truncate(state.window, pages_for(length))
         while len(state.pages) > pages_for(length):
             self._release(self._pages[state.pages.pop()])
 

@@ -15,7 +15,8 @@ from drafttree.cache.prefixes import Page
 from drafttree.cache.window import WindowPages
 
 MOST_SAVED = 32  # Snapshots that are kept for later texts...
-SAVED_FRACTION = 0.25  # ...and the most that they take, as a fraction of the pages' memory.
+SAVED_FRACTION = 0.25  # ...for which idle pages leave up to this fraction of the cache's memory.
+LEAST_SAVED = 3  # These are kept even if pages take all of it: one conversation's next turn needs one of them.
 
 
 @dataclass(eq=False)
@@ -38,11 +39,9 @@ class HybridCache(PagedCache):
     def _resumes_only_at_saves(self) -> bool:
         return True
 
-    def limit(self, pages: float, idle_pages: int) -> None:
-        super().limit(pages, idle_pages)
-        self._most_saved = max(
-            2, min(MOST_SAVED, SAVED_FRACTION * pages * self.store.page_bytes / max(1, self.state_bytes))
-        )
+    @property
+    def _most_pool_bytes(self) -> float:
+        return self._most_bytes - min(MOST_SAVED * self.state_bytes, SAVED_FRACTION * self._most_bytes)
 
     def forget(self) -> None:
         super().forget()
@@ -54,6 +53,12 @@ class HybridCache(PagedCache):
             if super()._reusable(text, pages, saved) == saved:
                 return saved
         return 0
+
+    def _refresh(self, text: Sequence[int], pages: Sequence[Page], length: int) -> None:
+        known = tuple(text[:length])
+        if start := max((saved for saved in self._saved if known[: len(saved)] == saved), key=len, default=None):
+            self._saved.move_to_end(start)
+            super()._refresh(text, pages, len(start))
 
     def open(self, text: Sequence[int] = ()) -> HybridState:
         paged = super().open(text)
@@ -67,14 +72,17 @@ class HybridCache(PagedCache):
 
     def _save(self, state: PagedState, length: int, recurrent: Recurrent) -> None:
         if length and state.root is self._root:
-            self._saved[tuple(state.tokens[:length])] = recurrent
-            while len(self._saved) > self._most_saved:
+            text = tuple(state.tokens[:length])
+            self._saved[text] = recurrent
+            self._saved.move_to_end(text)
+            fitting = (self._most_bytes - self.pool_bytes) / max(1, self.state_bytes)
+            while len(self._saved) > max(LEAST_SAVED, min(MOST_SAVED, fitting)):
                 self._saved.popitem(last=False)
 
     def commit(self, state: Any, path: Sequence[int]) -> None:
         start = state.length
         super().commit(state, path)
-        for length in state.saves:
+        for length in sorted(state.saves):
             if state.root and start < length <= state.length:
                 self._save(state, length, self._ops.snapshot(self._mixers, state.recurrent, path[: length - start]))
         self._ops.replay(self._mixers, state.recurrent, path)

@@ -13,6 +13,7 @@ from drafttree.backends.ops import PAGE_TOKENS, KvStore, Ops
 
 KEPT_WINDOWS = 4  # Idle pages may fill this many windows...
 KEPT_FRACTION = 0.25  # ...or this fraction of the other layers' idle pages, if that is more.
+SAVED_WINDOWS = 24  # Those from which a text is likely to go on may fill this many: three each for eight conversations.
 
 
 @dataclass
@@ -29,26 +30,29 @@ class WindowPages:
         self.store = store
         self.window = window
         self._users: list[int] = []  # By page.
-        self.limit(0, 0)
+        self.limit(0)
 
-    def limit(self, pages: float, idle_pages: int) -> None:
+    def limit(self, idle_pages: int) -> None:
         """As `PrefixCache.limit`."""
-        self._most = pages
-        self._most_idle = min(
-            idle_pages, max(KEPT_WINDOWS * (self.window / PAGE_TOKENS + 1), KEPT_FRACTION * idle_pages)
-        )
+        window_pages = self.window / PAGE_TOKENS + 1
+        self._most_idle = min(idle_pages, max(KEPT_WINDOWS * window_pages, KEPT_FRACTION * idle_pages))
+        self._most_saved = max(self._most_idle, SAVED_WINDOWS * window_pages)
         self.clear()
 
     def clear(self) -> None:
         self._users = [0] * len(self._users)
         self._free = list(range(len(self._users)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # The first is evicted first.
+        self._idle: OrderedDict[int, bool] = OrderedDict()  # Whether each is saved. The first is evicted first.
         self._beside: dict[int, int] = {}  # From a published page of the other layers to its window page.
         self._owners: dict[int, int] = {}  # The reverse.
 
     @property
     def pages_in_use(self) -> int:
         return len(self._users) - len(self._free) - len(self._idle)
+
+    @property
+    def pool_bytes(self) -> int:
+        return len(self._users) * self.store.page_bytes
 
     def first_needed(self, length: int) -> int:
         """The index of the first page that the token after `length` committed ones can see."""
@@ -63,20 +67,29 @@ class WindowPages:
                 length = min(length, index * PAGE_TOKENS)
         return length
 
-    def open(self, owners: Sequence[int], length: int) -> WindowTable:
+    def refresh(self, owners: Sequence[int], length: int) -> None:
+        """Puts what is left of the window before `length` last in the order of eviction."""
+        for owner in owners[self.first_needed(length) : length // PAGE_TOKENS + 1]:
+            if (page := self._beside.get(owner)) is not None:
+                self._release(self._hold(page))
+
+    def open(self, owners: Sequence[int], length: int, room: float) -> WindowTable:
         """The table of a prefix that is `reusable`. A page that it fills only in part is copied."""
         first = self.first_needed(length)
         table = WindowTable([0] * first + [self._hold(self._beside[owner]) for owner in owners[first:]], first)
         if started := length % PAGE_TOKENS:
-            source, table.pages[-1] = table.pages[-1], self._take()
+            source, table.pages[-1] = table.pages[-1], self._take(room)
             slots = (range(page * PAGE_TOKENS, page * PAGE_TOKENS + started) for page in (source, table.pages[-1]))
             self._ops.copy_slots(self.store, *slots)
             self._release(source)
         return table
 
-    def resize(self, table: WindowTable, pages: int) -> None:
+    def extend(self, table: WindowTable, pages: int, room: float) -> None:
+        """Idle pages give way once the pool has `room` bytes."""
         while len(table.pages) < pages:
-            table.pages.append(self._take())
+            table.pages.append(self._take(room))
+
+    def truncate(self, table: WindowTable, pages: int) -> None:
         while len(table.pages) > pages:
             page = table.pages.pop()
             if len(table.pages) >= table.first:
@@ -105,9 +118,11 @@ class WindowPages:
                 del self._idle[page]
                 heapq.heappush(self._free, page)
 
-    def _take(self) -> int:
-        if not self._free and self._idle and (len(self._idle) >= self._most_idle or len(self._users) >= self._most):
-            self.drop(self._owners[next(iter(self._idle))])
+    def _take(self, room: float) -> int:
+        if not self._free and self._idle:
+            page, is_saved = next(iter(self._idle.items()))
+            if len(self._idle) >= (self._most_saved if is_saved else self._most_idle) or self.pool_bytes >= room:
+                self.drop(self._owners[page])
         if not self._free:
             self._ops.grow(self.store, len(self._users) + 1)
             self._free.append(len(self._users))
@@ -122,7 +137,7 @@ class WindowPages:
     def _release(self, page: int, evict_first: bool = False) -> None:
         self._users[page] -= 1
         if not self._users[page] and page in self._owners:
-            self._idle[page] = None
+            self._idle[page] = not evict_first
             self._idle.move_to_end(page, last=not evict_first)
         elif not self._users[page]:
             heapq.heappush(self._free, page)

@@ -164,7 +164,7 @@ class ForeignDrafter:
 
     def __init__(self, model: Decoder, tokenizer: Tokenizer, bridge: Bridge) -> None:
         self._model = model
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._bridge = bridge
         self._recent_gaps: deque[Gap] = deque(maxlen=GAPS_KEPT)
         self.network = ForeignNetwork(model, bridge)
@@ -172,7 +172,7 @@ class ForeignDrafter:
     def own_prompt(self, messages: Sequence[Mapping[str, Any]], cancel: Event | None) -> list[int] | None:
         """A chat in the drafter's template. None if it has none, or if that refuses the chat."""
         with suppress(DrafttreeError):
-            return self._tokenizer.encode_rendered(self._tokenizer.render_chat(messages, {}, cancel=cancel))
+            return self.tokenizer.encode_rendered(self.tokenizer.render_chat(messages, {}, cancel=cancel))
         Cancelled.check(cancel)
         return None
 

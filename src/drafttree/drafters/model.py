@@ -100,10 +100,12 @@ class DraftModelState(DrafterState):
             if max_rows <= 0:
                 return CatchUp(is_ready=False)
             self._model.free(self._state)
-            self._state, self._skipped = self._model.open(), 0
-            rows += self._read(int(restart * OPENING_FRACTION))
-            self._skipped = length - restart
-            self._recent_gaps.append(Gap(self._state.length, self._skipped))
+            gap = Gap(int(restart * OPENING_FRACTION), length - restart)
+            # From the text, the cache also learns where to save for the next turn.
+            self._state, self._skipped = self._model.open(self._reusable_without(gap)), 0
+            rows += self._read(gap.opening)
+            self._skipped = gap.skipped
+            self._recent_gaps.append(gap)
         rows += self._read(min(prompt_length, self._position + max_rows - rows))
         if length - self._position > CHUNK_TOKENS:
             rows += self._read(min(length - 1, self._position + max_rows - rows))

@@ -21,6 +21,7 @@ from drafttree.sampling.constraint import Grammar
 from drafttree.sampling.sampler import Sampler
 from drafttree.sampling.seq2seq import Seq2SeqRules
 from drafttree.speculation.methods import METHODS, build_strategy
+from drafttree.speculation.proposers.conversations import ChatKeys, Turn
 from drafttree.speculation.proposers.prediction import PredictedText, Prediction
 from drafttree.speculation.resources import Resources
 from drafttree.speculation.strategy import Drafting, Strategy
@@ -49,6 +50,7 @@ class Prepared(NamedTuple):
     started: float
     predicted: PredictedText | None = None  # None too if the method would not use it.
     own_prompt: list[int] | None = None  # As in `DrafterContext`.
+    chat_keys: ChatKeys | None = None
 
     @property
     def warnings(self) -> list[str]:
@@ -171,10 +173,16 @@ class Intake:
         """An encoder-decoder's source is followed by the token that its decoder starts from."""
         return [*tokens, self.defaults.answer.start_token] if self.defaults.answer else list(tokens)
 
-    def _strategy(self, speculation: Speculation, params: SamplingParams, prediction: Prediction | None) -> Strategy:
+    def _strategy(self, prepared: Prepared, prediction: Prediction | None, uses_prefix_cache: bool) -> Strategy:
+        params, speculation = prepared.params, prepared.speculation
         if params.prompt_logprobs is not None and self._target.max_source:
             raise DrafttreeError("prompt_logprobs is set, and an encoder does not predict its source; leave it out.")
-        resources = dataclasses.replace(self._resources, prediction=prediction) if prediction else self._resources
+        resources = dataclasses.replace(
+            self._resources,
+            prediction=prediction,
+            turn=Turn(prepared.chat_keys, writes_json=prepared.structure.constrains),
+            conversations=self._resources.conversations if uses_prefix_cache else None,
+        )
         strategy = build_strategy(speculation, resources, params.temperature == 0)
         if self._target.verifies != "nothing":
             return strategy
@@ -225,6 +233,8 @@ class Intake:
         speculation = speculation or Speculation()
         predicted = predicted or self._predicted(params.prediction, speculation, cancel)
         prepared = Prepared(params, speculation, structure, tokens, is_chat, thinking, grammar, started, predicted)
+        if is_chat:
+            prepared = prepared._replace(chat_keys=ChatKeys.of(cast(Any, prompt), (structure.tools, options)))
         drafter = self._resources.drafter
         if is_chat and not structure.tools and isinstance(drafter, ForeignDrafter):
             return prepared._replace(own_prompt=drafter.own_prompt(cast(Any, prompt), cancel))
@@ -243,7 +253,7 @@ class Intake:
         params, target = prepared.params, self._target
         prompt = self.with_start(prepared.tokens)
         prediction = Prediction(prepared.predicted, len(prompt)) if prepared.predicted else None
-        strategy = self._strategy(prepared.speculation, params, prediction)
+        strategy = self._strategy(prepared, prediction, uses_prefix_cache)
         source_length = len(prepared.tokens) if target.max_source else 0
         max_tokens = min(filter(None, (self.max_context - len(prompt), params.max_tokens, target.max_source)))
         max_length = len(prompt) + max_tokens

@@ -85,6 +85,8 @@ class Request:
             counts = self.prediction.counts(self.tokens)
             self.stats.accepted_prediction_tokens, self.stats.rejected_prediction_tokens = counts
         if not self._closed and (chunk := self.output.take_chunk(self.stats, self.drafting.prefill_seconds)):
+            if chunk.result:
+                self.drafting.finish(chunk.result.message)
             self._send(chunk, is_last=chunk.result is not None)
 
     def fail(self, error: DrafttreeError) -> None:

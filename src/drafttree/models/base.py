@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from drafttree.backends.ops import Matrix, Ops, Row
 from drafttree.models.lm_head import LmHead
+from drafttree.text.history import Rewrites
 
 Verifies = Literal["trees", "chains", "nothing"]  # What a model can score in one pass, and then take back.
 
@@ -76,13 +77,14 @@ class PrefixCache(Protocol):
     def limit(self, pages: float, idle_pages: int) -> None:
         """Empties the cache, and sets when it evicts an idle page instead of growing.
 
-        That is once it has `pages` pages in all, or `idle_pages` idle ones. With no `idle_pages`, no prefix is kept.
+        That is once it has `pages` pages in all, or `idle_pages` idle ones. Long texts raise the second limit.
+        With no `idle_pages`, no prefix is kept.
         """
 
-    def expect_dropped(self, find_endings: Callable[[], Sequence[Sequence[int]]]) -> None:
-        """Learns the tokens at the end of a chat's prompt that its next turn will lack, such as an opening <think>.
+    def expect_rewrites(self, find: Callable[[], Rewrites]) -> None:
+        """Learns which tokens of a chat's prompt its later turns will lack, such as an opening <think>.
 
-        Only a cache that cannot go on from any prefix needs them, and calls `find_endings`.
+        Only a cache that cannot go on from any prefix needs them, and calls `find`.
         """
 
     def cached(self, text: Sequence[int]) -> int:
@@ -103,7 +105,7 @@ class NoPages:
     def limit(self, pages: float, idle_pages: int) -> None:
         pass
 
-    def expect_dropped(self, find_endings: Callable[[], Sequence[Sequence[int]]]) -> None:
+    def expect_rewrites(self, find: Callable[[], Rewrites]) -> None:
         pass
 
     def cached(self, text: Sequence[int]) -> int:

@@ -11,11 +11,12 @@ from drafttree.drafters.trim import Shortlist, TrimmedHead, default_size, kept_t
 from drafttree.formats.calibration import Calibration
 from drafttree.speculation.control.acceptance import AcceptanceStats
 from drafttree.speculation.draft import Proposer
+from drafttree.speculation.proposers.conversations import Conversations, LiveRetrieval, Turn
 from drafttree.speculation.proposers.corpus import split_text
 from drafttree.speculation.proposers.external import ExternalDrafter
 from drafttree.speculation.proposers.katz import Katz, NGrams
 from drafttree.speculation.proposers.recycling import Recycling, Successors
-from drafttree.speculation.proposers.retrieval import CorpusIndex, LiveRetrieval, Retrieval, TextIndex
+from drafttree.speculation.proposers.retrieval import CorpusIndex, Retrieval, TextIndex
 from drafttree.text.tokenizer import Tokenizer
 
 MAX_SHARED_ENTRIES = 1_000_000  # Shared text is forgotten when a table outgrows this: some 150,000 tokens.
@@ -32,14 +33,15 @@ class Corpora:
         self._vocab_size = vocab_size
         self._calibration = calibration
         self.indexes = [CorpusIndex.from_arrays(calibration.corpus, calibration.order)] if calibration else []
-        index = CorpusIndex.build(map(self._encode_in_pieces, texts))
+        index = CorpusIndex.build(map(self.encode, texts))
         if len(index.order):
             self.indexes.append(index)
 
     def _encode(self, text: str) -> list[int]:
         return [token for token in self._tokenizer.encode(text, add_special_tokens=False) if token < self._vocab_size]
 
-    def _encode_in_pieces(self, text: str) -> Iterator[int]:
+    def encode(self, text: str) -> Iterator[int]:
+        """The tokens of a text of any size, to guess from."""
         return chain.from_iterable(map(self._encode, split_text(text)))
 
     @cached_property
@@ -113,18 +115,28 @@ class Resources:
     external_drafter: ExternalDrafter | None
     corpora: Corpora
     heads: TrimmedHeads
+    conversations: Conversations | None = None  # None if nothing of a request may outlive it.
     shared_text: SharedText = field(default_factory=SharedText)
     # A proposer's guesses are right less often where the drafter disagrees, so the two cases are counted apart.
     acceptance: AcceptanceStats = field(default_factory=AcceptanceStats)
     acceptance_without_drafter: AcceptanceStats = field(default_factory=AcceptanceStats)
-    prediction: Proposer | None = None  # Set only in the copy that builds one request's strategy.
+    # These two are set only in the copy that builds one request's strategy.
+    prediction: Proposer | None = None
+    turn: Turn = field(default_factory=Turn)
 
     def retrieval(self, min_match: int, share: bool) -> list[Proposer]:
-        """Unless it shares, a request has an index of its own: even timing then tells nothing of others' text."""
+        """Unless it shares, a conversation has an index of its own: even timing tells nothing of others' text."""
         self.shared_text.forget_if_full()
-        live = LiveRetrieval(self.shared_text.index if share else TextIndex("retrieval"), min_match)
-        fixed = [Retrieval(index, max(2, min_match)) for index in self.corpora.indexes]
+        index = self.shared_text.index if share else TextIndex("retrieval")
+        conversations = None if share else self.conversations
+        live = LiveRetrieval(index, min_match, self.turn, self.tokenizer, self.corpora.encode, conversations)
+        fixed = [Retrieval(corpus, max(2, min_match)) for corpus in self.corpora.indexes]
         return [live, *fixed, *([self.prediction] if self.prediction else [])]
+
+    def forget_text(self) -> None:
+        self.shared_text.forget()
+        if self.conversations:
+            self.conversations.forget()
 
     def recycling(self, share: bool) -> Proposer:
         return Recycling(self.shared_text.successors if share else {})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from drafttree.backends.ops import Row
 from drafttree.drafters.base import DrafterState
@@ -13,6 +13,7 @@ from drafttree.sampling.sampler import Sampler
 from drafttree.sampling.verify import ScoredTree, Verifier, match
 from drafttree.speculation.control.acceptance import RequestAcceptance
 from drafttree.speculation.draft import Draft, Policy, Proposer
+from drafttree.speculation.proposers.conversations import LiveRetrieval
 from drafttree.speculation.steps import Step
 from drafttree.tree import ROOT
 
@@ -78,6 +79,12 @@ class Drafting:
 
     def empty_proposal(self) -> Proposal:
         return Proposal(Draft(self.sampler), [ROOT])
+
+    def finish(self, answer: Mapping[str, Any]) -> None:
+        """Takes the finished answer as a message, by which the conversation's next turn will be known."""
+        for proposer in self.strategy.proposers:
+            if isinstance(proposer, LiveRetrieval):
+                proposer.finish(self.sampler.tokens, answer)
 
     def verify(self, proposal: Proposal, logits: Mapping[int, Row]) -> Verdict:
         """Decides which guesses to keep, from the target's logits after each node."""

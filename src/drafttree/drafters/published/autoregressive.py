@@ -195,6 +195,10 @@ class AutoregressiveState(DrafterState):
         for length in hidden.state.saves:
             if self._pages.root and start < length <= end:
                 self._save(length, head.features(hidden, [hidden.rows[length - 1 - start]]))
+            elif length <= start < self.context.prompt_length:  # An earlier turn's, which a later one may go back to.
+                saved, text = head.saved_features(self._pages), tuple(self.context.text[:length])
+                if text in saved:
+                    saved.move_to_end(text)
         # Other requests may be waiting to find this prompt in the cache.
         if start < self.context.prompt_length or self._length - self._pages.length > MOST_UNREAD:
             self._read(min(self._length, len(self.context.text) - 2))

@@ -163,16 +163,3 @@ class Retrieval:
 
     def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
         pass
-
-
-class LiveRetrieval(Retrieval):
-    """Adds its request's text to the index as it comes."""
-
-    def __init__(self, index: TextIndex, min_match: int) -> None:
-        super().__init__(index, min_match)
-        self._live = index
-        self._indexed = 0
-
-    def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
-        self._live.add(scored.sampler.tokens, self._indexed)
-        self._indexed = len(scored.sampler.tokens)
