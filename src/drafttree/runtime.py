@@ -33,6 +33,7 @@ from drafttree.speculation.proposers.external import ExternalDrafter, names_a_cl
 from drafttree.speculation.resources import Corpora, Resources, TrimmedHeads
 from drafttree.speculation.speculator import Speculator
 from drafttree.text.history import find_rewrites
+from drafttree.text.infill import Infill, find_infill
 from drafttree.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
@@ -53,6 +54,7 @@ class Runtime:
     resources: Resources
     intake: Intake
     loop: EngineLoop
+    infill: Infill | None
 
     @property
     def engine(self) -> Engine:
@@ -176,4 +178,5 @@ def load_runtime(
     )
     intake = Intake(target, tokenizer, defaults, resources, limit, limited_by, parse_special)
     engine = Engine(target, speculator, pages, idle_pages=(kept_pages or pages) if prefix_cache else 0)
-    return Runtime(checkpoint.name, draft_name, ops, tokenizer, target, resources, intake, EngineLoop(engine))
+    infill = find_infill(tokenizer, checkpoint.vocabulary.named if checkpoint.vocabulary else {}, target.vocab_size)
+    return Runtime(checkpoint.name, draft_name, ops, tokenizer, target, resources, intake, EngineLoop(engine), infill)

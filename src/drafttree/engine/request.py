@@ -92,6 +92,10 @@ class Request:
     def fail(self, error: DrafttreeError) -> None:
         self._send(error, is_last=True)
 
+    def wind_up(self) -> None:
+        """Has it finish with its next token, as at its limit. Any thread may call this."""
+        self.output.max_length = 0
+
     def cancel(self) -> None:
         """Any thread may call this."""
         self._closed = True

@@ -20,6 +20,7 @@ MISNAMED_SPLITTERS = {
     ("lfm2moe", "default"): "lfm2",
     ("mistral3", "default"): "tekken",
 }
+INFILL_ROLES = ("fim_pre", "fim_suf", "fim_mid", "prefix", "suffix", "middle")  # Old files have the last three.
 LLAMA3_END_OF_TURN = 128009
 PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -73,7 +74,7 @@ def read_vocabulary(metadata: "Metadata") -> Vocabulary:
     is_gemma3 = metadata.architecture == "gemma3"
 
     defaults = {"unknown": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
-    roles = ("bos", "unknown", "padding", *END_ROLES)
+    roles = ("bos", "unknown", "padding", *END_ROLES, *INFILL_ROLES)
     ids = {role: setting(f"{role}_token_id", int, defaults.get(role)) for role in roles}
     named = {role: number for role, number in ids.items() if is_token(number)}
     ends = find_end_tokens(tokens, named)

@@ -12,7 +12,9 @@ from starlette.types import ASGIApp
 from drafttree.server.admission import Admission
 from drafttree.server.apis.chat import ChatBody
 from drafttree.server.apis.completions import CompletionBody
+from drafttree.server.apis.infill import InfillBody
 from drafttree.server.apis.models import describe_model, list_models
+from drafttree.server.apis.tokens import DetokenizeBody, TokenizeBody
 from drafttree.server.bodies import Generation, Query, parse_body
 from drafttree.server.failure import Failure, refusal, speaks_anthropic
 from drafttree.server.guards import with_key, with_origins
@@ -23,6 +25,9 @@ from drafttree.server.writer import Json
 BODIES: dict[str, type[Generation] | type[Query]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
+    "/infill": InfillBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
 }
 
 

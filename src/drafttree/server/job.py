@@ -8,12 +8,14 @@ from functools import cache
 from drafttree.engine.intake import Prepared
 from drafttree.engine.loop import RequestGroup
 from drafttree.engine.request import Request
-from drafttree.errors import DrafttreeError
+from drafttree.errors import Cancelled, DrafttreeError
 from drafttree.params import Chunk, Result
 from drafttree.runtime import Runtime
-from drafttree.server.failure import Failure
+from drafttree.server.gaps import LineLimits, gap_params, gap_prompt
 from drafttree.server.service import Accepted, Delta, ScoredToken, Spec
 from drafttree.server.settings import Defaults
+
+CUT = "The text does not fit the context; the first of input_extra, or what is furthest from the gap, is left out."
 
 
 class Job:
@@ -23,9 +25,9 @@ class Job:
         self, runtime: Runtime, defaults: Defaults, spec: Spec, group: RequestGroup, cancel: threading.Event
     ) -> None:
         """Prepares the prompts, which may take long. Setting `cancel` ends that."""
-        if spec.suffix:
-            raise Failure(400, "suffix is not supported; leave it out.", "suffix")
         params = spec.params(defaults.params)
+        if spec.suffix is not None:
+            params = gap_params(runtime, params)
         options = spec.template_options(defaults)
         self._intake = runtime.intake
         self._tokenizer = runtime.tokenizer
@@ -35,14 +37,20 @@ class Job:
         self._requests: list[Request] = []  # One for each choice that has started.
         self._begun: set[int] = set()  # The choices that have had a delta.
         self._prompts: list[Prepared] = []
+        self._limits = LineLimits(spec.editor) if spec.editor else None  # An editor asks for one choice.
+        is_cut = False
         for prompt in spec.prompts:
+            if spec.suffix is not None:
+                Cancelled.check(cancel)
+                prompt, is_cut = gap_prompt(runtime, prompt, spec.suffix, spec.editor, params)
             predicted = self._prompts[0].predicted if self._prompts else None
             self._prompts.append(self._intake.prepare(prompt, params, defaults.speculation, options, cancel, predicted))
         self.has_logprobs = params.logprobs is not None
         self.accepted = Accepted(
             prompt_tokens=[len(prepared.tokens) for prepared in self._prompts],
             prompts=self._prompt_texts() if spec.returns_prompts else (),
-            warnings=self._prompts[0].warnings,
+            warnings=[*self._prompts[0].warnings, *([CUT] if is_cut else [])],
+            is_cut=is_cut,
         )
 
     def _prompt_texts(self) -> list[str]:
@@ -73,8 +81,17 @@ class Job:
         for choice, chunk in list(self._group.poll()):
             if isinstance(chunk, DrafttreeError):
                 raise chunk
-            deltas.append(self._delta(choice, chunk))
+            deltas.append(self._within_limits(self._delta(choice, chunk)))
         return deltas
+
+    def _within_limits(self, delta: Delta) -> Delta:
+        if not self._limits:
+            return delta
+        text, result = self._limits.cut(delta.text), delta.result
+        if self._limits.is_reached:
+            self._requests[delta.choice].wind_up()
+            result = result and dataclasses.replace(result, finish_reason="length")
+        return delta._replace(text=text, result=result)
 
     def _delta(self, choice: int, chunk: Chunk) -> Delta:
         request = self._requests[choice]

@@ -11,6 +11,7 @@ from drafttree.events import Event
 from drafttree.params import Prompt, Result, SamplingParams
 from drafttree.runtime import Runtime
 from drafttree.server.failure import Failure
+from drafttree.server.gaps import Editor
 from drafttree.server.settings import CHOICES_AT_ONCE, MAX_STOP_CHARACTERS, MAX_STOPS, Defaults
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class Spec:
     fields: Mapping[str, Any]  # Those of `SamplingParams` that the client has set.
     template: Mapping[str, Any] = field(default_factory=dict)  # Options of the chat template.
     suffix: str | None = None  # The text after the gap that the answer fills.
+    editor: Editor | None = None
     n: int = 1
     default_max_tokens: int | None = None  # For when neither the client nor the operator has set a limit.
     uses_prefix_cache: bool = True
@@ -67,6 +69,7 @@ class Accepted(NamedTuple):
     prompt_tokens: Sequence[int]  # For each prompt.
     prompts: Sequence[str]  # Their texts, if the spec returns them.
     warnings: Sequence[str]
+    is_cut: bool = False  # Whether an editor's prompt was cut to fit the context.
 
 
 class ScoredToken(NamedTuple):

@@ -115,6 +115,17 @@ class Tokenizer:
         _check_unicode(rendered)
         return self._controls.encode(rendered)
 
+    def encode_as_text(self, text: str) -> list[int]:
+        """Without special tokens: none is added, and one that the text spells stays text."""
+        return self.encode_rendered(self._controls.hide(text))
+
+    @cached_property
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and after it."""
+        tokens, bare = self.encode("a"), self.encode("a", add_special_tokens=False)
+        start = next(index for index in range(len(tokens) + 1) if tokens[index : index + len(bare)] == bare)
+        return tokens[:start], tokens[start + len(bare) :]
+
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[Message] = ()
     ) -> list[int]:
@@ -153,6 +164,10 @@ class Tokenizer:
     def special_tokens(self) -> dict[int, str]:
         """Those that `decode` skips, with their spellings."""
         return {id: token.content for id, token in self._core.get_added_tokens_decoder().items() if token.special}
+
+    def piece(self, token: int) -> str:
+        """How the vocabulary spells a token."""
+        return str(self._core.id_to_token(token) or "")
 
     def token_id(self, piece: str) -> int | None:
         token: int | None = self._core.token_to_id(piece)

@@ -31,6 +31,8 @@ class CompletionBody(ChoicesBody):
 
     def make_spec(self) -> Spec:
         """With max_tokens of 0, the one token that the prompt's pass yields is left out of the answer."""
+        if self.echo and self.suffix:
+            raise Failure(400, "echo cannot be combined with suffix; leave one of them out.", "echo")
         logprobs = None if self.logprobs is False else 0 if self.logprobs is True else self.logprobs
         fields = {
             "max_tokens": 1 if self.token_limit == 0 else None,
