@@ -12,10 +12,12 @@ from starlette.types import ASGIApp
 from drafttree.server.admission import Admission
 from drafttree.server.apis.chat import ChatBody
 from drafttree.server.apis.completions import CompletionBody
+from drafttree.server.apis.infill import InfillBody
 from drafttree.server.apis.messages import CountBody, MessagesBody
 from drafttree.server.apis.models import describe_model, list_models
 from drafttree.server.apis.responses.body import parse_responses_body
 from drafttree.server.apis.responses.store import ResponseStore
+from drafttree.server.apis.tokens import DetokenizeBody, TokenizeBody
 from drafttree.server.bodies import Generation, Query, parse_body
 from drafttree.server.failure import Failure, refusal, speaks_anthropic
 from drafttree.server.guards import with_key, with_origins
@@ -28,6 +30,9 @@ BODIES: dict[str, type[Generation] | type[Query]] = {
     "/v1/completions": CompletionBody,
     "/v1/messages": MessagesBody,
     "/v1/messages/count_tokens": CountBody,
+    "/infill": InfillBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
 }
 
 
