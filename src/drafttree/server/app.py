@@ -13,7 +13,10 @@ from drafttree.server.admission import Admission
 from drafttree.server.apis.chat import ChatBody
 from drafttree.server.apis.completions import CompletionBody
 from drafttree.server.apis.infill import InfillBody
+from drafttree.server.apis.messages import CountBody, MessagesBody
 from drafttree.server.apis.models import describe_model, list_models
+from drafttree.server.apis.responses.body import parse_responses_body
+from drafttree.server.apis.responses.store import ResponseStore
 from drafttree.server.apis.tokens import DetokenizeBody, TokenizeBody
 from drafttree.server.bodies import Generation, Query, parse_body
 from drafttree.server.failure import Failure, refusal, speaks_anthropic
@@ -28,6 +31,8 @@ BODIES: dict[str, type[Generation] | type[Query]] = {
     "/infill": InfillBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
 }
 
 
@@ -36,6 +41,8 @@ def create_app(admission: Admission) -> ASGIApp:
     settings = admission.settings
     started = int(time.time())
     parsers: dict[str, Parser] = {path: partial(parse_body, kind) for path, kind in BODIES.items()}
+    store = ResponseStore()
+    parsers["/v1/responses"] = partial(parse_responses_body, store, settings.max_body_bytes)
 
     @app.exception_handler(Failure)
     async def refuse(request: Request, failure: Failure) -> Response:
@@ -59,6 +66,15 @@ def create_app(admission: Admission) -> ASGIApp:
 
     for path, parser in parsers.items():
         app.post(path)(endpoint(parser))
+
+    @app.get("/v1/responses/{id}")
+    async def stored_response(id: str) -> Response:
+        return Response(store.get(id).response, media_type="application/json")
+
+    @app.delete("/v1/responses/{id}")
+    async def delete_response(id: str) -> Json:
+        store.delete(id)
+        return {"id": id, "object": "response", "deleted": True}
 
     async def describe(name: str, request: Request) -> Json:
         with admission.until_stopped():

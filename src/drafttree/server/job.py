@@ -28,7 +28,7 @@ class Job:
         params = spec.params(defaults.params)
         if spec.suffix is not None:
             params = gap_params(runtime, params)
-        options = spec.template_options(defaults)
+        options = defaults.template_options(spec.template)
         self._intake = runtime.intake
         self._tokenizer = runtime.tokenizer
         self._bytes = cache(runtime.tokenizer.token_bytes)
