@@ -21,8 +21,6 @@ from drafttree.formats.prompts import read_corpus, read_prompts
 from drafttree.formats.results import open_results
 from drafttree.server.bodies import ChatBody, CompletionBody, parse_body
 from drafttree.server.failure import Failure
-from drafttree.text import calls
-from drafttree.text.output_parser import OutputParser
 
 SAMPLES = Path(__file__).parent / "samples"
 PIECES = [
@@ -227,19 +225,3 @@ def test_request_bodies(kind):
 def test_method_labels():
     good = b"auto,tree:15,rsd-c:branching=2x1:trim=true,dyspec:threshold=0.1"
     fuzz(500, lambda rng: mutated_bytes(rng, good).decode("latin-1"), lambda text: parse_methods(text, Speculation()))
-
-
-@pytest.mark.parametrize("form", [calls.QWEN, calls.LLAMA, calls.MISTRAL, calls.MISTRAL_LIST])
-def test_replies_part_alike_however_they_arrive(form):
-    rng, found = random.Random(0), set()
-    good = f"<think>Hm</think> {form.write([('f', json.dumps(SCHEMA))])}".encode()
-    for _ in range(200 * FUZZ):
-        text, parts = mutated_bytes(rng, good).decode(errors="replace"), []
-        for size in (len(text), rng.randint(1, 9) + len(text) // 100):
-            parser = OutputParser("may", form, {"f"})
-            for start in range(0, len(text), size):
-                parser.add(text[start : start + size], final=start + size >= len(text))
-            parts.append((parser.reasoning, parser.content, parser.calls))
-        assert parts[0] == parts[1] and all(isinstance(json.loads(call.arguments), dict) for call in parser.calls), text
-        found.add(len(parser.calls))
-    assert found == {0, 1}

@@ -13,6 +13,8 @@ from test_structure import CHAT, TOOLS, dictate, family, scripted  # noqa: F401
 from tiny import END
 
 from drafttree import DrafttreeError, SamplingParams
+from drafttree.text.forms.base import AnswerForm
+from drafttree.text.forms.json_calls import QWEN
 
 SPELLINGS = [
     {"ensure_ascii": ascii_only, **layout}
@@ -198,9 +200,7 @@ def test_llama_chooses_between_a_call_and_its_own_json(family, monkeypatch, answ
 
 def test_hundreds_of_tools_fit_the_limits(llm):
     tools = [tool(f"tool{n}", record({f"p{n}_{k}": text(maxLength=k + 1) for k in range(25)})) for n in range(200)]
-    compiled = llm._runtime.intake._grammars.compile(
-        SamplingParams(tools=tools)._structure(), llm._runtime.intake._form, "no"
-    )
+    compiled = llm._runtime.intake._grammars.compile(SamplingParams(tools=tools)._structure(), AnswerForm(QWEN))
     assert accepts(llm, compiled, '<tool_call>\n{"name": "tool199", "arguments": {"p199_3": "é"}}\n</tool_call>')
 
 

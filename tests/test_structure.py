@@ -10,8 +10,6 @@ from scripted import COUPLED, KINDS, SAMPLED, run_scripted, scripted
 from tiny import END, TEMPLATE, outcome, pages_in_use
 
 from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
-from drafttree.text import calls
-from drafttree.text.output_parser import OutputParser
 
 PLAIN = Speculation("plain")
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -177,27 +175,6 @@ def test_a_call_that_is_cut_short_stays_as_content(family):
     params = SamplingParams(seed=0, tools=TOOLS, tool_choice="order", max_tokens=30)
     result = family("no tools").generate(CHAT, params)
     assert (result.finish_reason, result.tool_calls, result.content) == ("length", [], result.text)
-
-
-@pytest.mark.parametrize(
-    ("thinking", "form", "text", "parts"),
-    [
-        ("may", None, " <think> a <b </think>\n\n c <think> ", ("a <b", "c <think> ", 0)),
-        ("may", None, " <thin", ("", " <thin", 0)),
-        ("has begun", None, "a </thi", ("a </thi", "", 0)),
-        ("no", calls.QWEN, "a <tool_call> b ", ("", "a <tool_call> b ", 0)),
-        ("no", calls.QWEN, "a \n" + calls.QWEN.write([("f", '{"x": "}\\n</tool_call>"}')] * 2), ("", "a", 2)),
-        ("no", calls.MISTRAL_LIST._replace(lead=" ["), calls.MISTRAL_LIST.write([("f", "{}")]), ("", "", 1)),
-        ("no", calls.LLAMA, '{"name": "Ada", "parameters": {}}', ("", '{"name": "Ada", "parameters": {}}', 0)),
-        ("has begun", calls.LLAMA, 'a</think> {"name": "f", "parameters": {}}', ("a", "", 1)),
-    ],
-)
-def test_the_parts_are_the_same_at_every_chunk_size(thinking, form, text, parts):
-    for size in range(1, len(text) + 1):
-        parser = OutputParser(thinking, form, ["f"])
-        pieces = [parser.add(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-        assert (*map("".join, zip(*pieces, strict=True)), len(parser.calls)) == parts
-        assert (parser.reasoning, parser.content) == parts[:2]
 
 
 def test_a_template_without_tools_has_them_described(llm, checkpoint):

@@ -25,14 +25,16 @@ from drafttree.speculation.proposers.prediction import PredictedText, Prediction
 from drafttree.speculation.resources import Resources
 from drafttree.speculation.strategy import Drafting, Strategy
 from drafttree.structure import Structure
-from drafttree.text.calls import QWEN, ToolCallFormat
-from drafttree.text.output_parser import END_THINK, THINK, OutputParser, Thinking
+from drafttree.text.forms.base import AnswerForm
+from drafttree.text.forms.json_calls import QWEN
+from drafttree.text.output_parser import OutputParser
 from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import LONG_TEXT, Tokenizer
 
 if TYPE_CHECKING:
     from drafttree.text.grammar import Compiled, Grammars
 
+ENDING_TOKENS = 32  # Enough of a prompt to hold any marker that it ends with.
 RETRIEVING = [name for name, recipe in METHODS.items() if "min_match" in recipe.settings]
 
 
@@ -44,7 +46,7 @@ class Prepared(NamedTuple):
     structure: Structure
     tokens: list[int]
     is_chat: bool
-    thinking: Thinking
+    form: AnswerForm
     grammar: "Compiled | None"
     started: float
     predicted: PredictedText | None = None  # None too if the method would not use it.
@@ -82,7 +84,6 @@ class Intake:
         self.max_context = max_context
         self._limited_by = limited_by  # The setting that `max_context` comes from, for messages.
         self._parse_special = parse_special
-        self._form: ToolCallFormat = (tokenizer.template and tokenizer.template.form) or QWEN
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -132,6 +133,8 @@ class Intake:
             tokens = self._tokenizer.encode_rendered(rendered)
         elif tools:
             raise DrafttreeError(f"Tools need a chat, and the prompt is {prompt!r:.40}; give a list of messages.")
+        elif options and options.get("continue_final_message"):
+            raise DrafttreeError(f"continue_final_message is set, and the prompt is {prompt!r:.40}; give a chat.")
         elif prompt and isinstance(prompt, str):
             self._check_text(prompt, cancel)
             tokens = self._tokenizer.encode(prompt)
@@ -190,11 +193,12 @@ class Intake:
         banned = (params.logit_bias or {}).get(rules.last_token) == -math.inf
         return rules._replace(last_token=None) if banned or params.ignore_eos or params.min_tokens >= limit else rules
 
-    def _thinking(self, tokens: Sequence[int]) -> Thinking:
-        if not self._tokenizer.template or not self._tokenizer.template.mentions(END_THINK):
-            return "no"
-        ending = self._tokenizer.decode(tokens[-16:], skip_special_tokens=False).rstrip()
-        return "has begun" if ending.endswith(THINK) else "no" if ending.endswith(END_THINK) else "may"
+    def _answer_form(self, prompt: Prompt, options: Mapping[str, Any] | None, tokens: Sequence[int]) -> AnswerForm:
+        template = self._tokenizer.template
+        if not template or not isinstance(prompt[0], Mapping):
+            return AnswerForm(QWEN)  # Raw text has neither reasoning nor tools.
+        ending = self._tokenizer.decode(tokens[-ENDING_TOKENS:], skip_special_tokens=False)
+        return template.answer_form(cast(Any, prompt), options or {}, ending)
 
     def prepare(
         self,
@@ -220,13 +224,13 @@ class Intake:
         structure = params._structure()
         tokens = self.encode(prompt, options, structure.tools, cancel)
         is_chat = isinstance(prompt[0], Mapping)
-        thinking = self._thinking(tokens) if is_chat else "no"
-        grammar = self._grammars.compile(structure, self._form, thinking, cancel) if structure.constrains else None
+        form = self._answer_form(prompt, options, tokens)
+        grammar = self._grammars.compile(structure, form, cancel) if structure.constrains else None
         speculation = speculation or Speculation()
         predicted = predicted or self._predicted(params.prediction, speculation, cancel)
-        prepared = Prepared(params, speculation, structure, tokens, is_chat, thinking, grammar, started, predicted)
+        prepared = Prepared(params, speculation, structure, tokens, is_chat, form, grammar, started, predicted)
         drafter = self._resources.drafter
-        if is_chat and not structure.tools and isinstance(drafter, ForeignDrafter):
+        if is_chat and not (structure.tools or form.written) and isinstance(drafter, ForeignDrafter):
             return prepared._replace(own_prompt=drafter.own_prompt(cast(Any, prompt), cancel))
         return prepared
 
@@ -272,23 +276,22 @@ class Intake:
         return Request(sampler, output, drafting, stats, sink, prediction)
 
     def _text_and_parser(self, prepared: Prepared, seed: int) -> tuple[TextStream, OutputParser]:
-        tools, thinking = prepared.structure.callable, prepared.thinking
-        form = self._form if tools else None
-        markers = [THINK, END_THINK] if thinking != "no" else []
-        if form and form.opener:
-            markers += form.markers
-        continues_prompt = not prepared.is_chat and not self._target.max_source
+        form, params = prepared.form, prepared.params
+        tools = prepared.grammar.types if prepared.grammar else {}
+        markers = form.calls.shown_markers(bool(tools))
+        if form.reasoning and form.thinking != "no":
+            markers += form.reasoning.markers
+        continues_prompt = (bool(form.written) or not prepared.is_chat) and not self._target.max_source
         text = TextStream(
             self._tokenizer,
-            prepared.params.stop or (),
+            params.stop or (),
             context=prepared.tokens if continues_prompt else (),
             markers=markers,
-            thinking=thinking,
-            form=form,
-            skip_special_tokens=prepared.params.skip_special_tokens,
+            parser=OutputParser(form, tools) if params.stop else None,
+            skip_special_tokens=params.skip_special_tokens,
         )
         salt = f"{seed} {hash(tuple(prepared.tokens))}" if tools else ""
-        return text, OutputParser(thinking, form, tools, salt)
+        return text, OutputParser(form, tools, salt)
 
     def request(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from drafttree.backends.ops import Ops, Row
-from drafttree.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text
+from drafttree.events import Reasoning, Text
 from drafttree.params import Chunk, Result, Stats
 from drafttree.sampling.sampler import Sampler
 from drafttree.text.output_parser import OutputParser
@@ -90,16 +90,13 @@ class OutputStream:
         self._sent += len(tokens)
         is_last = self.finish_reason is not None
         text = self.text.release(final=is_last)
-        reasoning, content = self.parser.add(text, final=is_last)
-        events: list[Event] = [part for part in (Reasoning(reasoning), Text(content)) if part.text]
-        for index, call in enumerate(self.parser.calls):
-            events += [CallStart(index, call.id, call.name), CallArguments(index, call.arguments), CallEnd(index)]
+        events = self.parser.add(text, final=is_last)
         logprobs, top_logprobs = self._logprobs.logprobs, self._logprobs.top_logprobs
         return Chunk(
             text=text,
             token_ids=tokens,
-            reasoning=reasoning,
-            content=content,
+            reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
+            content="".join(event.text for event in events if isinstance(event, Text)) + self.parser.cut_call,
             events=events,
             logprobs=logprobs and logprobs[-len(tokens) :],
             top_logprobs=top_logprobs and top_logprobs[-len(tokens) :],

@@ -41,7 +41,8 @@ def read_tokenizer(folder: Path, vocab_size: int = 0) -> Tokenizer:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         problem = f"The added tokens in {config_path} are damaged ({first_line(error)})"
         raise DamagedFile(config_path, problem) from error
-    return Tokenizer(core, named_tokens(config), *_templates(folder, config))
+    template, tool_template = _templates(folder, config)
+    return Tokenizer(core, named_tokens(config), template, tool_template, config.get("response_template"))
 
 
 def read_template(given: Any) -> str | None:

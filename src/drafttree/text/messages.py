@@ -2,24 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from drafttree.errors import DrafttreeError
-from drafttree.text.calls import QWEN
+from drafttree.text.forms.values import as_json
 
 Message = dict[str, Any]
 
 ROLES = {"developer": "system", "function": "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 MEDIA = ("images", "audio")
-
-TOOL_MANUAL = """You can call these functions:
-{tools}
-
-To call one, write its name and arguments in this form. Its result will then be sent to you.
-{example}"""
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def call_id(seed: str) -> str:
@@ -43,10 +37,16 @@ def _content(index: int, message: Mapping[str, Any]) -> str:
         return str(message.get("refusal") or "")
     are_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
     if role in ("tool", "function") and content is not None and not are_parts:
-        return _json(content)  # A result that was not turned into text.
+        return as_json(content)  # A result that was not turned into text.
     if not isinstance(content, list):
         raise DrafttreeError(f"Message {index} is {message!r:.80}; give it a 'role' and a 'content' string.")
     return "\n".join(_part_text(index, part) for part in content)
+
+
+def _reasoning(index: int, message: Mapping[str, Any]) -> str:
+    if not isinstance(given := message.get("reasoning_content", ""), str):
+        raise DrafttreeError(f"Message {index} has the reasoning_content {given!r:.80}; give a string.")
+    return next((text for field in REASONING_FIELDS if isinstance(text := message.get(field), str) and text), "")
 
 
 def _arguments(given: Any) -> Any:
@@ -55,7 +55,7 @@ def _arguments(given: Any) -> Any:
         return given
     try:
         arguments = json.loads(given)
-        _json(arguments).encode()  # An escape may stand for half a character.
+        as_json(arguments).encode()  # An escape may stand for half a character.
     except (ValueError, RecursionError):
         return given
     return arguments if isinstance(arguments, dict) else given
@@ -73,7 +73,7 @@ def _call(index: int, call: Any) -> Message:
 
 
 def normalized(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Content is one string, arguments are objects if they can be, and no field is None."""
+    """Content and `reasoning_content` are strings, arguments are objects if they can be, and no field is None."""
     result = []
     for index, given in enumerate(messages):
         message = {key: value for key, value in given.items() if value is not None}
@@ -89,54 +89,9 @@ def normalized(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
         message["role"] = ROLES.get(message["role"], message["role"])
         if calls:
             message["tool_calls"] = [_call(index, call) for call in calls]
+        if thought := _reasoning(index, message):
+            message["reasoning_content"] = thought
         if "tool_call_id" in message:
             message["tool_call_id"] = call_id(str(message["tool_call_id"]))
         result.append(message)
     return result
-
-
-def with_arguments_as_objects(messages: Sequence[Message]) -> list[Message]:
-    """For a template that fails on broken arguments. Their text becomes the one value of an object."""
-
-    def mended(call: Message) -> Message:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        if isinstance(arguments, Mapping):
-            return call
-        return {**call, "function": {"name": name, "arguments": {"arguments": arguments}}}
-
-    return [
-        {**message, "tool_calls": list(map(mended, message["tool_calls"]))} if "tool_calls" in message else message
-        for message in messages
-    ]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _with_results_joined(messages: Sequence[Message]) -> Iterator[Message]:
-    for role, run in groupby(messages, lambda message: message["role"]):
-        if role == "tool":
-            texts = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            yield {"role": "user", "content": "\n".join(texts)}
-        else:
-            yield from run
-
-
-def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Message], role: str) -> list[Message]:
-    """For a template that knows no tools. They are described in the first message, which must have this role."""
-    result: list[Message] = []
-    for message in _with_results_joined(messages):
-        if "tool_calls" in message:
-            functions = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
-            calls = QWEN.write([(name, given if isinstance(given, str) else _json(given)) for name, given in functions])
-            message = {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip("\n")}
-        result.append(message)
-    if not tools:
-        return result
-    example = QWEN.write([("function_name", '{"argument_name": "value"}')])
-    manual = TOOL_MANUAL.format(tools="\n".join(_json(tool["function"]) for tool in tools), example=example)
-    if result[0]["role"] != role:
-        return [{"role": role, "content": manual}, *result]
-    parts = (result[0]["content"], manual) if role == "system" else (manual, result[0]["content"])
-    return [{**result[0], "content": "\n\n".join(parts)}, *result[1:]]

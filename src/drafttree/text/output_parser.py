@@ -1,80 +1,68 @@
 """Splits a chat model's text into reasoning, content and tool calls. The parts never depend on how it arrives."""
 
-from collections.abc import Container
-from typing import Literal
+from collections.abc import Mapping
 
+from drafttree.events import Event, Reasoning, Text
 from drafttree.params import ToolCall
-from drafttree.text.calls import ToolCallFormat, may_be_bare_call
+from drafttree.text.forms.base import AnswerForm
+from drafttree.text.forms.reader import Malformed, Reading
+from drafttree.text.forms.transcript import ArgumentTypes, Transcript
 from drafttree.text.messages import call_id
-
-THINK, END_THINK = "<think>", "</think>"
-
-Thinking = Literal["no", "may", "has begun"]
-
-
-def _before(text: str, marker: str, final: bool) -> tuple[str, str]:
-    """Cuts at the marker, or at what may become it, and leaves the space before it on the marker's side."""
-    at = text.find(marker)
-    if at < 0 and final:
-        return text, ""
-    if at < 0:
-        at = next(i for i in range(max(0, len(text) - len(marker)), len(text) + 1) if marker.startswith(text[i:]))
-    at = len(text[:at].rstrip())
-    return text[:at], text[at:]
 
 
 class OutputParser:
-    """Text that may be a call is held until the end. What turns out not to be a whole call is content after all."""
+    """Drives a form's reader. What turns out not to be a whole call is content after all."""
 
-    def __init__(
-        self,
-        thinking: Thinking = "no",
-        call_format: ToolCallFormat | None = None,
-        names: Container[str] = (),
-        salt: str = "",
-    ) -> None:
+    def __init__(self, form: AnswerForm, tools: Mapping[str, ArgumentTypes] | None = None, salt: str = "") -> None:
         """`salt` makes the ids of its calls differ from those of other turns."""
-        self.reasoning = self.content = ""
-        self.calls: list[ToolCall] = []
-        self._thinking, self._call_format, self._names, self._salt = thinking, call_format, names, salt
-        self._thought = False
-        self._held = ""
+        self._origin = len(form.written)
+        self._out = Transcript(tools or {}, lambda index: call_id(f"{salt} call {index}"), self._origin)
+        self._out.reader.feed(form.written, final=False)
+        self._reading = _read(self._out, form)
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
 
-    def add(self, text: str, final: bool) -> tuple[str, str]:
-        """Returns the new reasoning and the new content."""
-        self._held += text
-        reasoning = self._take_reasoning(final)
-        content = self._take_content(final) if self._thinking == "no" else ""
-        self.reasoning += reasoning
-        self.content += content
-        return reasoning, content
+    def add(self, text: str, final: bool) -> list[Event]:
+        self._out.reader.feed(text, final)
+        next(self._reading, None)
+        events = self._out.take_events()
+        self._reasoning += (event.text for event in events if isinstance(event, Reasoning))
+        self._content += (event.text for event in events if isinstance(event, Text))
+        return events
 
-    def _take_reasoning(self, final: bool) -> str:
-        if self._thinking == "may":
-            start = self._held.lstrip()
-            if start.startswith(THINK):
-                self._thinking, self._held = "has begun", start[len(THINK) :]
-            elif final or not THINK.startswith(start):
-                self._thinking = "no"
-        if self._thinking != "has begun":
-            return ""
-        reasoning, self._held = _before(self._held if self.reasoning else self._held.lstrip(), END_THINK, final)
-        if END_THINK in self._held:
-            self._thinking, self._thought, self._held = "no", True, self._held.partition(END_THINK)[2]
-        return reasoning
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoning)
 
-    def _take_content(self, final: bool) -> str:
-        text, call_format = self._held.lstrip() if self._thought and not self.content else self._held, self._call_format
-        content, self._held = text, ""
-        if call_format and call_format.opener:
-            content, self._held = _before(text, call_format.opener, final)
-        elif call_format and not self.content and may_be_bare_call(text):
-            content, self._held = "", text
-        if call_format and final:
-            calls, rest = call_format.read(self._held.lstrip(), self._names)
-            self.calls = [
-                ToolCall(id=call_id(f"{self._salt} call {index}"), name=name, arguments=arguments)
-                for index, (name, arguments) in enumerate(calls)
-            ]
-            content += rest if calls else self._held
-        return content
+    @property
+    def content(self) -> str:
+        return "".join(self._content) + self.cut_call
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self._out.calls
+
+    @property
+    def cut_call(self) -> str:
+        """At the end, the text of a call that has a `CallStart` and no `CallEnd`."""
+        return self._out.cut_call
+
+    @property
+    def content_span(self) -> tuple[int, int | None] | None:
+        """Where the latest run of content starts in the text that was added, and where it ends if it has."""
+        start, end = self._out.content_start, self._out.content_end
+        if start is None:
+            return None
+        return max(0, start - self._origin), None if end is None else max(0, end - self._origin)
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether text before the next `content_span` may yet be a part of it."""
+        return self._out.is_undecided
+
+
+def _read(out: Transcript, form: AnswerForm) -> Reading[None]:
+    try:
+        yield from form.calls.read_answer(out, form)
+    except Malformed:
+        yield from out.give_up()

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from drafttree.text.calls import ToolCallFormat
-from drafttree.text.output_parser import Thinking
+from drafttree.text.output_parser import OutputParser
 from drafttree.text.stops import Stops
 from drafttree.text.tokenizer import Tokenizer
 
@@ -58,11 +57,10 @@ class TextStream:
         context: Sequence[int] = (),
         markers: Sequence[str] = (),
         *,
-        thinking: Thinking = "no",
-        form: ToolCallFormat | None = None,
+        parser: OutputParser | None = None,
         skip_special_tokens: bool = True,
     ) -> None:
-        """`markers` are shown even if they are special tokens. `thinking` and `form` tell which text is content."""
+        """`markers` are shown even if they are special tokens. `parser`, a fresh one, tells which text is content."""
         self._decoder, self._special = Decoder(tokenizer, context), tokenizer.special_tokens
         self._shown = {id: text for id, text in self._special.items() if text in markers or not skip_special_tokens}
 
@@ -77,7 +75,7 @@ class TextStream:
         self._invisible = dict.fromkeys(map(ord, stand_ins.values()))
 
         self._as_given = dict(zip([*stops, *respelled], [*stops, *stops], strict=True))
-        self._stops = Stops(list(self._as_given), [*markers, *named.values(), *stand_ins.values()], thinking, form)
+        self._stops = Stops(list(self._as_given), [*markers, *named.values(), *stand_ins.values()], parser)
         self._text, self._released = "", 0
         self._may_stop = True
         self.stop_string: str | None = None

@@ -12,13 +12,13 @@ import tokenizers
 
 from drafttree.errors import DrafttreeError
 from drafttree.text.control_tokens import ControlTokens
+from drafttree.text.forms.reasoning import REASONING_FORMS
 from drafttree.text.messages import Message, normalized
-from drafttree.text.output_parser import END_THINK, THINK
 from drafttree.text.template import ChatTemplate
 
 LONG_TEXT = 20_000  # Characters.
 CUT_TOKENS = 16  # More than cutting a text in two adds to its tokens.
-REASONING_MARKERS = (THINK, END_THINK, "<|channel>", "<channel|>")  # The last two are Gemma 4's.
+REASONING_MARKERS = tuple(marker for form in REASONING_FORMS for marker in form.markers)
 
 # Byte-level BPE spells a printable byte as itself, and numbers the others from 256.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -42,16 +42,17 @@ class Tokenizer:
         special_tokens: Mapping[str, str],
         template: str | None,
         tool_template: str | None = None,
+        response_template: Any = None,
     ) -> None:
         core.no_truncation()
         core.no_padding()
         self._core = core
         self._named_tokens = special_tokens
-        self.template = ChatTemplate(template, special_tokens, tool_template) if template else None
+        self.template = ChatTemplate(template, special_tokens, tool_template, response_template) if template else None
         self.end_token: int | None = core.token_to_id(special_tokens.get("eos_token", ""))
 
     def use_template(self, source: str) -> None:
-        """Replaces the checkpoint's chat templates."""
+        """Replaces the checkpoint's templates, and with them its forms of calls and reasoning."""
         self.template = ChatTemplate(source, self._named_tokens)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -89,14 +90,17 @@ class Tokenizer:
         if self.template is None:
             raise DrafttreeError("This model has no chat template; give the prompt as a string, or use a chat model.")
         if not parse_special:
-            # The assistant's earlier turns hold the markers that it wrote itself.
-            assistant_markers = (*REASONING_MARKERS, *(self.template.form.markers if self.template.form else ()))
+            reasoning = self.template.reasoning
+            markers = (*(reasoning.markers if reasoning else REASONING_MARKERS), *self.template.form.message_markers)
             hide = self._controls.hide
+
+            def hidden(turn: Message) -> Message:
+                """The content of the assistant's turns holds the markers that it wrote itself."""
+                content = hide(turn["content"], markers if turn["role"] == "assistant" else ())
+                return {**hide({**turn, "content": ""}), "content": content}
+
             try:
-                messages = [
-                    hide(turn, assistant_markers if turn["role"] == "assistant" else ())
-                    for turn in normalized(messages)
-                ]
+                messages = list(map(hidden, normalized(messages)))
                 options = {
                     name: value if str(name).endswith("_token") else hide(value) for name, value in options.items()
                 }

@@ -5,4 +5,5 @@ wants another spelling is then pushed into a wrong value. Ours forbids only what
 and keys that the schema never mentions.
 
 `keywords` checks a schema, `shapes` and `scalars` work out which values it allows, and `rules` writes the grammar.
+A `Syntax` says how values are spelled, as some models write the arguments of a call in another language than JSON.
 """

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from drafttree.text.schema.lark import Lark
+from drafttree.text.schema.syntax import Punctuation
 
 STATE_BITS = 64
 MOST_STRAYS = 15
@@ -28,7 +29,13 @@ def _only_if(option: str, conditions: Sequence[str]) -> str:
 
 
 def any_order(
-    lark: Lark, required: list[str], optional: list[str], other: str | None, least: int, most: int | None
+    lark: Lark,
+    punctuation: Punctuation,
+    required: list[str],
+    optional: list[str],
+    other: str | None,
+    least: int,
+    most: int | None,
 ) -> str:
     """A rule for the members and the closing brace. From `least` to `most` of the members are not required ones."""
     if most == 0:
@@ -77,7 +84,7 @@ def any_order(
         reasons = [*reasons, *room] if room else []
     elif optional:
         reasons.append(_join("and", [f"not(is_ones([{len(required)}:{named}]))", *room]))
-    comma = _only_if(f"COMMA {member}::_", reasons and [_join("or", reasons)])
-    close = _only_if("CLOSE", [*complete, f"ge({tally}, {least})"] if least else complete)
+    comma = _only_if(f"{punctuation.comma} {member}::_", reasons and [_join("or", reasons)])
+    close = _only_if(punctuation.close, [*complete, f"ge({tally}, {least})"] if least else complete)
     lark.lines.append(f"{after}::_ : {comma} | {close}")
     return f"{member}::0"

@@ -5,48 +5,42 @@ from drafttree.structure import Schema
 from drafttree.text.schema.keywords import Document
 from drafttree.text.schema.lark import Lark, either, repeat
 from drafttree.text.schema.members import any_order
-from drafttree.text.schema.shapes import Array, Member, Node, Object, Shapes
-
-# JSON may be compact, spaced or indented. The space is bounded, so that a model cannot pad for ever.
-_SPACE = r"( |(\r?\n){1,2}[ \t]{0,64})?"
-PUNCTUATION = [
-    rf"OPEN: /\{{{_SPACE}/",
-    rf"CLOSE: /{_SPACE}\}}/",
-    rf"OPEN_LIST: /\[{_SPACE}/",
-    rf"CLOSE_LIST: /{_SPACE}\]/",
-    f"COMMA: /,{_SPACE}/",
-    "COLON: / ?: ?/",
-]
+from drafttree.text.schema.nodes import Array, Member, Node, Object, Scalar, Shape
+from drafttree.text.schema.shapes import Shapes
+from drafttree.text.schema.syntax import Syntax
 
 
-def write_schema(lark: Lark, document: Document, *more: Schema) -> str:
-    """Adds the rules for values that fit the document and any further schemas. Returns the first rule's name."""
-    nodes = Shapes(lark, document).read([document.root, *more])
-    if not nodes[0].possible:
+def write_schema(lark: Lark, document: Document, syntax: Syntax, *more: Schema) -> tuple[str, Node]:
+    """Adds the rules for values that fit the document and any further schemas. Returns the first rule and its node."""
+    nodes = Shapes(lark, document).read([document.root, *more], syntax)
+    root = next(iter(nodes))
+    if not root.possible:
         raise DrafttreeError(f"{document.title} cannot be enforced, since no value fits it; loosen its conditions.")
-    return _Writer(lark, [node for node in nodes if node.possible]).write()
+    return _Writer(lark, {node: its for node, its in nodes.items() if node.possible}).write(), root
 
 
 class _Writer:
-    def __init__(self, lark: Lark, nodes: list[Node]) -> None:
+    def __init__(self, lark: Lark, nodes: dict[Node, Syntax]) -> None:
         self._lark = lark
-        self._names = {node: self._name(node) for node in nodes}
-
-    def _name(self, node: Node) -> str:
-        symbols = [shape for shape in node.shapes if isinstance(shape, str)]
-        return self._lark.rule(either(symbols)) if symbols == node.shapes else self._lark.new_name()
+        self._syntaxes = nodes
+        self._root = next(iter(nodes))
+        self._names = {node: lark.rule(self._body(node)) if _is_scalar(node) else lark.new_name() for node in nodes}
 
     def write(self) -> str:
         for node, name in self._names.items():
-            if not all(isinstance(shape, str) for shape in node.shapes):
-                shapes = [shape for shape in node.shapes if isinstance(shape, str) or shape.possible]
-                self._lark.lines.append(f"{name}: {either(map(self._shape, shapes))}")
-        return next(iter(self._names.values()))
+            if not _is_scalar(node):
+                self._lark.lines.append(f"{name}: {self._body(node)}")
+        return self._names[self._root]
 
-    def _shape(self, shape: str | Array | Object) -> str:
+    def _body(self, node: Node) -> str:
+        syntax = self._syntaxes[node]
+        options = [(shape.type, self._shape(shape, syntax)) for shape in node.shapes if shape.possible]
+        return syntax.value(self._lark, options, node, self._root)
+
+    def _shape(self, shape: Shape, syntax: Syntax) -> str:
         if isinstance(shape, Array):
             return self._array(shape)
-        return self._object(shape) if isinstance(shape, Object) else shape
+        return self._object(shape, syntax) if isinstance(shape, Object) else shape.symbol
 
     def _array(self, array: Array) -> str:
         nodes, most = [*array.first, array.rest], array.most
@@ -67,18 +61,26 @@ class _Writer:
                 items += "?"
         return f"OPEN_LIST {items} CLOSE_LIST"
 
-    def _members(self, members: list[Member]) -> list[str]:
-        return [f"{key} COLON {self._names[value]}" for key, value in members if value.possible]
+    def _object(self, shape: Object, syntax: Syntax) -> str:
+        marks = syntax.punctuation(self._lark)
 
-    def _object(self, shape: Object) -> str:
-        required, optional, others = map(self._members, (shape.required, shape.optional, shape.others))
+        def written(members: list[Member]) -> list[str]:
+            possible = (member for member in members if member.value.possible)
+            return [syntax.member(self._lark, member.key, self._names[member.value]) for member in possible]
+
+        required, optional, others = map(written, (shape.required, shape.optional, shape.others))
         if shape.most == 0 or not (required or optional or others):
-            return '"{" "}"'
+            return marks.empty
         other = self._lark.rule(either(others)) if others else None
         if required or optional:
+            least = max(0, shape.least - len(required))
             spare = None if shape.most is None else shape.most - len(required)
-            members = any_order(self._lark, required, optional, other, max(0, shape.least - len(required)), spare)
+            members = any_order(self._lark, marks, required, optional, other, least, spare)
         else:
-            more = repeat(f"COMMA {other}", max(0, shape.least - 1), shape.most and shape.most - 1)
-            members = f"{other} {more} CLOSE"
-        return f"OPEN {members}" if required or shape.least else f"OPEN ({members} | CLOSE)"
+            more = repeat(f"{marks.comma} {other}", max(0, shape.least - 1), shape.most and shape.most - 1)
+            members = f"{other} {more} {marks.close}"
+        return f"{marks.open} {members}" if required or shape.least else f"{marks.open} ({members} | {marks.close})"
+
+
+def _is_scalar(node: Node) -> bool:
+    return all(isinstance(shape, Scalar) for shape in node.shapes)

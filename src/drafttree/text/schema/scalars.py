@@ -8,12 +8,14 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from drafttree.text.schema.formats import FORMATS
 from drafttree.text.schema.keywords import Conjunction, Document, count_limits, types_of, values_of
 from drafttree.text.schema.lark import Lark, builtin_schema, compile_error, either
+from drafttree.text.schema.nodes import Scalar
 from drafttree.text.schema.numbers import Bound, number_terminal
-from drafttree.text.schema.strings import UnsupportedPattern, literals_terminal, string_terminal
+from drafttree.text.schema.strings import JSON_QUOTES, UnsupportedPattern, literals_terminal, string_terminal
+from drafttree.text.schema.syntax import Syntax
 
-FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 TYPE_NAMES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
 
@@ -67,20 +69,26 @@ class Scalars:
             return divides and _is_ordered(low, point) and _is_ordered(point, high)
         return True
 
-    def constants(self, values: Sequence[Any]) -> Iterator[str]:
-        if texts := [value for value in values if isinstance(value, str)]:
-            yield self._lark.terminal(literals_terminal(texts))
-        if others := [_constant(value) for value in values if not isinstance(value, str)]:
-            yield self._lark.terminal(either(others))
+    def constants(self, values: Sequence[Any], syntax: Syntax) -> Iterator[Scalar]:
+        by_type: dict[str, list[Any]] = {}
+        for value in values:
+            by_type.setdefault("number" if isinstance(value, float) else type_of(value), []).append(value)
+        for kind, group in by_type.items():
+            if kind == "string":
+                body = literals_terminal(group, syntax.quotes)
+            else:
+                body = either(_constant(value, syntax) for value in group)
+            yield Scalar(kind, self._lark.terminal(body))
 
-    def symbols(self, way: Conjunction) -> Iterator[str]:
+    def symbols(self, way: Conjunction, syntax: Syntax) -> Iterator[Scalar]:
         """For a conjunction that lists no constants."""
         types = types_of(way)
-        yield from self.constants([value for value in (None, True, False) if type_of(value) in types])
+        yield from self.constants([value for value in (None, True, False) if type_of(value) in types], syntax)
         if "integer" in types:
-            yield from self._numbers(way, integer="number" not in types)
+            kind = "number" if "number" in types else "integer"
+            yield from (Scalar(kind, symbol) for symbol in self._numbers(way, integer=kind == "integer"))
         if "string" in types:
-            yield from self._strings(way)
+            yield from (Scalar("string", symbol) for symbol in self._strings(way, syntax))
 
     def _builtin(self, kind: str, keywords: Sequence[tuple[str, Any]]) -> str | None:
         """llguidance's own translation, if it has one."""
@@ -102,7 +110,7 @@ class Scalars:
             self._document.cannot_enforce("multipleOf", steps[0])
         yield self._lark.terminal(number_terminal(low, high, integer))
 
-    def _strings(self, way: Conjunction) -> Iterator[str]:
+    def _strings(self, way: Conjunction, syntax: Syntax) -> Iterator[str]:
         shortest, longest = count_limits(way, "Length")
         if longest is not None and shortest > longest:
             return
@@ -115,22 +123,26 @@ class Scalars:
             if name not in FORMATS:
                 self._document.cannot_enforce("format", name, minor=True)
         hard = [("pattern", pattern) for pattern in unknown] + [("format", name) for name in formats if name in FORMATS]
-        if hard:
+        if syntax.quotes != JSON_QUOTES:  # llguidance's own strings are JSON's.
+            patterns += [f"^({FORMATS[name]})$" for name in formats if name in FORMATS]
+            for pattern in unknown:
+                self._document.cannot_enforce("pattern", pattern)
+        elif hard:
             easy = [(name, value) for name in ("minLength", "maxLength", "pattern") for value in values_of(way, name)]
             if symbol := self._builtin("string", list(dict.fromkeys(hard + easy))):
                 yield symbol
                 return
             self._document.cannot_enforce(*hard[0])
-        yield string_terminal(self._lark, [p for p in patterns if p not in unknown], shortest, longest)
+        yield string_terminal(self._lark, syntax.quotes, [p for p in patterns if p not in unknown], shortest, longest)
 
     def translates(self, pattern: str) -> bool:
         try:
-            string_terminal(Lark(), [pattern])
+            string_terminal(Lark(), JSON_QUOTES, [pattern])
         except UnsupportedPattern:
             return False
         return True
 
-    def keys(self, way: Conjunction) -> str:
+    def keys(self, way: Conjunction, syntax: Syntax) -> str:
         """A terminal for the keys that fit `propertyNames`."""
         patterns = []
         for pattern in values_of(way, "pattern"):
@@ -141,11 +153,13 @@ class Scalars:
         if not patterns:
             for name in values_of(way, "format"):
                 self._document.cannot_enforce("propertyNames", name, minor=True)
-        return string_terminal(self._lark, patterns, *count_limits(way, "Length"))
+        return string_terminal(self._lark, syntax.key_quotes, patterns, *count_limits(way, "Length"))
 
 
-def _constant(value: float | bool | None) -> str:
+def _constant(value: float | bool | None, syntax: Syntax) -> str:
     """A float may have trailing zeros, and may be written without its exponent."""
+    if syntax.has_python_words and (value is None or isinstance(value, bool)):
+        return f"/{json.dumps(value)}|{value}/"
     if not isinstance(value, float):
         return json.dumps(json.dumps(value))
     whole, _, fraction = f"{Decimal(repr(value)):f}".partition(".")

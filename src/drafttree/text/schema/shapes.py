@@ -1,58 +1,20 @@
-"""Works out the values that a schema allows, as a graph of nodes. It has cycles where the schema is recursive."""
+"""Works out the values that a schema allows, as nodes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import combinations, product
-from typing import Any, NamedTuple
+from typing import Any
 
+from drafttree.errors import DrafttreeError
 from drafttree.structure import Schema
 from drafttree.text.schema.keywords import Conjunction, Document, constants_of, count_limits, types_of, values_of
 from drafttree.text.schema.lark import Lark, either
+from drafttree.text.schema.nodes import Array, Member, Node, Object, Shape
 from drafttree.text.schema.scalars import Scalars
 from drafttree.text.schema.strings import ESCAPED_ASCII, literals_terminal, string_terminal
+from drafttree.text.schema.syntax import Syntax
 
 MOST_KEY_PATTERNS = 4  # Each subset of them is a kind of key.
 MOST_COMPARED_BRANCHES = 64
-
-
-@dataclass(eq=False)
-class Node:
-    """A place for a value, which may have any of these shapes. A scalar's shape is its symbol in the grammar."""
-
-    shapes: list["str | Array | Object"] = field(default_factory=list)
-    possible: bool = False  # Whether any finite value fits.
-
-
-class Array(NamedTuple):
-    first: list[Node]  # As in prefixItems.
-    rest: Node
-    least: int
-    most: int | None
-
-    @property
-    def possible(self) -> bool:
-        needed = [*self.first, self.rest][: self.least]
-        return (self.most is None or self.least <= self.most) and all(node.possible for node in needed)
-
-
-class Member(NamedTuple):
-    key: str  # A terminal.
-    value: Node
-
-
-class Object(NamedTuple):
-    required: list[Member]
-    optional: list[Member]
-    others: list[Member]  # Each stands for any number of keys that the schema does not name.
-    least: int
-    most: int | None
-
-    @property
-    def possible(self) -> bool:
-        named = len(self.required) + sum(member.value.possible for member in self.optional)
-        enough = named >= self.least or any(member.value.possible for member in self.others)
-        room = self.most is None or max(self.least, len(self.required)) <= self.most
-        return enough and room and all(member.value.possible for member in self.required)
 
 
 def _as_schema(constant: list[Any] | dict[str, Any]) -> Schema:
@@ -66,63 +28,63 @@ def _as_schema(constant: list[Any] | dict[str, Any]) -> Schema:
 class Shapes:
     def __init__(self, lark: Lark, document: Document) -> None:
         self._lark, self._document, self._scalars = lark, document, Scalars(lark, document)
-        self._nodes: dict[frozenset[frozenset[int]], Node] = {}
-        self._found: list[tuple[Node, list[Conjunction]]] = []
+        self._nodes: dict[tuple[frozenset[frozenset[int]], Syntax], Node] = {}
+        self._found: list[tuple[Node, list[Conjunction], Syntax]] = []
 
-    def read(self, schemas: Sequence[Schema]) -> list[Node]:
-        """Every node that a value for these schemas can reach, its own first."""
-        self._node(schemas)
-        for node, ways in self._found:  # It grows meanwhile.
-            node.shapes = list(self._shapes(ways))
-        nodes = [node for node, _ in self._found]
+    def read(self, schemas: Sequence[Schema], syntax: Syntax) -> dict[Node, Syntax]:
+        """Every node that a value for these schemas can reach, its own first, and the syntax that it is written in."""
+        self._node(schemas, syntax)
+        for node, ways, its_syntax in self._found:  # It grows meanwhile.
+            node.shapes = list(self._shapes(ways, its_syntax))
+        nodes = {node: its_syntax for node, _, its_syntax in self._found}
 
         changed = True
         while changed:
             changed = False
             for node in reversed(nodes):
-                if not node.possible and any(isinstance(shape, str) or shape.possible for shape in node.shapes):
+                if not node.possible and any(shape.possible for shape in node.shapes):
                     node.possible = changed = True
 
         if any(map(self._may_overlap, self._document.one_ofs.copy())):
             self._document.cannot_enforce("oneOf", "branches that a value may fit at once", minor=True)
         return nodes
 
-    def _node(self, schemas: Sequence[Schema | bool]) -> Node:
+    def _node(self, schemas: Sequence[Schema | bool], syntax: Syntax) -> Node:
         ways = self._document.alternatives(schemas)
-        key = frozenset(frozenset(map(id, way)) for way in ways)
+        key = frozenset(frozenset(map(id, way)) for way in ways), syntax
         if key not in self._nodes:
-            self._nodes[key] = Node()
-            self._found.append((self._nodes[key], ways))
+            self._nodes[key] = Node(is_free=() in ways)
+            self._found.append((self._nodes[key], ways, syntax))
         return self._nodes[key]
 
     def _constants(self, way: Conjunction) -> list[Any] | None:
         listed = constants_of(way)
         return listed and [value for value in listed if self._scalars.fits(value, way)]
 
-    def _shapes(self, ways: list[Conjunction]) -> Iterator[str | Array | Object]:
+    def _shapes(self, ways: list[Conjunction], syntax: Syntax) -> Iterator[Shape]:
         scalars = []
         for way in ways:
             constants = self._constants(way)
             if constants is None:
-                yield from self._scalars.symbols(way)
-                yield from self._containers(way)
+                yield from self._scalars.symbols(way, syntax)
+                yield from self._containers(way, syntax)
             for value in constants or ():
                 if isinstance(value, list | dict):
-                    yield from self._containers((*way, _as_schema(value)))
+                    yield from self._containers((*way, _as_schema(value)), syntax)
                 else:
                     scalars.append(value)
-        yield from self._scalars.constants(scalars)
+        yield from self._scalars.constants(scalars, syntax)
 
-    def _containers(self, way: Conjunction) -> Iterator[Array | Object]:
+    def _containers(self, way: Conjunction, syntax: Syntax) -> Iterator[Array | Object]:
         if "array" in types_of(way):
-            yield self._array(way)
+            yield self._array(way, syntax)
         if "object" in types_of(way):
-            yield from self._object(way)
+            yield from self._object(way, syntax)
 
-    def _array(self, way: Conjunction) -> Array:
+    def _array(self, way: Conjunction, syntax: Syntax) -> Array:
         def item(index: int) -> Node:
             lists = [(part.get("prefixItems", ()), part.get("items", True)) for part in way]
-            return self._node([first[index] if index < len(first) else rest for first, rest in lists])
+            return self._node([first[index] if index < len(first) else rest for first, rest in lists], syntax.inner)
 
         listed = max(map(len, values_of(way, "prefixItems")), default=0)
         return Array([item(index) for index in range(listed)], item(listed), *count_limits(way, "Items"))
@@ -141,7 +103,7 @@ class Shapes:
         patterns = [pattern for table in values_of(way, "patternProperties") for pattern in table]
         return self._value_schemas(way, name, [pattern for pattern in patterns if self._scalars.matches(pattern, name)])
 
-    def _object(self, way: Conjunction) -> Iterator[Object]:
+    def _object(self, way: Conjunction, syntax: Syntax) -> Iterator[Object]:
         least, most = count_limits(way, "Properties")
         required = dict.fromkeys(name for names in values_of(way, "required") for name in names)
         listed = dict.fromkeys(name for table in values_of(way, "properties") for name in table)
@@ -160,14 +122,18 @@ class Shapes:
             return
 
         def member(name: str) -> Member:
-            return Member(self._lark.terminal(literals_terminal([name])), self._node(self._named_schemas(way, name)))
+            if (key := syntax.key(self._lark, name)) is None:
+                raise DrafttreeError(
+                    f"{self._document.title} has the key {name!r:.80}, which this model's calls cannot hold; rename it."
+                )
+            return Member(key, self._node(self._named_schemas(way, name), syntax.inner), name)
 
         optional = [member(name) for name in names if name not in required]
-        others = list(self._others(way, free_ways, names, is_open))
+        others = list(self._others(way, free_ways, names, is_open, syntax))
         yield Object([member(name) for name in required], optional, others, least, most)
 
     def _others(
-        self, way: Conjunction, key_ways: list[Conjunction], names: list[str], is_open: bool
+        self, way: Conjunction, key_ways: list[Conjunction], names: list[str], is_open: bool, syntax: Syntax
     ) -> Iterator[Member]:
         """The keys that are not named: one member for each set of patterns that such a key may match."""
         patterns = list(dict.fromkeys(pattern for table in values_of(way, "patternProperties") for pattern in table))
@@ -180,13 +146,15 @@ class Shapes:
             schemas = self._value_schemas(way, None, matched)
             if not key_ways or not (matched or is_open) or any(schema is False for schema in schemas):
                 continue
-            terms = [either(map(self._scalars.keys, key_ways))]
+            terms = [either(self._scalars.keys(key_way, syntax) for key_way in key_ways)]
+            if syntax.unnamed_key:
+                terms.append(syntax.unnamed_key)
             for pattern in patterns:
-                terminal = string_terminal(self._lark, [pattern])
+                terminal = string_terminal(self._lark, syntax.key_quotes, [pattern])
                 terms.append(terminal if pattern in matched else f"~{terminal}")
             if names:
-                terms += [f"~{literals_terminal(names)}", f"~{ESCAPED_ASCII}"]
-            yield Member(self._lark.terminal(" & ".join(terms)), self._node(schemas))
+                terms += [f"~{literals_terminal(names, syntax.key_quotes)}", f"~{ESCAPED_ASCII}"]
+            yield Member(self._lark.terminal(" & ".join(terms)), self._node(schemas, syntax.inner))
 
     def _may_overlap(self, branches: list[list[Conjunction]]) -> bool:
         """A oneOf is written like an anyOf, which is right if no value fits two branches."""

@@ -1,4 +1,4 @@
-"""Terminals for JSON strings. A character may be written as itself or as any escape that stands for it."""
+"""Terminals for strings. Between quotes, a character may be written as itself or as any escape that stands for it."""
 
 import re
 import sys
@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from drafttree.text.schema.lark import NOTHING, Lark, either, repeat
+from drafttree.text.schema.lark import NOTHING, Lark, either, quoted, repeat
 
 if sys.version_info >= (3, 11):
     from re import _parser as regex_parser  # type: ignore[attr-defined]
@@ -21,7 +21,7 @@ Item = tuple[Any, Any]  # A node of a parsed pattern: its operator and its argum
 
 LAST = 0x10FFFF
 SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-UNESCAPED = [(0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, LAST)]
+CHARACTERS = [(0, 0xD7FF), (0xE000, LAST)]
 BASIC_PLANE = [(0, 0xD7FF), (0xE000, 0xFFFF)]
 OFTEN_ESCAPED = "\"\\/<>&'\x7f"  # Encoders write no other printable ASCII as an escape.
 
@@ -37,6 +37,21 @@ CLASSES: dict[str, CodePoints] = {
 # Python's parser lacks \p{...}, so each is replaced by a private-use character that stands for it.
 CATEGORIES = "L Lu Ll Lt Lm Lo M Mn Mc Me N Nd Nl No P Pc Pd Ps Pe Pi Pf Po S Sm Sc Sk So Z Zs Zl Zp Cc Cf".split()  # noqa: SIM905
 PLACEHOLDERS = {0x10FF00 + number: name for number, name in enumerate(CATEGORIES)}
+
+
+class Quoting(NamedTuple):
+    """One way to write a string."""
+
+    quote: str  # Without one, nothing is escaped.
+    is_python: bool = False  # Control characters may stand for themselves, and an apostrophe has an escape.
+
+
+JSON_QUOTES = (Quoting('"'),)
+PYTHON_QUOTES = (Quoting('"', is_python=True), Quoting("'", is_python=True))
+NO_QUOTES = (Quoting(""),)
+
+# Python's \xNN, and a backslash that starts no escape. Only a string without conditions may have them.
+PYTHON_EXTRAS = r"""/\\(x[0-9a-fA-F]{2}|[^"'\\\/bfnrtux])/"""
 
 
 class UnsupportedPattern(Exception):
@@ -97,43 +112,73 @@ def _surrogate_pairs(low: int, high: int) -> list[str]:
     ]
 
 
-def _spellings(points: CodePoints) -> str:
-    """A regex for every way to write one of these characters in a JSON string."""
+@cache
+def _unescaped(quoting: Quoting) -> CodePoints:
+    """The characters that may stand for themselves."""
+    if not quoting.quote:
+        return CHARACTERS
+    reserved = [(ord(character), ord(character)) for character in (quoting.quote, "\\")]
+    return _overlap(CHARACTERS, _complement(reserved if quoting.is_python else [*reserved, (0, 0x1F)]))
+
+
+def _spellings(points: CodePoints, quoting: Quoting) -> str:
+    """A regex for every way to write one of these characters."""
     options = []
-    if raw := _overlap(points, UNESCAPED):
+    if raw := _overlap(points, _unescaped(quoting)):
         options.append("[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in raw) + "]")
-    if short := [letter for char, letter in SHORT_ESCAPES.items() if any(a <= ord(char) <= b for a, b in points)]:
+    if quoting.quote:
+        options += _escapes(points, quoting)
+    return f"({'|'.join(options)})" if options else NOTHING[1:-1]
+
+
+def _escapes(points: CodePoints, quoting: Quoting) -> list[str]:
+    options = []
+    letters = SHORT_ESCAPES | {"'": "'"} if quoting.is_python else SHORT_ESCAPES
+    if short := [letter for char, letter in letters.items() if any(a <= ord(char) <= b for a, b in points)]:
         options.append(rf"\\[{''.join(short)}]")
     escapes = [_hex_range(*span) for span in _overlap(points, BASIC_PLANE)]
     escapes += [pair for span in _overlap(points, [(0x10000, LAST)]) for pair in _surrogate_pairs(*span)]
     if escapes:
         options.append(rf"\\u({'|'.join(escapes)})")
-    return f"({'|'.join(options)})" if options else NOTHING[1:-1]
+    return options
 
 
 @cache
-def _literal_character(character: str) -> str:
+def _literal_character(character: str, quoting: Quoting) -> str:
     if " " <= character <= "\x7f" and character not in OFTEN_ESCAPED:
         return re.escape(character) if character != " " else " "
-    return _spellings([(ord(character), ord(character))])
+    return _spellings([(ord(character), ord(character))], quoting)
 
 
-def literals_terminal(texts: Iterable[str]) -> str:
+def literals_terminal(texts: Sequence[str], quotings: Sequence[Quoting] = JSON_QUOTES) -> str:
     """Any of these strings, as keys and enums have them."""
-    return '/"(' + "|".join("".join(map(_literal_character, text)) for text in texts) + ')"/'
+
+    def written(quoting: Quoting) -> str:
+        spelled = ("".join(_literal_character(character, quoting) for character in text) for text in texts)
+        return f"{quoting.quote}({'|'.join(spelled)}){quoting.quote}"
+
+    return f"/{'|'.join(map(written, quotings))}/"
 
 
 @cache
-def _any_character() -> str:
-    return f"/{_spellings([(0, LAST)])}/"
+def _any_character(quoting: Quoting) -> str:
+    return f"/{_spellings([(0, LAST)], quoting)}/"
 
 
-def string_terminal(lark: Lark, patterns: Sequence[str] = (), shortest: int = 0, longest: int | None = None) -> str:
+def string_terminal(
+    lark: Lark, quotings: Sequence[Quoting], patterns: Sequence[str] = (), shortest: int = 0, longest: int | None = None
+) -> str:
     """Strings that have such a length, and in which each pattern is found."""
-    terms = [_Pattern(lark, pattern).search() for pattern in patterns]
-    if shortest or longest is not None or not terms:
-        terms.append(repeat(lark.terminal(_any_character()), shortest, longest))
-    return lark.terminal(rf'"\"" ({" & ".join(terms)}) "\""')
+    options = []
+    for quoting in quotings:
+        character = lark.terminal(_any_character(quoting))
+        terms = [_Pattern(lark, pattern, quoting).search() for pattern in patterns]
+        if shortest or longest is not None:
+            terms.append(repeat(character, shortest, longest))
+        if not terms:
+            terms.append(f"({character} | {PYTHON_EXTRAS})*" if quoting.is_python else f"{character}*")
+        options.append(f"{quoted(quoting.quote)} ({' & '.join(terms)}) {quoted(quoting.quote)}")
+    return lark.terminal(" | ".join(options))
 
 
 def _parse(pattern: str) -> Any:
@@ -192,9 +237,10 @@ class _Pattern:
     `(?!a)b` followed by `rest` is `(b rest) & ~(a anything)`.
     """
 
-    def __init__(self, lark: Lark, pattern: str) -> None:
+    def __init__(self, lark: Lark, pattern: str, quoting: Quoting) -> None:
         self._lark, self._parsed = lark, _parse(pattern)
-        self._character = lark.terminal(_any_character())
+        self._quoting = quoting
+        self._character = lark.terminal(_any_character(quoting))
         self._anything = f"{self._character}*"
 
     def search(self) -> str:
@@ -249,5 +295,6 @@ class _Pattern:
                 least, most, inner = argument
                 parts.append(repeat(self._plain(inner), least, None if most == regex_parser.MAXREPEAT else most))
             else:
-                parts.append(self._lark.terminal(f"/{_spellings(_code_points(operator.name, argument))}/"))
+                points = _code_points(operator.name, argument)
+                parts.append(self._lark.terminal(f"/{_spellings(points, self._quoting)}/"))
         return " ".join(parts) or '""'
