@@ -10,7 +10,7 @@ from typing import Any
 from drafttree.backends.ops import PAGE_TOKENS, KvStore, Ops, Span
 from drafttree.cache.prefixes import Page
 from drafttree.cache.window import WindowPages, WindowTable
-from drafttree.text.history import Rewrites
+from drafttree.text.rewrites import Rewrites
 
 WORTH_SAVING = 16  # A save where a prompt diverges from a cached one must spare this many tokens of prefill.
 KEPT_TEXTS = 8  # Idle pages may hold this many of the longest text so far, so that long conversations can take turns.

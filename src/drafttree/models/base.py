@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from drafttree.backends.ops import Matrix, Ops, Row
 from drafttree.models.lm_head import LmHead
-from drafttree.text.history import Rewrites
+from drafttree.text.rewrites import Rewrites
 
 Verifies = Literal["trees", "chains", "nothing"]  # What a model can score in one pass, and then take back.
 
