@@ -32,8 +32,8 @@ from drafttree.speculation.proposers.corpus import read_texts
 from drafttree.speculation.proposers.external import ExternalDrafter, names_a_class
 from drafttree.speculation.resources import Corpora, Resources, TrimmedHeads
 from drafttree.speculation.speculator import Speculator
-from drafttree.text.history import find_rewrites
 from drafttree.text.infill import Infill, find_infill
+from drafttree.text.rewrites import find_rewrites
 from drafttree.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]

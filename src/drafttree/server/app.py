@@ -28,11 +28,11 @@ from drafttree.server.writer import Json
 BODIES: dict[str, type[Generation] | type[Query]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
-    "/v1/messages": MessagesBody,
-    "/v1/messages/count_tokens": CountBody,
     "/infill": InfillBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
 }
 
 
