@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from drafttree.backends.ops import Ops, Row
+from drafttree.events import Reasoning, Text
 from drafttree.params import Chunk, Result, Stats
 from drafttree.sampling.sampler import Sampler
 from drafttree.text.output_parser import OutputParser
@@ -89,13 +90,14 @@ class OutputStream:
         self._sent += len(tokens)
         is_last = self.finish_reason is not None
         text = self.text.release(final=is_last)
-        reasoning, content = self.parser.add(text, final=is_last)
+        events = self.parser.add(text, final=is_last)
         logprobs, top_logprobs = self._logprobs.logprobs, self._logprobs.top_logprobs
         return Chunk(
             text=text,
             token_ids=tokens,
-            reasoning=reasoning,
-            content=content,
+            reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
+            content="".join(event.text for event in events if isinstance(event, Text)) + self.parser.cut_call,
+            events=events,
             logprobs=logprobs and logprobs[-len(tokens) :],
             top_logprobs=top_logprobs and top_logprobs[-len(tokens) :],
             result=self._result(self.finish_reason, stats, late_prefill_seconds) if self.finish_reason else None,
@@ -117,6 +119,7 @@ class OutputStream:
             prompt_logprobs=self.prompt_logprobs.logprobs,
             prompt_top_logprobs=self.prompt_logprobs.top_logprobs,
             relaxed=self.relaxed,
+            stop_string=self.text.stop_string,
             stats=dataclasses.replace(
                 stats,
                 decode_tokens=sampler.generated - 1,

@@ -85,10 +85,16 @@ class Request:
             counts = self.prediction.counts(self.tokens)
             self.stats.accepted_prediction_tokens, self.stats.rejected_prediction_tokens = counts
         if not self._closed and (chunk := self.output.take_chunk(self.stats, self.drafting.prefill_seconds)):
+            if chunk.result:
+                self.drafting.finish(chunk.result.message)
             self._send(chunk, is_last=chunk.result is not None)
 
     def fail(self, error: DrafttreeError) -> None:
         self._send(error, is_last=True)
+
+    def wind_up(self) -> None:
+        """Has it finish with its next token, as at its limit. Any thread may call this."""
+        self.output.max_length = 0
 
     def cancel(self) -> None:
         """Any thread may call this."""

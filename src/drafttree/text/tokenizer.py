@@ -12,13 +12,13 @@ import tokenizers
 
 from drafttree.errors import DrafttreeError
 from drafttree.text.control_tokens import ControlTokens
+from drafttree.text.forms.reasoning import REASONING_FORMS
 from drafttree.text.messages import Message, normalized
-from drafttree.text.output_parser import END_THINK, THINK
 from drafttree.text.template import ChatTemplate
 
 LONG_TEXT = 20_000  # Characters.
 CUT_TOKENS = 16  # More than cutting a text in two adds to its tokens.
-REASONING_MARKERS = (THINK, END_THINK, "<|channel>", "<channel|>")  # The last two are Gemma 4's.
+REASONING_MARKERS = tuple(marker for form in REASONING_FORMS for marker in form.markers)
 
 # Byte-level BPE spells a printable byte as itself, and numbers the others from 256.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -42,12 +42,18 @@ class Tokenizer:
         special_tokens: Mapping[str, str],
         template: str | None,
         tool_template: str | None = None,
+        response_template: Any = None,
     ) -> None:
         core.no_truncation()
         core.no_padding()
         self._core = core
-        self.template = ChatTemplate(template, special_tokens, tool_template) if template else None
+        self._named_tokens = special_tokens
+        self.template = ChatTemplate(template, special_tokens, tool_template, response_template) if template else None
         self.end_token: int | None = core.token_to_id(special_tokens.get("eos_token", ""))
+
+    def use_template(self, source: str) -> None:
+        """Replaces the checkpoint's templates, and with them its forms of calls and reasoning."""
+        self.template = ChatTemplate(source, self._named_tokens)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         _check_unicode(text)
@@ -84,14 +90,17 @@ class Tokenizer:
         if self.template is None:
             raise DrafttreeError("This model has no chat template; give the prompt as a string, or use a chat model.")
         if not parse_special:
-            # The assistant's earlier turns hold the markers that it wrote itself.
-            assistant_markers = (*REASONING_MARKERS, *(self.template.form.markers if self.template.form else ()))
+            reasoning = self.template.reasoning
+            markers = (*(reasoning.markers if reasoning else REASONING_MARKERS), *self.template.form.message_markers)
             hide = self._controls.hide
+
+            def hidden(turn: Message) -> Message:
+                """The content of the assistant's turns holds the markers that it wrote itself."""
+                content = hide(turn["content"], markers if turn["role"] == "assistant" else ())
+                return {**hide({**turn, "content": ""}), "content": content}
+
             try:
-                messages = [
-                    hide(turn, assistant_markers if turn["role"] == "assistant" else ())
-                    for turn in normalized(messages)
-                ]
+                messages = list(map(hidden, normalized(messages)))
                 options = {
                     name: value if str(name).endswith("_token") else hide(value) for name, value in options.items()
                 }
@@ -109,6 +118,17 @@ class Tokenizer:
             return self.encode(rendered, add_special_tokens=False)
         _check_unicode(rendered)
         return self._controls.encode(rendered)
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """Without special tokens: none is added, and one that the text spells stays text."""
+        return self.encode_rendered(self._controls.hide(text))
+
+    @cached_property
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and after it."""
+        tokens, bare = self.encode("a"), self.encode("a", add_special_tokens=False)
+        start = next(index for index in range(len(tokens) + 1) if tokens[index : index + len(bare)] == bare)
+        return tokens[:start], tokens[start + len(bare) :]
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], tools: Sequence[Message] = ()
@@ -148,6 +168,10 @@ class Tokenizer:
     def special_tokens(self) -> dict[int, str]:
         """Those that `decode` skips, with their spellings."""
         return {id: token.content for id, token in self._core.get_added_tokens_decoder().items() if token.special}
+
+    def piece(self, token: int) -> str:
+        """How the vocabulary spells a token."""
+        return str(self._core.id_to_token(token) or "")
 
     def token_id(self, piece: str) -> int | None:
         token: int | None = self._core.token_to_id(piece)
