@@ -101,7 +101,10 @@ class Harness:
 
     def accepts(self, text):
         matcher = self.matcher.deep_copy()
-        return matcher.consume_tokens(self.core.encode(text).ids) and matcher.is_accepting()
+        for token in self.core.encode(text).ids:
+            matcher.compute_ff_bytes()  # As the engine does.
+            matcher.consume_token(token)
+        return not matcher.is_error() and matcher.is_accepting()
 
     def parse(self, text):
         return parsed(self.form, self.types, text)

@@ -168,7 +168,7 @@ def test_these_are_enforced_in_full(llm, name):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         tools = [tool("f", CASES[name][0], strict=True)]
-        assert llm.generate(CHAT, SamplingParams(max_tokens=1, tools=tools)).finish_reason == "length"
+        assert llm.generate(CHAT, SamplingParams(seed=0, max_tokens=1, tools=tools)).finish_reason == "length"
 
 
 def test_tools_in_the_forms_of_other_apis(llm):

@@ -156,7 +156,7 @@ class ChatTemplate:
             completed = list(map(_completed, tools))
             if mended != turns or completed != list(tools):
                 yield {"messages": mended, **self._offered(completed)}
-        else:
+        if not self.takes_tools and (tools or shows_calls or self._keeps_calls is False):
             turns = shown(calls_as_text=True)
             yield {"messages": history.with_tools_as_text(turns, tools, form, "system")}
             if tools:  # Some templates know no system message either.

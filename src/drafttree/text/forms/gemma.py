@@ -11,7 +11,7 @@ from drafttree.text.forms.reader import Malformed, Reading
 from drafttree.text.forms.transcript import Transcript
 from drafttree.text.forms.values import as_json, read_nested, read_raw_string
 from drafttree.text.schema.lark import Lark, either, quoted
-from drafttree.text.schema.nodes import Node
+from drafttree.text.schema.nodes import Member, Node
 from drafttree.text.schema.strings import NO_QUOTES
 from drafttree.text.schema.syntax import Syntax
 
@@ -44,8 +44,8 @@ class _Syntax(Syntax):
             return None
         return super().key(lark, name) if _BARE_KEY.fullmatch(name) else _string_rule(lark, quoted(name))
 
-    def member(self, lark: Lark, key: str, value: str) -> str:
-        return f"{key} /: ?/ {value}"
+    def member(self, lark: Lark, member: Member, value: str) -> str:
+        return f"{member.key} /: ?/ {value}"
 
     def value(self, lark: Lark, options: list[tuple[str, str]], node: Node, root: Node) -> str:
         return either(_string_rule(lark, symbols) if kind == "string" else symbols for kind, symbols in options)

@@ -12,6 +12,7 @@ from drafttree.text.forms.reader import Reader, Reading, Write
 from drafttree.text.forms.transcript import Transcript
 from drafttree.text.forms.values import as_json, escaped, read_nested
 from drafttree.text.schema.lark import Lark
+from drafttree.text.schema.nodes import Member
 from drafttree.text.schema.strings import NO_QUOTES, PYTHON_QUOTES
 from drafttree.text.schema.syntax import SPACE, Punctuation, Syntax
 
@@ -61,8 +62,8 @@ class _Keywords(Syntax):
     def key(self, lark: Lark, name: str) -> str | None:
         return super().key(lark, name) if _KEYWORD.fullmatch(name) else None
 
-    def member(self, lark: Lark, key: str, value: str) -> str:
-        return f'{key} "=" {value}'
+    def member(self, lark: Lark, member: Member, value: str) -> str:
+        return f'{member.key} "=" {value}'
 
 
 @dataclass(frozen=True)

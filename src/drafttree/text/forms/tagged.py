@@ -16,7 +16,7 @@ from drafttree.text.forms.transcript import Transcript, parsed_json
 from drafttree.text.forms.values import WORDS, as_json, copy_json, read_raw_string, read_word
 from drafttree.text.schema.keywords import TYPES
 from drafttree.text.schema.lark import ANY_TEXT, Lark, either, quoted
-from drafttree.text.schema.nodes import Node, Object
+from drafttree.text.schema.nodes import Member, Node, Object
 from drafttree.text.schema.numbers import ANY_INTEGER, ANY_NUMBER
 from drafttree.text.schema.strings import NO_QUOTES
 from drafttree.text.schema.syntax import JSON, Punctuation, Syntax
@@ -120,11 +120,12 @@ class _Arguments(Syntax):
     def key(self, lark: Lark, name: str) -> str | None:
         return super().key(lark, name) if name and self._form.key_tags[1] not in name else None
 
-    def member(self, lark: Lark, key: str, value: str) -> str:
+    def member(self, lark: Lark, member: Member, value: str) -> str:
         form = self._form
-        before, after = map(lark.literal, form.key_tags)
+        before = lark.literal(form.key_tags[0])
+        after = lark.closer(form.key_tags[1]) if member.name is None else lark.literal(form.key_tags[1])
         opener = f"{form.gap_rule} {lark.literal(form.value_tags[0])}" if form.value_tags[0] else ""
-        return f"{before} {key} {after} {opener} {value} {form.gap_rule}"
+        return f"{before} {member.key} {after} {opener} {value} {form.gap_rule}"
 
 
 class _Values(Syntax):
@@ -161,7 +162,7 @@ class _Values(Syntax):
                 continue
             # The lexer never goes back, so a scalar that a string could rival is one terminal with its closer.
             is_rivalled = strings and kind not in _BRACKETS and lark.is_terminal(symbols)
-            closed.append(lark.closed_by(symbols, closer) if is_rivalled else f"{symbols} {lark.literal(closer)}")
+            closed.append(lark.closed_by(symbols, closer) if is_rivalled else f"{symbols} {lark.closer(closer)}")
         return either(closed)
 
 

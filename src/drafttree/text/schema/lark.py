@@ -58,14 +58,22 @@ class Lark:
         parts = filter(None, split_at(self.special, text))
         return " ".join(f"<[{self.special[part]}]>" if part in self.special else quoted(part) for part in parts)
 
+    def closer(self, text: str) -> str:
+        """Like `literal`, for a text that follows a terminal with conditions. Its markers may also be spelled out.
+
+        llguidance 1.9 panics if only a special token can follow a terminal that it does not know to have ended.
+        """
+        symbols = self.literal(text)
+        return either([symbols, quoted(text)]) if len(split_at(self.special, text)) > 1 else symbols
+
     def closed_by(self, body: str, closer: str) -> str:
         """Symbols for a text that matches the terminal `body`, and then for the first `closer`.
 
-        The text may not spell the closer in ordinary tokens, which a reader could not tell from the real one.
+        The text may not hold the closer in ordinary tokens, which a reader could not tell from the real one.
         """
         ordinary, *rest = split_at(self.special, closer)
         text = self.terminal(f"(({body}) & {without(closer)}) {quoted(ordinary)}")
-        return f"{text} {self.literal(''.join(rest))}"
+        return f"{text} {self.closer(''.join(rest))}"
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self.lines])

@@ -66,7 +66,7 @@ class _Writer:
 
         def written(members: list[Member]) -> list[str]:
             possible = (member for member in members if member.value.possible)
-            return [syntax.member(self._lark, member.key, self._names[member.value]) for member in possible]
+            return [syntax.member(self._lark, member, self._names[member.value]) for member in possible]
 
         required, optional, others = map(written, (shape.required, shape.optional, shape.others))
         if shape.most == 0 or not (required or optional or others):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from drafttree.text.schema.lark import Lark, either
-from drafttree.text.schema.nodes import Node
+from drafttree.text.schema.nodes import Member, Node
 from drafttree.text.schema.strings import JSON_QUOTES, Quoting, literals_terminal
 
 # JSON may be compact, spaced or indented. The space is bounded, so that a model cannot pad for ever.
@@ -46,8 +46,8 @@ class Syntax:
         """The symbols for a key that the schema names. None if it cannot be written."""
         return lark.terminal(literals_terminal([name], self.key_quotes))
 
-    def member(self, lark: Lark, key: str, value: str) -> str:
-        return f"{key} COLON {value}"
+    def member(self, lark: Lark, member: Member, value: str) -> str:
+        return f"{member.key} COLON {value}"
 
     def value(self, lark: Lark, options: list[tuple[str, str]], node: Node, root: Node) -> str:
         """The body of a node's rule, from the type and the symbols of each of its shapes."""
