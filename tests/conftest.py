@@ -1,4 +1,5 @@
 import functools
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,17 @@ from training import train
 from drafttree import LLM
 from drafttree.backends import _native
 from drafttree.backends.native import KERNELS_VARIABLE, NativeOps
+
+collect_ignore = ["gpu"]  # `make check-gpu` runs those.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Let backend='auto' take the GPU, if there is one.")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

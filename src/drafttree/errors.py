@@ -47,6 +47,7 @@ EXTRAS = {
     "score": ("sacrebleu", "rouge_score"),
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
     "torch": ("torch",),
+    "triton": ("torch", "triton"),
 }
 
 

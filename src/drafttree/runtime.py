@@ -20,13 +20,14 @@ from drafttree.engine.footprint import Footprint, prefill_rows_of
 from drafttree.engine.intake import Intake
 from drafttree.engine.loop import EngineLoop, RequestGroup
 from drafttree.engine.request import Item, Request
+from drafttree.engine.scheduler import MAX_RUNNING
 from drafttree.errors import DrafttreeError
 from drafttree.formats.calibration import read_calibration
 from drafttree.formats.checkpoint import Checkpoint
 from drafttree.models import admit_model, is_adapted, load_model, open_target
 from drafttree.models.base import Model
 from drafttree.models.generation import read_defaults
-from drafttree.params import check_choice, check_integer
+from drafttree.params import MAX_BUDGET, check_choice, check_integer
 from drafttree.speculation.proposers.conversations import Conversations
 from drafttree.speculation.proposers.corpus import read_texts
 from drafttree.speculation.proposers.external import ExternalDrafter, names_a_class
@@ -39,7 +40,7 @@ from drafttree.text.tokenizer import Tokenizer
 Location = str | os.PathLike[str]
 
 # How much of the memory that the weights leave free the caches may take. On torch, growing a cache copies it.
-CACHE_FRACTION = {"native": 0.5, "torch": 0.33}
+CACHE_FRACTION = {"native": 0.5, "torch": 0.33, "triton": 0.5}
 # Finished requests' prefixes are kept up to this, unless cache_bytes sets memory aside for more. Long texts raise it.
 KEPT_TOKENS = 16384
 
@@ -96,6 +97,14 @@ def _load_draft(
     return chosen
 
 
+def _default_cache_bytes(ops: Ops, footprint: Footprint, max_context: int) -> int:
+    size = int(CACHE_FRACTION[ops.backend] * ops.free_bytes())
+    if ops.limits.buckets:  # It is allocated at once, so it takes no more than a full batch can use.
+        pages = MAX_RUNNING * footprint.pages(max_context, MAX_BUDGET) + KEPT_TOKENS // PAGE_TOKENS
+        size = min(size, pages * footprint.page_bytes)
+    return max(footprint.pages(1) * footprint.page_bytes, size)
+
+
 def load_runtime(
     model: Location,
     draft: Location | None,
@@ -145,12 +154,12 @@ def load_runtime(
     footprint = Footprint(speculator.networks, prefill_rows_of(target))
     page = footprint.page_bytes
     kept_pages = KEPT_TOKENS // PAGE_TOKENS if cache_bytes is None else None
-    if cache_bytes is None:
-        cache_bytes = max(footprint.pages(1) * page, int(CACHE_FRACTION[ops.backend] * ops.free_bytes()))
-    pages = check_integer("cache_bytes", cache_bytes, footprint.pages(1) * page) // page
     limit = target.max_context
     if max_context is not None:
         limit = check_integer("max_context", max_context, 2, limit)
+    if cache_bytes is None:
+        cache_bytes = _default_cache_bytes(ops, footprint, limit)
+    pages = check_integer("cache_bytes", cache_bytes, footprint.pages(1) * page) // page
     limited_by = "max_context" if footprint.pages(limit) <= pages else "cache_bytes"
     limit = footprint.most_tokens(pages, limit)
     rewrites = cache(find_rewrites)
@@ -174,6 +183,7 @@ def load_runtime(
         external_drafter=ExternalDrafter(str(draft), tokenizer, target.vocab_size) if names_a_class(draft) else None,
         corpora=Corpora(tokenizer, target.vocab_size, calibrated, texts),
         heads=TrimmedHeads(drafter, special_tokens, calibrated.vocabulary.tolist() if calibrated else []),
+        limits=ops.limits,
         conversations=Conversations(cache_bytes) if prefix_cache else None,
     )
     intake = Intake(target, tokenizer, defaults, resources, limit, limited_by, parse_special)

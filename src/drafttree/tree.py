@@ -34,6 +34,20 @@ class Tree:
             self.children.append({})
         return node
 
+    def fill_in(self, tokens: Sequence[int]) -> None:
+        """Replaces the nodes' placeholders by these tokens. A node whose token is -1 can no longer be reached.
+
+        Nor can a node that had a known token, if a sibling's placeholder turns out to be the same.
+        """
+        for node in range(1, len(self)):
+            parent, token = self.parents[node], tokens[node]
+            if self.tokens[node] < 0:
+                del self.children[parent][self.tokens[node]]
+                if token >= 0:
+                    self.children[parent][token] = node
+                self.tokens[node] = max(0, token)
+            self.paths[node] = (*self.paths[parent], self.tokens[node])
+
     def follow(self, tokens: Iterable[int]) -> list[int]:
         """The nodes that spell `tokens`, from the root on, for as far as the tree has them."""
         nodes = [ROOT]

@@ -27,6 +27,7 @@ from drafttree.backends.ops import (
     Ids,
     KvShape,
     Layout,
+    Limits,
     LogitParams,
     Matrix,
     Mixer,
@@ -120,6 +121,8 @@ class NativeOps:
     kv_caches: tuple[str, ...] = ("int8",)
     backend = "native"
     remote = False
+    limits = Limits()
+    pending = None
     survives_fork = True
 
     def __init__(self, threads: int | None = None) -> None:

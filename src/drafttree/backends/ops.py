@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from drafttree.formats.tensors import StoredTensor
 
 PAGE_TOKENS = 32
+PENDING_RANKS = 8  # How many of a row's best tokens `PendingTokens.rank` gives.
 
 # Opaque handles. Only the back end that made one can look into it.
 Matrix = NewType("Matrix", object)  # Activations or logits: [rows, columns].
@@ -188,6 +189,42 @@ class ExpertWeights(NamedTuple):
     routing: Routing
 
 
+class Limits(NamedTuple):
+    """The sizes of passes and trees that suit a back end. The defaults are a CPU's."""
+
+    prefill_rows: int = 192  # The most rows of prompts in one pass: enough that arithmetic, not memory, limits it.
+    tree_nodes: int = 63  # Upper limits, where the controller sizes the trees.
+    tree_depth: int = 32
+    # If given, passes are captured as graphs, each padded to the next of these numbers of rows. Graphs need fixed
+    # addresses, so the cache is then allocated at once.
+    buckets: tuple[int, ...] = ()
+
+
+class PendingTokens(Protocol):
+    """The tokens that a GPU has ranked in this step, and that the host has not read yet.
+
+    A negative placeholder stands for each. `Ops.embed` takes those, so the host can queue the passes that depend on them
+    without waiting.
+    """
+
+    def __len__(self) -> int: ...
+
+    def begin(self) -> None:
+        """Begins a step, and ends the life of earlier placeholders."""
+
+    def rank(self, row: Row, rule: LogitParams, key: int) -> Sequence[int]:
+        """Placeholders for the `PENDING_RANKS` tokens of `Ops.rank`."""
+
+    def send(self) -> None:
+        """Queues their copy to the host, ahead of whatever is queued next."""
+
+    def wait(self) -> float:
+        """Waits for that copy. Returns the seconds from `begin` until the device had made it."""
+
+    def resolve(self, tokens: Sequence[int]) -> list[int]:
+        """These tokens without placeholders, after a wait if need be. Where no token was possible, it gives -1."""
+
+
 class Ops(Protocol):
     backend: str
     name: str  # For people: the back end, and its kernels or device.
@@ -195,6 +232,11 @@ class Ops(Protocol):
     kv_caches: tuple[str, ...]  # The types that a KV cache can be quantized to.
     remote: bool  # True on a GPU: reading a result waits for the device, so it pays to ask for many at once.
     survives_fork: bool  # Whether it still works in the child of an os.fork.
+    limits: Limits
+
+    @property
+    def pending(self) -> PendingTokens | None:
+        """None if every ranking has to go through the host."""
 
     def free_bytes(self) -> int: ...
 

@@ -13,6 +13,7 @@ from drafttree.cache.window import WindowPages, WindowTable
 from drafttree.text.rewrites import Rewrites
 
 WORTH_SAVING = 16  # A save where a prompt diverges from a cached one must spare this many tokens of prefill.
+SPARE_PAGES = 2  # Beyond the limit: one for a probe, and one for the copy of a page that matches in part.
 KEPT_TEXTS = 8  # Idle pages may hold this many of the longest text so far, so that long conversations can take turns.
 
 
@@ -39,7 +40,9 @@ def _slots(pages: Sequence[int], indices: Sequence[int]) -> list[int]:
 
 
 class PagedCache:
-    """Allocates the pages of a KV store, and caches prefixes in them. The store grows as pages are needed.
+    """Allocates the pages of a KV store, and caches prefixes in them.
+
+    The store grows as pages are needed. If the back end captures graphs, it gets all that the limit allows at once.
 
     Texts with a common prefix share its full pages, by reference count. A page that matches only in part is copied.
     A page without users stays idle until it is evicted, least recently used first. A text's pages are released last to
@@ -59,6 +62,9 @@ class PagedCache:
         self._most_idle = idle_pages
         if self.windows:
             self.windows.limit(idle_pages)
+        if self._ops.limits.buckets and pages < math.inf:
+            for store in (self.store, *([self.windows.store] if self.windows else [])):
+                self._ops.grow(store, int(pages) + SPARE_PAGES)
         self.clear()
 
     @property
@@ -209,7 +215,8 @@ class PagedCache:
             self._ops.copy_slots(self.store, *(_slots(state.pages, side) for side in sides))
             if self.windows:
                 self._ops.copy_slots(self.windows.store, *(_slots(state.window.pages, side) for side in sides))
-        state.tokens[start:] = [state.tokens[start + node] for node in path]
+        kept = [state.tokens[start + node] for node in path]
+        state.tokens[start:] = kept if self._ops.pending is None else self._ops.pending.resolve(kept)
         self._truncate(state, start + len(path))
         if state.root:
             self._most_idle = max(self._most_idle, KEPT_TEXTS * len(state.pages))

@@ -46,6 +46,7 @@ class DrafterStatus(NamedTuple):
     # For a drafter with another tokenizer: the one token that spells two, if there is one.
     join: Callable[[int, int], int | None] | None = None
     is_serial: bool = False  # A node needs its parent's output, so a pass with both runs the network twice.
+    takes_placeholders: bool = False  # It only embeds a node's token, which may therefore be among `PendingTokens`.
 
 
 class CatchUp(NamedTuple):

@@ -113,7 +113,7 @@ class ForeignState(DraftModelState):
         self._spell_new_tokens()
         latest = self._bridge.twins[self._tokens[-JUDGED_TOKENS:]]
         suits_text = np.count_nonzero(latest == NO_TWIN) <= MOST_WITHOUT_TWIN * JUDGED_TOKENS
-        return super().status()._replace(suits_text=bool(suits_text), join=self._bridge.join)
+        return super().status()._replace(suits_text=bool(suits_text), join=self._bridge.join, takes_placeholders=False)
 
     def feed_pieces(self, tree: Tree, nodes: Sequence[int]) -> tuple[Feed, list[int]]:
         """The rows for these nodes' pieces, and the place of each node's last piece among the feed's hidden rows."""

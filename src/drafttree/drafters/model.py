@@ -20,6 +20,7 @@ from drafttree.drafters.base import (
 from drafttree.drafters.hidden import HiddenNeed, HiddenStates
 from drafttree.drafters.trim import TrimmedHead
 from drafttree.models.base import Feed, Model, chain
+from drafttree.models.decoder import Decoder
 from drafttree.tree import ROOT, Tree
 
 CHUNK_TOKENS = 192  # The most rows of plain text in one pass.
@@ -89,7 +90,8 @@ class DraftModelState(DrafterState):
         else:
             length = len(self.context.text)
             held, unread = length - self._skipped, length - 1 - self._position
-        return DrafterStatus(held, unread, max_scored_depth=self._model.max_context - held + 1)
+        depth = self._model.max_context - held + 1
+        return DrafterStatus(held, unread, depth, takes_placeholders=isinstance(self._model, Decoder))
 
     def catch_up(self, max_rows: int) -> CatchUp:
         """Up to `CHUNK_TOKENS` of output may stay unread. They go through the root's pass, as more rows of it."""

@@ -76,9 +76,13 @@ class Shortlist:
 
     def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
         sampler = scored.sampler
-        if not self._generated:
-            self.add(sampler.tokens[: sampler.prompt_length])
+        is_first = not self._generated
         self._generated += len(tokens)
+        if self._head.ops.limits.buckets:  # On such a GPU, launches and waits would cost more than the rows they spare.
+            self._misses += sum(token not in self._head.members for token in tokens)
+            return
+        if is_first:
+            self.add(sampler.tokens[: sampler.prompt_length])
         self._misses += self.add(tokens)
         if len(self._tokens) < MOST_ADDED:
             rule, path = LogitParams(sampler.vocabulary, temperature=0.0), scored.tree.follow(tokens[:-1])

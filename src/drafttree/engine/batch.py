@@ -21,6 +21,7 @@ from drafttree.drafters.hidden import HiddenNeed, HiddenStates
 from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Work
 from drafttree.models.base import Feed, Output, chain
+from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.strategy import Proposal
 
 
@@ -43,11 +44,13 @@ class Entry:
         logits = output.logits[self.index]
         return logits[: -len(self.proposal.nodes)] if self.proposal else logits
 
-    def tree_logits(self, output: Output) -> dict[int, Row]:
-        """The logits after each node of the proposal."""
-        assert self.proposal
-        nodes = self.proposal.nodes
-        return dict(zip(nodes, output.logits[self.index][-len(nodes) :], strict=True))
+    def scored_tree(self, output: Output) -> ScoredTree | None:
+        """The proposal's tree, with the logits after each of its nodes."""
+        if not self.proposal:
+            return None
+        draft, nodes = self.proposal
+        logits = dict(zip(nodes, output.logits[self.index][-len(nodes) :], strict=True))
+        return ScoredTree(draft.tree, logits, draft.sampler)
 
     def rows_to_commit(self, path: Sequence[int]) -> list[int]:
         """The feed's rows that stay in the cache: the text, and the nodes of `path` after the root."""

@@ -9,6 +9,7 @@ from drafttree.engine.request import Request
 from drafttree.engine.scheduler import Plan, Scheduler
 from drafttree.errors import CutShort, DrafttreeError, is_local_fault
 from drafttree.models.base import Model, Output
+from drafttree.sampling.verify import ScoredTree, sample_ahead
 from drafttree.speculation.speculator import Speculator
 from drafttree.speculation.strategy import Proposal, Verdict
 
@@ -32,7 +33,11 @@ class Engine:
         if batch.entries:
             start = time.perf_counter()
             output = self.target.forward(batch.feeds, self.speculator.taps)
-            verdicts = [self._verify(entry, output) for entry in batch.entries]
+            start += self.speculator.settle(start)
+            trees = [entry.scored_tree(output) for entry in batch.entries]
+            if self.target.ops.remote:
+                sample_ahead([scored for scored in trees if scored])
+            verdicts = [self._verify(entry, output, scored) for entry, scored in zip(batch.entries, trees, strict=True)]
             for entry, verdict in zip(batch.entries, verdicts, strict=True):
                 self._commit(entry, verdict, output)
             self._record_pass(batch, time.perf_counter() - start)
@@ -47,13 +52,13 @@ class Engine:
             _fail(requests[drafting], error)
         return {requests[drafting]: proposal for drafting, proposal in proposals.made.items()}
 
-    def _verify(self, entry: Entry, output: Output) -> Verdict | None:
+    def _verify(self, entry: Entry, output: Output, scored: ScoredTree | None) -> Verdict | None:
         """Adds the accepted tokens and the bonus token to the request's text. None if it samples nothing, or fails."""
         request = entry.request
         with _FailsAlone(request):
             request.output.add_prompt_logits(entry.work.start, entry.prompt_logits(output))
-            if entry.proposal:
-                return request.emit(request.drafting.verify(entry.proposal, entry.tree_logits(output)))
+            if entry.proposal and scored:
+                return request.emit(request.drafting.verify(entry.proposal, scored))
         return None
 
     def _commit(self, entry: Entry, verdict: Verdict | None, output: Output) -> None:

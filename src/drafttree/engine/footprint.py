@@ -3,19 +3,20 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from drafttree.backends.ops import PAGE_TOKENS
+from drafttree.backends.ops import PAGE_TOKENS, Limits
 from drafttree.cache.paged import pages_for
 from drafttree.models.base import Model, Network
 
-PREFILL_ROWS = 192  # The most rows of prompts in one pass: enough that arithmetic, not memory, limits it.
+PREFILL_ROWS = Limits().prefill_rows
 # A sparse model deals its rows out among its experts, so it takes enough to give each this many, up to a limit.
 ROWS_PER_EXPERT, MOST_SPARSE_PREFILL_ROWS = 48, 480
 
 
 def prefill_rows_of(target: Model) -> int:
+    rows = target.ops.limits.prefill_rows
     if not target.sparsity:
-        return PREFILL_ROWS
-    return min(MOST_SPARSE_PREFILL_ROWS, max(PREFILL_ROWS, ROWS_PER_EXPERT * round(target.sparsity.full_spread)))
+        return rows
+    return max(rows, min(MOST_SPARSE_PREFILL_ROWS, ROWS_PER_EXPERT * round(target.sparsity.full_spread)))
 
 
 class Footprint:

@@ -79,19 +79,22 @@ class Decoder(Paged):
         """The arithmetic of a pass."""
         feeds, tokens, inputs = prepared
         assert inputs is not None
-        parts = self.parts
         if self.sparsity:
             self.sparsity.begin_pass()
         hidden, tapped = self.stack.run(*self._embed(tokens, inputs), taps)
         if self.sparsity:
             self.sparsity.end_pass()
-        if parts.projection is not None:
-            hidden = self.ops.linear(hidden, parts.projection, parts.norm)
-        return finish_pass(self, feeds, hidden, tapped)
+        return finish_pass(self, feeds, self._projected(hidden), tapped)
+
+    def _projected(self, hidden: Matrix) -> Matrix:
+        parts = self.parts
+        return hidden if parts.projection is None else self.ops.linear(hidden, parts.projection, parts.norm)
 
     def _embed(self, tokens: Sequence[int], inputs: PassInputs) -> tuple[Matrix, PassInputs]:
         x = self.parts.embedding(tokens, inputs)
         if table := self.parts.per_layer_table:
+            if self.ops.pending is not None:  # The table is on the host.
+                tokens = [max(0, token) for token in self.ops.pending.resolve(tokens)]
             inputs = inputs._replace(token_inputs=[x, self.ops.from_numpy(table.rows(tokens))])
         return x, inputs
 
@@ -113,25 +116,27 @@ class Decoder(Paged):
         return None
 
     def probe(self, rows: int, context: int) -> float:
-        """Times a few layers, and scales that up by the size of all weights.
+        """Times a few layers, and scales that up by the size of all weights. A captured pass is timed whole.
 
         A sparse model's rows are twins, which share all of their experts. `PassCost` adds those that real rows read.
         """
         parents = [-1] * rows if self.sparsity else list(chain(rows))
-        layers = self._next_probed_layers()
         state = self.cache.open()
         page = self.cache.extend(state, [0], [-1]).pages  # One page stands in for the whole context.
         pages = pages_for(context + rows)
         stretched = copy.copy(state)
         stretched.window = WindowTable(state.window.pages * pages)
-        probed = Layers(layers)
+        layers = None if self.ops.limits.buckets else self._next_probed_layers()
+        probed = Layers(layers) if layers else self.stack
         start = time.perf_counter()
         inputs = self._lay_out_probe(Span(page * pages, context, parents, rows), stretched)
-        hidden, _ = probed.run(*self._embed([0] * rows, inputs))
-        self.ops.to_numpy(hidden)  # Waits for a GPU.
+        result, _ = probed.run(*self._embed([0] * rows, inputs))
+        if not layers:
+            result = self.ops.columns(self.logits(self._projected(result)), 0, 1)
+        self.ops.to_numpy(result)  # Waits for a GPU.
         seconds = time.perf_counter() - start
         self.cache.free(state)
-        return seconds * self.pass_bytes / sum(layer.bytes for layer in layers)
+        return seconds * self.pass_bytes / sum(layer.bytes for layer in layers) if layers else seconds
 
     def _next_probed_layers(self) -> list[Layer]:
         """Each probe takes the layers after those of the last, so that weights come from memory as in a real pass."""

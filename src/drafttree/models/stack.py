@@ -144,7 +144,7 @@ class Stack:
 
     def run(self, x: Matrix, inputs: PassInputs, taps: Sequence[int] = ()) -> tuple[Matrix, list[Matrix]]:
         """As `Layers.run`. A small pass is recorded once, and replayed from then on."""
-        if inputs.rows > MOST_REPLAYED_ROWS:
+        if inputs.rows > max(self.ops.limits.buckets, default=MOST_REPLAYED_ROWS):
             return self._layers.run(x, inputs, taps)
         values = [x, *_changing(inputs)]
         variant = (tuple(taps), inputs.kept_rows is not None)

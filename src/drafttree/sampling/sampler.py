@@ -98,9 +98,16 @@ class Sampler:
         return self.ops.rank(row, self.rule(path), self._key(path), count, score_temperature)
 
     def ranks(self, nodes: Iterable[tuple[Row, Path]], count: int, score_temperature: float = 0.0) -> list[Ranking]:
-        return self.ops.ranks(
-            [(row, self.rule(path), self._key(path)) for row, path in nodes], count, score_temperature
-        )
+        return self.ops.ranks([self.question(row, path) for row, path in nodes], count, score_temperature)
+
+    def question(self, row: Row, path: Path) -> tuple[Row, LogitParams, int]:
+        """What `Ops.ranks` takes for a node."""
+        return row, self.rule(path), self._key(path)
+
+    def rank_ahead(self, row: Row, path: Path) -> Sequence[int]:
+        """As `rank`, but in placeholders, which `path` may hold too. So only the penalties of the text apply."""
+        assert self.ops.pending is not None
+        return self.ops.pending.rank(row, self.rule(()), self._key(path))
 
     def _key(self, path: Path) -> int:
         return noise_key(self.seed, len(self.tokens) + len(path))

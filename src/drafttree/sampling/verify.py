@@ -4,8 +4,8 @@
 was really drawn from them, siblings are in draw order, and no draw was dropped for what it turned out to be.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,8 +24,11 @@ class ScoredTree:
     tree: Tree
     rows: Mapping[int, Row]
     sampler: Sampler
+    samples: dict[int, int] = field(default_factory=dict)  # Those that `sample_ahead` has drawn.
 
     def sample(self, node: int) -> int:
+        if node in self.samples:
+            return self.samples[node]
         return self.sampler.sample(self.rows[node], self.tree.paths[node])
 
     def target_probs(self, node: int) -> Probabilities:
@@ -38,14 +41,24 @@ class ScoredTree:
 Verifier = Callable[[ScoredTree, Draws], list[int]]
 
 
+def sample_ahead(trees: Sequence[ScoredTree]) -> None:
+    """Samples at every node of a step's trees, which costs a GPU less than a wait for each token.
+
+    A grammar's masks cost more than the waits, so its trees are left out.
+    """
+    nodes = [(scored, node) for scored in trees if not scored.sampler.constraint for node in scored.rows]
+    if nodes:
+        asked = [scored.sampler.question(scored.rows[node], scored.tree.paths[node]) for scored, node in nodes]
+        for (scored, node), (best, _) in zip(nodes, trees[0].sampler.ops.ranks(asked, 1), strict=True):
+            if best:
+                scored.samples[node] = best[0]
+
+
 def match(scored: ScoredTree) -> list[int]:
     """Samples as plain decoding would, and goes on for as long as the sample was guessed."""
-    tokens, node, sampler, ready = [], ROOT, scored.sampler, {}
-    if sampler.ops.remote and not sampler.constraint:  # Sampling every node costs less than waiting once per token.
-        ranked = sampler.ranks(((row, scored.tree.paths[node]) for node, row in scored.rows.items()), 1)
-        ready = {node: best[0] for node, (best, _) in zip(scored.rows, ranked, strict=True) if best}
+    tokens, node = [], ROOT
     while node in scored.rows:
-        tokens.append(ready[node] if node in ready else scored.sample(node))
+        tokens.append(scored.sample(node))
         node = scored.tree.children[node].get(tokens[-1], -1)
     return tokens
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-from drafttree.backends.ops import Row
+from drafttree.backends.ops import PendingTokens, Row
 from drafttree.sampling.draws import Draws
 from drafttree.sampling.sampler import Sampler
 from drafttree.sampling.verify import ScoredTree
@@ -62,6 +62,7 @@ class DraftLimits:
     one_shot: bool = False  # The drafter's first pass gives the logits of every depth.
     chain_only: bool = False  # The target can verify only one branch.
     join: Callable[[int, int], int | None] | None = None  # As in `DrafterStatus`.
+    takes_placeholders: bool = False  # Likewise.
 
 
 NO_DRAFT = DraftLimits()
@@ -82,6 +83,7 @@ class Draft:
         self.guesses: defaultdict[int, list[Guess]] = defaultdict(list)  # All that were made after each node.
         self.reserved: list[int] = []  # Nodes that are verified however unlikely they are, parents first.
         self.forced: dict[int, bool] = {}  # Whether the grammar leaves a node only one child, once that was asked.
+        self.pending: dict[int, list[Guess]] = {}  # Guesses whose tokens are placeholders still.
         self.draws: Draws | None = None  # Set if the tree was sampled.
 
     @contextmanager
@@ -113,6 +115,14 @@ class Draft:
         """Takes the result of one pass of the drafter."""
         self.logits.update(zip(nodes, logits, strict=True))
         self.passes = 1 if self.limits.one_shot else self.passes + 1
+
+    def resolve(self, pending: PendingTokens) -> None:
+        """Replaces the placeholders in the tree and in the guesses by their tokens."""
+        self.tree.fill_in(pending.resolve(self.tree.tokens))
+        for node, guesses in self.pending.items():
+            tokens = pending.resolve([guess.token for guess in guesses])
+            self.guesses[node] += [Guess(token, *guess[1:]) for token, guess in zip(tokens, guesses, strict=True)]
+        self.pending = {}
 
     def add_forced(self, node: int) -> None:
         """Adds the tokens that the grammar forces after a node. They need no guess."""

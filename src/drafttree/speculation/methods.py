@@ -15,19 +15,25 @@ from drafttree.speculation.control.acceptance import RequestAcceptance
 from drafttree.speculation.draft import Growth, Proposer
 from drafttree.speculation.policies import best_first, sampled
 from drafttree.speculation.policies.auto import grow_auto
+from drafttree.speculation.policies.shaped import ShapedTrees
 from drafttree.speculation.proposers.external import ExternalDrafter, names_a_class
 from drafttree.speculation.resources import Resources
 from drafttree.speculation.strategy import Strategy
 
 VERIFIERS = {"match": None, "rrs": verify.rrs, "traversal": verify.traversal, "kseq": verify.kseq}
 WIDTH = 6  # For best-first trees: the nodes scored per draft pass, and the children that each gets.
-AUTO_BUDGET, AUTO_DEPTH = 63, 32  # Upper limits, where the controller sizes the trees.
 WINDOW = 1024  # The tokens of a long text that auto's draft model reads. Retrieval still sees all of it.
+
+
+def _upper_limits(settings: Speculation, resources: Resources) -> tuple[int, int]:
+    """The budget and the depth, where the controller sizes the trees."""
+    return settings.budget or resources.limits.tree_nodes, settings.depth or resources.limits.tree_depth
 
 
 def _auto(settings: Speculation, resources: Resources) -> Strategy:
     share = bool(settings.share)
-    proposers = [*resources.retrieval(settings.min_match or 1, share), resources.ngrams(with_request_text=False)]
+    retrieval = resources.retrieval(settings.min_match or 1, share)
+    proposers = [*retrieval, resources.ngrams(with_request_text=False)]
     if resources.external_drafter and settings.draft_model is not False:
         proposers.append(resources.external_drafter.proposer())
     if not resources.drafter or settings.draft_model is False:
@@ -37,14 +43,16 @@ def _auto(settings: Speculation, resources: Resources) -> Strategy:
     if resources.drafter.needs_hidden or isinstance(resources.drafter, ForeignDrafter):
         proposers.append(resources.recycling(share))
     acceptance = RequestAcceptance(resources.acceptance)
+    on_host = partial(grow_auto, width=WIDTH, proposers=proposers, acceptance=acceptance)
+    # On a GPU a whole head costs little. One that was trained with fewer tokens keeps to those.
+    trims = not resources.limits.buckets or resources.drafter.trained_vocabulary is not None
     return Strategy(
-        partial(grow_auto, width=WIDTH, proposers=proposers, acceptance=acceptance),
-        budget=settings.budget or AUTO_BUDGET,
-        depth=settings.depth or AUTO_DEPTH,
+        ShapedTrees(retrieval, acceptance, on_host),
+        *_upper_limits(settings, resources),
         proposers=proposers,
         acceptance=acceptance,
         uses_drafter=True,
-        shortlist=resources.heads.shortlist(settings.trim is None or settings.trim),
+        shortlist=resources.heads.shortlist(trims if settings.trim is None else settings.trim),
         window=WINDOW,
     )
 
@@ -52,7 +60,7 @@ def _auto(settings: Speculation, resources: Resources) -> Strategy:
 def _without_drafter(settings: Speculation, proposers: Sequence[Proposer], resources: Resources) -> Strategy:
     acceptance = RequestAcceptance(resources.acceptance_without_drafter)
     policy = partial(best_first.grow_lookup, proposers=proposers, acceptance=acceptance)
-    return Strategy(policy, settings.budget or AUTO_BUDGET, settings.depth or AUTO_DEPTH, proposers, acceptance)
+    return Strategy(policy, *_upper_limits(settings, resources), proposers, acceptance)
 
 
 def _external(settings: Speculation, resources: Resources) -> Strategy:

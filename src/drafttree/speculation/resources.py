@@ -6,6 +6,7 @@ from functools import cached_property
 from importlib.resources import files
 from itertools import chain
 
+from drafttree.backends.ops import Limits
 from drafttree.drafters.base import AnyDrafter
 from drafttree.drafters.trim import Shortlist, TrimmedHead, default_size, kept_tokens
 from drafttree.formats.calibration import Calibration
@@ -115,6 +116,7 @@ class Resources:
     external_drafter: ExternalDrafter | None
     corpora: Corpora
     heads: TrimmedHeads
+    limits: Limits
     conversations: Conversations | None = None  # None if nothing of a request may outlive it.
     shared_text: SharedText = field(default_factory=SharedText)
     # A proposer's guesses are right less often where the drafter disagrees, so the two cases are counted apart.

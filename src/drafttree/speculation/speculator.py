@@ -37,6 +37,17 @@ class Proposals:
     faults: dict[Drafting, BaseException] = field(default_factory=dict)  # Raised by a request's own policy.
 
 
+@dataclass
+class _Queued:
+    """A step's drafting, while the device may still be at it."""
+
+    start: float
+    load: StepLoad
+    trees: list[_Growing]
+    passes: list[tuple[int, int]] = field(default_factory=list)  # The rows and the requests of each draft pass.
+    has_read_text: bool = False
+
+
 class Speculator:
     def __init__(self, target: Model, drafter: AnyDrafter | None, drafter_name: str) -> None:
         self.drafter = drafter
@@ -48,6 +59,8 @@ class Speculator:
         self._backing_off = False  # Whether adaptive requests skip drafting in this step.
         self._learning_seconds = 0.0  # Spent in `learn` since the last proposals. It is a cost of drafting.
         self._reading_seconds = 0.0  # Spent in this step on text that the drafter had not read.
+        self._pending = target.ops.pending
+        self._queued: _Queued | None = None
 
     def open(self, request: Drafting, reusable: int) -> int:
         """Begins or resumes a request, whose first `reusable` tokens may come from the prefix cache.
@@ -86,6 +99,7 @@ class Speculator:
 
         The target's pass will also have `prefill_rows` of prompts. The drafter may read `drafter_prefill_rows` of text.
         """
+        self._queued = None
         # Steps with a drafter, without one, and with fixed methods differ in goodput. Their statistics tell them apart.
         mix = frozenset(request.strategy.acceptance and request.strategy.acceptance.overall for request in requests)
         if self.controller:
@@ -96,6 +110,8 @@ class Speculator:
             return Proposals({request: request.empty_proposal() for request in requests})
         controller = self.controller or self._calibrate(requests)
         start = time.perf_counter()
+        if self._pending is not None:
+            self._pending.begin()
 
         statuses = [self._status(request) for request in requests]
         load = StepLoad(
@@ -109,13 +125,18 @@ class Speculator:
         trees = [self._begin(request, status, costs) for request, status in zip(requests, statuses, strict=True)]
 
         proposals = Proposals()
-        prefill_seconds = self._grow(trees, load, drafter_prefill_rows, proposals.faults)
+        queued = _Queued(start, load, trees)
+        prefill_seconds = self._grow(queued, drafter_prefill_rows, proposals.faults)
         seconds = time.perf_counter() - start
         for request in filter(self._drafts, requests):
             request.stats.draft_seconds += seconds - prefill_seconds
 
         # Reading old text is paid once, so it does not count against what the next steps can expect.
         draft_seconds = seconds - self._reading_seconds + self._learning_seconds
+        if self._pending:  # The host has run ahead of the device.
+            self._pending.send()
+            self._queued = queued
+            draft_seconds = max(draft_seconds, sum(self._expected_seconds(queued)) + self._learning_seconds)
         self._learning_seconds = 0.0
         ready = [tree for tree in trees if not tree.sits_out and tree.request not in proposals.faults]
         chosen = controller.choose(costs, goodput, [tree.draft for tree in ready], draft_seconds)
@@ -124,6 +145,31 @@ class Speculator:
             tree.request.stats.drafted_tokens += len(nodes)
             proposals.made[tree.request] = Proposal(tree.draft, [ROOT, *nodes])
         return proposals
+
+    def _expected_seconds(self, queued: _Queued) -> list[float]:
+        assert self.controller and self.controller.drafter
+        return [self.controller.drafter.seconds(*each, queued.load.draft_context) for each in queued.passes]
+
+    def settle(self, pass_start: float) -> float:
+        """Fills in the tokens of the trees that grew on the device, which by now has the target's pass to go on with.
+
+        Returns how long the drafting went on after the host had begun that pass, at the time `pass_start`.
+        """
+        queued, self._queued = self._queued, None
+        if not queued:
+            return 0.0
+        assert self._pending and self.controller and self.controller.drafter
+        seconds = self._pending.wait()
+        overlap = max(0.0, queued.start + seconds - pass_start)
+        for tree in queued.trees:
+            tree.draft.resolve(self._pending)
+            if self._drafts(tree.request):
+                tree.request.stats.draft_seconds += overlap
+        if not queued.has_read_text:  # Only the passes' total is known, so each is taken to be as far off.
+            expected = self._expected_seconds(queued)
+            for each, own in zip(queued.passes, expected, strict=True):
+                self.controller.drafter.observe(*each, queued.load.draft_context, own * seconds / sum(expected))
+        return overlap
 
     def _drafts(self, request: Drafting) -> bool:
         return request.strategy.policy is not None and not (self._backing_off and request.strategy.adaptive)
@@ -166,17 +212,16 @@ class Speculator:
             one_shot=bool(self.drafter and self.drafter.one_shot),
             chain_only=strategy.adaptive and self._target.verifies == "chains",
             join=status.join,
+            takes_placeholders=status.takes_placeholders and self._pending is not None,
         )
         draft = Draft(request.sampler, limits, costs if strategy.adaptive else None)
         return _Growing(request, draft, strategy.policy(draft) if depth > 0 else iter(()))
 
-    def _grow(
-        self, trees: list[_Growing], load: StepLoad, rows_to_read: int, faults: dict[Drafting, BaseException]
-    ) -> float:
+    def _grow(self, queued: _Queued, rows_to_read: int, faults: dict[Drafting, BaseException]) -> float:
         """Runs the policies to their ends, with one draft pass for all that ask. Returns the seconds on prompts."""
         assert self.controller
-        asking = _resume(trees, faults)
-        asking, prefill_seconds = self._catch_up(asking, rows_to_read, is_alone=len(trees) == 1)
+        asking = _resume(queued.trees, faults)
+        asking, prefill_seconds = self._catch_up(queued, asking, rows_to_read)
         while asking:
             assert self.drafter and self.controller.drafter
             start = time.perf_counter()
@@ -185,12 +230,15 @@ class Speculator:
             for (tree, nodes), logits in zip(asking.items(), result.logits, strict=True):
                 tree.draft.add_logits(nodes, logits)
             asking = _resume(list(asking), faults)
-            if result.rows and result.generations == 1:  # Its cost includes what the policies do with its logits.
-                self.controller.drafter.observe(result.rows, len(jobs), load.draft_context, time.perf_counter() - start)
+            if result.rows and result.generations == 1:
+                queued.passes.append((result.rows, len(jobs)))
+                if not self._pending:  # The pass is done. Its cost includes what the policies do with its logits.
+                    seconds = time.perf_counter() - start
+                    self.controller.drafter.observe(result.rows, len(jobs), queued.load.draft_context, seconds)
         return prefill_seconds
 
     def _catch_up(
-        self, asking: dict[_Growing, list[int]], max_rows: int, is_alone: bool
+        self, queued: _Queued, asking: dict[_Growing, list[int]], max_rows: int
     ) -> tuple[dict[_Growing, list[int]], float]:
         """Has the drafter read `max_rows` of unread text. Returns those that are ready, and the seconds on prompts.
 
@@ -205,13 +253,14 @@ class Speculator:
             seconds = time.perf_counter() - start
             max_rows = max(0, max_rows - result.rows)
             self._reading_seconds += seconds
+            queued.has_read_text |= result.rows > 0
             if result.is_prefill:
                 tree.request.prefill_seconds += seconds
                 prefill_seconds += seconds
             if result.is_ready:
                 ready[tree] = nodes
             else:
-                tree.sits_out = is_alone or not tree.request.strategy.adaptive
+                tree.sits_out = len(queued.trees) == 1 or not tree.request.strategy.adaptive
         return ready, prefill_seconds
 
     def commit(self, request: Drafting, path: Sequence[int], hidden: HiddenStates | None) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from drafttree.backends.ops import Row
 from drafttree.drafters.base import DrafterState
 from drafttree.drafters.hidden import HiddenNeed
 from drafttree.drafters.trim import Shortlist
@@ -86,10 +85,9 @@ class Drafting:
             if isinstance(proposer, LiveRetrieval):
                 proposer.finish(self.sampler.tokens, answer)
 
-    def verify(self, proposal: Proposal, logits: Mapping[int, Row]) -> Verdict:
+    def verify(self, proposal: Proposal, scored: ScoredTree) -> Verdict:
         """Decides which guesses to keep, from the target's logits after each node."""
         draft = proposal.draft
-        scored = ScoredTree(draft.tree, logits, self.sampler)
         if self.strategy.verifier and draft.draws:
             tokens = self.strategy.verifier(scored, draft.draws)
         else:

@@ -39,6 +39,10 @@ class TorchKvStore:
         self._layers = index_by_shape(shapes)
         self.page_bytes = sum(2 * PAGE_TOKENS * heads * head_size * dtype.itemsize for heads, head_size in shapes)
 
+    @property
+    def pages(self) -> int:
+        return min(data.shape[-3] for data in self._data.values()) // PAGE_TOKENS
+
     def layer(self, layer: int) -> Tensor:
         """A view of one layer: [2, slots, heads, head_size]."""
         shape, index = self._layers[layer]
@@ -126,11 +130,30 @@ class TorchTree(NamedTuple):
     ancestors: Tensor  # [node, node]
 
 
-class TorchLayout:
+class SpanRows:
+    """A layout as recurrent layers need it: span by span."""
+
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.spans = spans
-        self._device = device
-        self._hosts = hosts = [HostSpan(span) for span in spans]
+        self.device = device
+
+    @cached_property
+    def hosts(self) -> list[HostSpan]:
+        return [HostSpan(span) for span in self.spans]
+
+    def split(self, x: Tensor) -> Sequence[Tensor]:
+        """Each span's rows."""
+        return torch.split(x, [span.query_rows for span in self.spans])
+
+    @cached_property
+    def trees(self) -> list[TorchTree]:
+        return [TorchTree(host.parents, host.query_rows, send(host.ancestors, self.device)) for host in self.hosts]
+
+
+class TorchLayout(SpanRows):
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        super().__init__(spans, device)
+        hosts = self.hosts
         members = defaultdict(list)  # By their number of rows, rounded up to a power of two.
         first = 0
         for host in hosts:
@@ -147,14 +170,6 @@ class TorchLayout:
         slots = np.concatenate([host.slots[len(host.slots) - host.query_rows :] for host in hosts])
         positions = np.concatenate([host.query_positions for host in hosts])
         self.padded_rows, self.slots, self.positions = upload([padded_rows, slots, positions], device)
-
-    def split(self, x: Tensor) -> Sequence[Tensor]:
-        """Each span's rows."""
-        return torch.split(x, [span.query_rows for span in self.spans])
-
-    @cached_property
-    def trees(self) -> list[TorchTree]:
-        return [TorchTree(host.parents, host.query_rows, send(host.ancestors, self._device)) for host in self._hosts]
 
 
 class TorchRotation(NamedTuple):

@@ -20,9 +20,11 @@ from drafttree.backends.ops import (
     Floats,
     Ids,
     KvShape,
+    Limits,
     LogitParams,
     MixerWeights,
     Ops,
+    PendingTokens,
     Ranking,
     RopeAngles,
     Row,
@@ -73,6 +75,8 @@ class TorchOps:
     survives_fork = False  # A child hangs in OpenMP, or fails in CUDA.
     formats: tuple[str, ...] = ()
     kv_caches: tuple[str, ...] = ()
+    limits = Limits()
+    pending: PendingTokens | None = None
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:
         try:
@@ -87,6 +91,11 @@ class TorchOps:
         self.name = f"torch ({self.device})"
         self.remote = self.device.type != "cpu"
         self._frequencies: dict[tuple[float, ...], Tensor] = {}
+
+    @property
+    def suits_triton(self) -> bool:
+        """Whether the device is an NVIDIA GPU with bf16 arithmetic: Ampere or newer."""
+        return self.device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(self.device)[0] >= 8
 
     def as_ops(self) -> Ops:
         """Itself, typed so that its tensors are opaque handles."""
@@ -106,7 +115,10 @@ class TorchOps:
         return values.to(self.device, dtype)
 
     def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else free_memory_bytes()
+        if self.device.type != "cuda":
+            return free_memory_bytes()
+        torch.cuda.empty_cache()  # What torch keeps of a closed model is free too.
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def tune(self, weights: int) -> None:
         pass
@@ -340,8 +352,11 @@ class TorchOps:
         found = [sampling.rank(row, rule, key, count, score_temperature) for row, rule, key in asked]
         return sampling.download(found) if found else []
 
+    def _apply_rule(self, row: Row, rule: LogitParams) -> Tensor:
+        return sampling.apply_rule(row, rule)
+
     def probabilities(self, row: Row, rule: LogitParams) -> NDArray[np.float32]:
-        scores = sampling.apply_rule(row, rule)
+        scores = self._apply_rule(row, rule)
         if rule.temperature == 0:
             return self.to_numpy(
                 torch.zeros_like(scores).index_fill(0, sampling.best(scores, 1), 1.0) * scores.isfinite()
@@ -349,7 +364,7 @@ class TorchOps:
         return self.to_numpy(sampling.soften(scores, rule.temperature))
 
     def logprobs(self, row: Row, token: int, count: int) -> tuple[list[int], list[float]]:
-        logits = sampling.logits_of(row).float()
+        logits = sampling.logits_of(row).float().clone()  # The order of a sum depends on the row's alignment.
         ids = torch.cat([*upload([[token]], self.device), sampling.best(logits, count)])
         possible = (logits[ids] > -torch.inf) | (ids == token)
         return sampling.download([(ids.where(possible, -1), logits.log_softmax(0)[ids])])[0]

@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from drafttree.backends.ops import Ids, LogitParams, Ranking, Row
 from drafttree.backends.torch.transfer import send, upload
@@ -45,36 +46,60 @@ def _keep(scores: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return torch.full_like(scores, -math.inf).index_copy(0, ids, scores[ids])
 
 
-def _penalize(scores: torch.Tensor, repeated: Sequence[int] | Ids, penalty: float) -> None:
-    if len(repeated):
-        (ids,) = upload([repeated], scores.device)
-        seen = scores[ids]
-        scores[ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
+def has_penalties(rule: LogitParams) -> bool:
+    """Whether `penalized` would change a row."""
+    return bool(rule.shared or rule.repeated or rule.biased or rule.allowed)
 
 
-def _add_biases(scores: torch.Tensor, rule: LogitParams) -> None:
-    """The rule's own biases are written last, so that they replace the shared ones."""
-    parts = [part for part in (rule.shared, rule) if part is not None and len(part.biased)]
-    if not parts:
-        return
-    totals = torch.zeros_like(scores)
-    for part in parts:
-        (ids,) = upload([part.biased], scores.device)
-        totals[ids] = send(np.array(part.biases, np.float32), scores.device)
-    scores += totals
+def _gather(rows: Sequence[Row], vocabulary: int) -> torch.Tensor:
+    """A copy of these rows in fp32, cut or padded to the vocabulary."""
+    first = cast(torch.Tensor, rows[0].logits)
+    scores = torch.full((len(rows), vocabulary), -math.inf, device=first.device)
+    if all(row.logits is rows[0].logits for row in rows):
+        scores[:, : first.shape[1]] = first[upload([[row.number for row in rows]], first.device)[0], :vocabulary]
+    else:
+        for own, logits in zip(scores, map(logits_of, rows), strict=True):
+            own[: len(logits)] = logits[:vocabulary]
+    return scores
+
+
+def _entries(
+    scores: torch.Tensor, parts: Sequence[tuple[int, Sequence[int] | Ids, ArrayLike]]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices into the flattened scores, and a value for each. A part is a row, its tokens, and their values."""
+    places = [row * scores.shape[1] + np.asarray(tokens, np.int64) for row, tokens, _ in parts]
+    values = [np.broadcast_to(np.asarray(own, np.float32), len(tokens)) for _, tokens, own in parts]
+    return send(np.concatenate(places), scores.device), send(np.concatenate(values), scores.device)
+
+
+def penalized(asked: Sequence[tuple[Row, LogitParams]]) -> torch.Tensor:
+    """[rows, vocabulary]: the logits after all of each rule that comes before its temperature."""
+    rules = [rule for _, rule in asked]
+    scores = _gather([row for row, _ in asked], rules[0].vocabulary)
+    flat = scores.view(-1)
+    shared = [(row, rule.shared) for row, rule in enumerate(rules) if rule.shared is not None]
+    own = list(enumerate(rules))
+    if repeated := [
+        (row, part.repeated, rules[row].repetition_penalty) for row, part in (*shared, *own) if len(part.repeated)
+    ]:
+        places, penalties = _entries(scores, repeated)
+        seen = flat[places]
+        flat[places] = torch.where(seen > 0, seen / penalties, seen * penalties)
+
+    # A rule's own biases are written last, so that they replace the shared ones.
+    layers = ([(row, part.biased, part.biases) for row, part in parts if len(part.biased)] for parts in (shared, own))
+    biased = [_entries(scores, layer) for layer in layers if layer]
+    for places, values in [(places, flat[places] + biases) for places, biases in biased]:
+        flat[places] = values
+    for row, rule in own:
+        if rule.allowed:
+            bits = np.unpackbits(np.frombuffer(rule.allowed, np.uint8), count=rule.vocabulary, bitorder="little")
+            scores[row].masked_fill_(send(bits == 0, scores.device), -math.inf)
+    return scores
 
 
 def apply_rule(row: Row, rule: LogitParams) -> torch.Tensor:
-    logits = logits_of(row)[: rule.vocabulary]
-    scores = torch.full((rule.vocabulary,), -math.inf, device=logits.device)
-    scores[: len(logits)] = logits
-    if rule.shared is not None:
-        _penalize(scores, rule.shared.repeated, rule.repetition_penalty)
-    _penalize(scores, rule.repeated, rule.repetition_penalty)
-    _add_biases(scores, rule)
-    if rule.allowed:
-        bits = np.unpackbits(np.frombuffer(rule.allowed, np.uint8), count=rule.vocabulary, bitorder="little")
-        scores = scores.masked_fill(send(bits == 0, scores.device), -math.inf)
+    (scores,) = penalized([(row, rule)])
     if rule.temperature == 0:
         return scores
     if rule.top_k:

@@ -8,9 +8,14 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 
+def staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """An array in memory that the device can fetch in its own time."""
+    return torch.from_numpy(array).pin_memory() if device.type == "cuda" else torch.from_numpy(array)
+
+
 def send(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """Copies an array to the device. Only CUDA may do so without blocking: MPS could read it after it is freed."""
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+    return staged(array, device).to(device, non_blocking=device.type == "cuda")
 
 
 def upload(arrays: Sequence[ArrayLike], device: torch.device) -> list[torch.Tensor]:

@@ -137,7 +137,7 @@ class AutoregressiveState(DrafterState):
 
     def status(self) -> DrafterStatus:
         unread = self._length - self._pages.length
-        return DrafterStatus(self._length, unread - 1, max_scored_depth=self._head.max_context, is_serial=True)
+        return DrafterStatus(self._length, unread - 1, self._head.max_context, is_serial=True, takes_placeholders=True)
 
     def _text_rows(self, end: int, nodes: Sequence[int]) -> _Rows:
         start = self._pages.length

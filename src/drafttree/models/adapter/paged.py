@@ -35,6 +35,10 @@ class Store:
         self.data = [sample[:0].clone() for sample in samples]
         self.page_bytes = PAGE_TOKENS * sum(sample[0].nbytes for sample in samples)
 
+    @property
+    def pages(self) -> int:
+        return len(self.data[0]) // PAGE_TOKENS
+
     def grow(self, pages: int) -> None:
         self.data = [grown(tensor, pages) for tensor in self.data]
 

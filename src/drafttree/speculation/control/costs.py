@@ -39,17 +39,20 @@ class PassCost:
     @classmethod
     def measure(cls, model: Network) -> "PassCost":
         model.probe(1, 0)  # Wakes the threads.
+        buckets = model.ops.limits.buckets
         seconds: dict[int, float] = {}
         for _ in range(PROBE_SWEEPS):
-            for rows in PROBE_ROWS:
+            for rows in buckets or PROBE_ROWS:
                 seconds[rows] = min(seconds.get(rows, np.inf), model.probe(rows, 0))
                 if rows >= 8 and seconds[rows] > COMPUTE_BOUND * seconds[1]:
                     break
         # Noise only ever adds time, and more rows never take less.
         least = np.minimum.accumulate(list(seconds.values())[::-1])[::-1]
-        table = np.interp(range(1, max(seconds) + 1), list(seconds), least).tolist()
+        timed, counts = list(seconds), range(1, max(seconds) + 1)
+        # A captured pass costs what its bucket does.
+        table = (least[np.searchsorted(timed, counts)] if buckets else np.interp(counts, timed, least)).tolist()
         attending = min(model.probe(PROBE_CONTEXT_ROWS, PROBE_CONTEXT) for _ in range(2))
-        pair_seconds = max(0.0, attending - seconds[PROBE_CONTEXT_ROWS]) / (PROBE_CONTEXT_ROWS * PROBE_CONTEXT)
+        pair_seconds = max(0.0, attending - table[PROBE_CONTEXT_ROWS - 1]) / (PROBE_CONTEXT_ROWS * PROBE_CONTEXT)
         token_seconds = table[0] * model.token_bytes / model.pass_bytes
         return cls(table, token_seconds, pair_seconds)
 
@@ -100,7 +103,7 @@ class StepCosts:
         self.plain_seconds = self._target_seconds(load.requests)
         self._prefill_seconds = self._target_seconds(load.prefill_rows + load.requests) - self.plain_seconds
         self.tokens_per_second = max(1.0, speedup) * load.requests / self.plain_seconds
-        self._tree_costs: list[float] = []  # In tokens, of one request's pass with 0, 1, 2... nodes.
+        self._tree_costs: list[float] = []
 
     def _target_seconds(self, rows: int) -> float:
         return self._target.seconds(rows, self.load.requests, self.load.context)
@@ -116,6 +119,13 @@ class StepCosts:
         seconds = self._drafter.seconds(rows * requests, requests, self.load.draft_context)
         return self.tokens_per_second * seconds / requests
 
+    def tree_costs(self, nodes: int) -> list[float]:
+        """One request's part, in tokens, of the target's pass with 0, 1, 2... nodes for each request, up to `nodes`."""
+        requests = self.load.requests
+        for count in range(len(self._tree_costs), nodes + 1):
+            self._tree_costs.append(self.tokens_per_second * self.verify_seconds(count * requests) / requests)
+        return self._tree_costs
+
     def min_path_prob(self, path_probs: Sequence[float]) -> float:
         """The path probability at which one more node pays, in a tree whose nodes have these, in falling order.
 
@@ -124,10 +134,8 @@ class StepCosts:
         the second as good as the best of the first.
         It is one cheap row's cost while a register tile has room, and high at a tile's edge.
         """
-        requests = self.load.requests
-        for nodes in range(len(self._tree_costs), len(path_probs) + 2):
-            self._tree_costs.append(self.tokens_per_second * self.verify_seconds(nodes * requests) / requests)
+        costs = self.tree_costs(len(path_probs) + 1)
         expected = list(accumulate(path_probs, initial=0.0))
-        without_it = max(tokens - self._tree_costs[count] for count, tokens in enumerate(expected))
-        with_it = max(tokens - self._tree_costs[count + 1] for count, tokens in enumerate(expected))
+        without_it = max(tokens - costs[count] for count, tokens in enumerate(expected))
+        with_it = max(tokens - costs[count + 1] for count, tokens in enumerate(expected))
         return max(0.0, without_it - with_it)
