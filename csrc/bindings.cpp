@@ -328,6 +328,7 @@ void bind_device(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A daemon thread may still hold a model when Python exits.
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.def("runnable_kernels", runnable_kernels);
   module.def("supported_kernels", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);

@@ -284,9 +284,23 @@ def test_kernels_pass_their_own_check(kernels):
 def test_faulty_kernels_fall_back_with_a_warning(monkeypatch):
     best, second = _native.supported_kernels()[:2]
     monkeypatch.delenv(native.KERNELS_VARIABLE, raising=False)
-    monkeypatch.setattr(_native, "self_check", lambda name: "matmul differs" * (name == best))
+    monkeypatch.setattr(native, "_self_check", lambda name: "matmul differs" * (name == best))
     with pytest.warns(UserWarning, match=f"{best} kernels failed.*matmul differs"):
         assert native.choose_kernels() == second
+
+
+def test_the_tests_have_every_set_that_this_processor_runs():
+    assert _native.supported_kernels() == _native.runnable_kernels(), "Install with `pip install -e .`, or `make test`."
+
+
+def test_a_build_for_another_processor_runs_and_says_what_it_lacks(monkeypatch):
+    monkeypatch.delenv(native.KERNELS_VARIABLE, raising=False)
+    monkeypatch.setattr(_native, "runnable_kernels", lambda: ["newer", *_native.supported_kernels()])
+    with pytest.warns(UserWarning, match="lacks the newer kernels.*DRAFTTREE_SETS=all"):
+        assert native.choose_kernels() == _native.supported_kernels()[0]
+    monkeypatch.setenv(native.KERNELS_VARIABLE, "newer")
+    with pytest.raises(DrafttreeError, match=r"'newer', but this build lacks.*DRAFTTREE_SETS=all"):
+        native.choose_kernels()
 
 
 def test_unknown_kernels_are_refused(monkeypatch):

@@ -130,8 +130,8 @@ double peak_throughput(int rounds) {
 }
 
 template <class Kernel>
-constexpr Matmul matmul_of(decltype(Matmul::quantize) quantize = nullptr) {
+constexpr Matmul matmul_of(decltype(Matmul::tile) tile, decltype(Matmul::quantize) quantize = nullptr) {
   using Encoding = typename Kernel::Encoding;
-  return {Kernel::run, Kernel::kColumns,       encode<Encoding>, sizeof(typename Encoding::Group),
-          quantize,    peak_throughput<Kernel>};
+  return {tile,     Kernel::kColumns,       encode<Encoding>, sizeof(typename Encoding::Group),
+          quantize, peak_throughput<Kernel>};
 }

@@ -8,7 +8,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -46,20 +46,35 @@ from drafttree.errors import DrafttreeError
 from drafttree.formats.tensors import BLOCKS, StoredTensor, grid_of
 
 KERNELS_VARIABLE = "DRAFTTREE_KERNELS"
+REBUILD = "To compile them, reinstall drafttree with DRAFTTREE_SETS=all and pip's --no-cache-dir."
 QUANTIZED = {"int8": "q8_0", "int4": "q4_0"}
 
 TUNED_WEIGHTS = 30_000_000  # A smaller model stays in the CPU's caches, where the layout hardly matters.
 TRIAL_BYTES = 256 << 20  # The memory that layouts are timed on: more than those caches.
 
 
+@cache
+def _self_check(kernels: str) -> str:
+    """What is wrong with a set of kernels, if anything. A process checks each set once."""
+    return _native.self_check(kernels)
+
+
 def choose_kernels() -> str:
     """The fastest kernels, or those that the environment names, provided that they pass their check."""
     names: list[str] = _native.supported_kernels()
     wanted = os.environ.get(KERNELS_VARIABLE) or names[0]
+    runnable: list[str] = _native.runnable_kernels()
+    if wanted not in runnable:
+        raise DrafttreeError(f"{KERNELS_VARIABLE} is {wanted!r}; this processor can run: {', '.join(runnable)}.")
     if wanted not in names:
-        raise DrafttreeError(f"{KERNELS_VARIABLE} is {wanted!r}; this processor can run: {', '.join(names)}.")
+        raise DrafttreeError(f"{KERNELS_VARIABLE} is {wanted!r}, but this build lacks those kernels. {REBUILD}")
+    if names[0] != runnable[0] and not os.environ.get(KERNELS_VARIABLE):
+        warnings.warn(
+            f"This build lacks the {runnable[0]} kernels, the fastest for this processor; using {wanted}. {REBUILD}",
+            stacklevel=2,
+        )
     for name in names[names.index(wanted) : -1]:
-        fault = _native.self_check(name)
+        fault = _self_check(name)
         if not fault:
             return name
         warnings.warn(f"The {name} kernels failed their check ({fault}); using slower ones.", stacklevel=2)
