@@ -3,6 +3,7 @@ PROMPT ?= Explain how a hash table works, with a short example in Python.
 FLAGS ?= --temperature 0 --max-tokens 256
 TIMES ?= 20
 SANITIZED ?= tests/test_kernels.py tests/test_quantized.py tests/test_shapes.py tests/test_ranking.py tests/test_weight_layout.py \
+	tests/test_experts.py \
 	tests/test_corpus.py::test_positions_are_sorted_by_the_tokens_before_them \
 	tests/test_corpus.py::test_the_sort_refuses_arrays_that_do_not_fit
 BIN := .venv/bin
@@ -19,16 +20,22 @@ unexport PYTHONDONTWRITEBYTECODE
 pytest_on = OMP_NUM_THREADS=1 PYTHONPATH=$(1):$$($(BIN)/python -c "import site; print(*site.getsitepackages(), sep=':')") \
 	$(BIN)/python -S -m pytest -q
 
-.PHONY: run test test-slow lint format check-neon check-avx512 check-sanitizers check-pool fuzz emulated
+# Each of the two workers takes a run of neighbouring tests, so that a file's fixtures are seldom built twice.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
-run: .venv/built
+.PHONY: run test test-slow test-all lint format check-neon check-avx512 check-sanitizers check-pool fuzz emulated sanitized
+
+run: .venv/ready
 	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
 
 test: .venv/built .venv/tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/built .venv/tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m slow
+	$(PYTEST) -m slow
+
+test-all: .venv/built .venv/tools
+	$(PYTEST) --durations 20
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .
@@ -44,7 +51,7 @@ format: .venv/tools
 # Needs cmake, g++-aarch64-linux-gnu and qemu-user.
 check-neon:
 	cmake -S . -B build/neon -DDRAFTTREE_PYTHON=OFF -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_CXX_FLAGS_RELEASE=-O1
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_CXX_FLAGS_RELEASE=-Og
 	cmake --build build/neon -j2 -- -s
 	qemu-aarch64 -cpu max build/neon/check_kernels
 
@@ -56,11 +63,9 @@ check-avx512: emulated .venv/built .venv/tools
 		tests/test_weight_layout.py::test_12_bits_hold_any_value_in_three_quarters_of_the_bytes
 
 # Runs the kernel, model and corpus tests under AddressSanitizer and UBSan. Python's own leaks are not ours to find.
-check-sanitizers: .venv/built .venv/tools
-	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized -Ccmake.define.DRAFTTREE_SANITIZE=ON \
-		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
+check-sanitizers: sanitized .venv/built .venv/tools
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-		$(call pytest_on,build/sanitized) --capture=sys -m "not slow" $(SANITIZED)
+		$(call pytest_on,build/sanitized) --capture=sys -W "ignore:This build lacks" -m "not slow" $(SANITIZED)
 
 # Stresses the thread pool under ThreadSanitizer. Needs cmake.
 check-pool:
@@ -70,20 +75,29 @@ check-pool:
 
 # The property tests and the parsers' fuzzing, with this many times their usual examples.
 fuzz: .venv/built .venv/tools
-	OMP_NUM_THREADS=1 DRAFTTREE_FUZZ=$(TIMES) $(BIN)/pytest -q -n 2 tests/test_fuzz.py tests/test_traffic.py
+	DRAFTTREE_FUZZ=$(TIMES) $(PYTEST) tests/test_fuzz.py tests/test_traffic.py
 
 emulated: | $(BIN)/pip
-	$(BIN)/pip install -q --no-deps --upgrade --target build/emulated -Ccmake.define.DRAFTTREE_EMULATE=ON \
-		-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
+	DRAFTTREE_SETS=all $(BIN)/pip install -q --no-deps --upgrade --target build/emulated \
+		-Ccmake.define.DRAFTTREE_EMULATE=ON -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
+
+# The other sets of x86-64 have the same source as AVX2, and each takes minutes to instrument.
+sanitized: | $(BIN)/pip
+	DRAFTTREE_SETS=$(if $(filter x86_64,$(shell uname -m)),avx2,runnable) \
+		$(BIN)/pip install -q --no-deps --no-compile --upgrade --target build/sanitized \
+		-Ccmake.define.DRAFTTREE_SANITIZE=ON -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --upgrade pip
 
-.venv/built: pyproject.toml $(NATIVE) | $(BIN)/pip
+# Running needs the fastest kernels, and testing needs all that this processor can run.
+.venv/ready: SETS := fastest
+.venv/built: SETS := runnable
+.venv/ready .venv/built: pyproject.toml $(NATIVE) | $(BIN)/pip
 	@echo "Installing drafttree into .venv and compiling its kernels..." >&2
-	$(BIN)/pip install -q -e .
-	@touch $@
+	DRAFTTREE_SETS=$${DRAFTTREE_SETS:-$(SETS)} $(BIN)/pip install -q -e .
+	@touch .venv/ready $@
 
 .venv/tools: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q --no-compile --group dev

@@ -1,7 +1,7 @@
 """Exact output distributions on three-token models, by replaying a step for every outcome of its random choices."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from types import SimpleNamespace
 
@@ -35,6 +35,7 @@ class Toy:
             return {"target": target, "draft": target if kind == "equal" else draft}
 
         self._pair = pair
+        self.chance = cache(self._chance)
 
     def probabilities(self, row, path, temperature=None):
         return self._pair(tuple(path))[row]
@@ -42,7 +43,7 @@ class Toy:
     def sample(self, row, path):
         return self.rng.pick(self.probabilities(row, path))
 
-    def chance(self, model, text, start=0):
+    def _chance(self, model, text, start=0):
         return np.prod([self.probabilities(model, text[:i])[text[i]] for i in range(start, len(text))])
 
 
@@ -51,12 +52,12 @@ class ReplayedDice:
         self.script, self.made, self.weight, self.untried = script, [], 1.0, []
 
     def pick(self, weights):
-        options = [option for option, weight in enumerate(weights) if weight > 0]
+        weights = np.asarray(weights).tolist()
         if len(self.made) < len(self.script):
             choice = self.script[len(self.made)]
         else:
-            choice = options[0]
-            self.untried += [[*self.made, option] for option in options[1:]]
+            choice, *others = (option for option, weight in enumerate(weights) if weight > 0)
+            self.untried += [[*self.made, option] for option in others]
         self.made.append(choice)
         self.weight *= weights[choice] / sum(weights)
         return choice
@@ -111,19 +112,23 @@ def beam_by_definition(drawing, width):
     texts = list(itertools.product(range(TOKENS), repeat=draft.limits.depth))
     weights = np.array([toy.chance("draft", text) for text in texts])
     draws = {(): drawing.draws.root}
+    kept = Counter()  # The prefixes of each length.
 
     def next_prefix(text):
         """The prefix that this sequence would add to the tree next, or None."""
-        prefix = next((text[:n] for n in range(1, len(text) + 1) if text[:n] not in draws), None)
-        if prefix is None or any(token in toy.end_tokens for token in prefix[:-1]):
-            return None
-        return prefix if sum(len(path) == len(prefix) for path in draws) < width else None
+        for length, token in enumerate(text, 1):
+            if text[:length] not in draws:
+                return text[:length] if kept[length] < width else None
+            if token in toy.end_tokens:
+                break
+        return None
 
     while weights.any():
         text = texts[drawing.rng.pick(weights)]
         while prefix := next_prefix(text):
             yield from drawing.score([draws[prefix[:-1]]])
             draws[prefix] = drawing.add(draws[prefix[:-1]], prefix[-1])
+            kept[len(prefix)] += 1
         # A sequence that would add nothing need not be drawn.
         weights = weights * [next_prefix(text) is not None for text in texts]
 

@@ -1,7 +1,7 @@
 """Every verifier is exact with every tree that it may be paired with, and the known mistakes are not."""
 
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -38,12 +38,18 @@ KINDS = ["random", "zeros", "equal", "disjoint", "with an end token"]
 SLOW = {("beam 2x3", "equal")}  # The smaller beam has this.
 
 
+@cache
+def enumerated(name, kind):
+    """A toy, and every tree that the policy can draw from it."""
+    toy = Toy(kind, end_tokens={2} if kind == "with an end token" else ())
+    return toy, trees(toy, *TREES[name][1:])
+
+
 @pytest.mark.parametrize(("name", "kind"), [case for case in product(TREES, KINDS) if case not in SLOW])
 @pytest.mark.slow
 def test_verifiers_are_exact(name, kind):
-    method, policy, budget, depth, replacement = TREES[name]
-    toy = Toy(kind, end_tokens={2} if kind == "with an end token" else ())
-    found = trees(toy, policy, budget, depth, replacement)
+    method, _, _, depth, _ = TREES[name]
+    toy, found = enumerated(name, kind)
     assert sum(tree.weight for tree in found.values()) == pytest.approx(1)
     for verifier in METHODS[method].verifiers:
         rule = VERIFIERS[verifier] or (lambda scored, draws: verify.match(scored))
@@ -51,13 +57,13 @@ def test_verifiers_are_exact(name, kind):
 
 
 @pytest.mark.parametrize("name", ["branching 2x2", "beam 2x2", "beam 2x3", "dyspec", "2 chains"])
-@pytest.mark.parametrize("end_tokens", [(), (2,)])
+@pytest.mark.parametrize("kind", ["random", "with an end token"])
 @pytest.mark.slow
-def test_the_real_dice_draw_the_enumerated_trees(name, end_tokens):
+def test_the_real_dice_draw_the_enumerated_trees(name, kind):
     _, policy, *size = TREES[name]
-    toy, ops = Toy("random", end_tokens=end_tokens), NativeOps(1)
+    toy, found = enumerated(name, kind)
+    ops = NativeOps(1)
     real = partial(sampled.grow_beam, width=2) if "beam" in name else policy
-    found = trees(toy, policy, *size)
     drawn = Counter(shape(grow(toy, real, StepRng(ops, 1, position), *size).draws.root) for position in range(4000))
     assert drawn.keys() <= found.keys()
     assert p_value([drawn[key] for key in found], [tree.weight for tree in found.values()]) > 1e-3

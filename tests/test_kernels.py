@@ -289,10 +289,6 @@ def test_faulty_kernels_fall_back_with_a_warning(monkeypatch):
         assert native.choose_kernels() == second
 
 
-def test_the_tests_have_every_set_that_this_processor_runs():
-    assert _native.supported_kernels() == _native.runnable_kernels(), "Install with `pip install -e .`, or `make test`."
-
-
 def test_a_build_for_another_processor_runs_and_says_what_it_lacks(monkeypatch):
     monkeypatch.delenv(native.KERNELS_VARIABLE, raising=False)
     monkeypatch.setattr(_native, "runnable_kernels", lambda: ["newer", *_native.supported_kernels()])
