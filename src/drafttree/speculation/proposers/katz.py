@@ -42,9 +42,11 @@ class Katz:
         self._total += 0 if history else times
 
     def add(self, text: Sequence[int], start: int = 0) -> None:
-        for position in range(start, len(text)):
-            for length in range(min(ORDER, position + 1)):
-                self._count(tuple(text[position - length : position]), text[position], 1)
+        for length in range(ORDER):
+            first = max(0, start - length)
+            ngrams = zip(*(text[first + offset :] for offset in range(length + 1)), strict=False)
+            for ngram, times in Counter(ngrams).items():
+                self._count(ngram[:-1], ngram[-1], times)
         self._contexts.clear()
         self._tops.clear()
 
