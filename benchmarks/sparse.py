@@ -1,11 +1,12 @@
 """How fast a sparse model reads its experts, and how well `auto` sizes its trees.
 
-    python benchmarks/sparse.py FILE [--rounds 6] [--tokens 32]
+    python benchmarks/sparse.py FILE [--only passes|auto] [--rounds 14] [--tokens 24]
 
 FILE comes from `benchmarks/sparse_shapes.py`, and so counts upwards. That lets a scripted drafter be right at any rate.
 """
 
 import argparse
+import math
 import random
 import statistics
 import time
@@ -17,7 +18,7 @@ from drafttree.llm import runtime_of
 from drafttree.models.base import Feed, chain
 
 RATES = (0.0, 0.5, 0.8)
-BUDGETS = {0.0: (), 0.5: (1, 2, 3), 0.8: (2, 3, 4, 6)}  # The fixed chains that could be best, beside `plain`.
+BUDGETS = {0.0: (), 0.5: (1, 2), 0.8: (2, 3, 5)}  # The fixed chains that could be best, beside `plain`.
 
 
 class Scripted:
@@ -38,7 +39,7 @@ def report_passes(llm: LLM, rounds: int) -> None:
     ops, sparsity = model.ops, model.sparsity
     samples = defaultdict(list)
     for first in range(1000, 1000 + 100 * rounds, 100):
-        bandwidth = ops.read_bandwidth(1 << 30)
+        bandwidth = ops.read_bandwidth(1 << 29)
         for rows in range(1, 9):
             state, tokens = model.open(), range(first + 10 * rows, first + 11 * rows)
             before, start = ops.seconds()["experts"], time.perf_counter()
@@ -50,6 +51,12 @@ def report_passes(llm: LLM, rounds: int) -> None:
     for rows, own in samples.items():
         seconds, spread, share = map(statistics.median, zip(*own, strict=True))
         print(f"{rows} rows: {1000 * seconds:.0f} ms, spread {spread:.2f}, experts at {share:.0%} of the bandwidth")
+
+
+def summary(ratios: Sequence[float]) -> str:
+    """Their geometric mean, and its standard error."""
+    error = statistics.stdev(map(math.log, ratios)) / math.sqrt(len(ratios))
+    return f"{statistics.geometric_mean(ratios):.2f}x ({error:.1%})"
 
 
 def report_auto(llm: LLM, rounds: int, tokens: int) -> None:
@@ -65,16 +72,19 @@ def report_auto(llm: LLM, rounds: int, tokens: int) -> None:
             assert all(each.token_ids == list(range(first + 1, first + tokens + 2)) for each in results.values())
             for name in runs:
                 speedups[name].append(results["plain"].stats.decode_seconds / results[name].stats.decode_seconds)
-        means = ", ".join(f"{name} {statistics.geometric_mean(own):.2f}x" for name, own in speedups.items())
-        print(f"Right {Scripted.rate:.0%} of the time: {means}", flush=True)
+        means = ", ".join(f"{name} {summary(own)}" for name, own in speedups.items() if name != "plain")
+        print(f"Right {Scripted.rate:.0%} of the time, against plain: {means}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file")
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--only", choices=("passes", "auto"))
+    parser.add_argument("--rounds", type=int, default=14)
+    parser.add_argument("--tokens", type=int, default=24)
     given = parser.parse_args()
     with LLM(given.file, draft=None) as llm:
-        report_passes(llm, 2 * given.rounds)
-        report_auto(llm, given.rounds, given.tokens)
+        if given.only != "auto":
+            report_passes(llm, given.rounds)
+        if given.only != "passes":
+            report_auto(llm, given.rounds, given.tokens)

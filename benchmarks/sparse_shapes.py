@@ -3,6 +3,7 @@
     python benchmarks/sparse_shapes.py qwen3.6-35b-a3b|gpt-oss-20b FILE [--layers N]
 
 The types are those of Qwen's Q4_K_M and of gpt-oss's MXFP4 file. llama.cpp opens the result too.
+With fewer layers, the vocabulary shrinks in proportion, so that the experts keep their part of a pass.
 
 The embedding outweighs what the layers add, so it decides the routing. Each token's embedding resembles that of the one
 before it, just enough that the two share 38% of their experts. The output head answers token t with t + 1.
@@ -62,6 +63,7 @@ def correlation_for(experts: int, active: int) -> float:
 
 
 def embeddings(dtype: str, tokens: int, width: int, correlation: float) -> dict[str, Tensor]:
+    tokens = max(2 * RELATED_TOKENS, tokens // 64 * 64)
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.upper()]]
     related = RANDOM.integers(0, 256, (RELATED_TOKENS, width // values, size), np.uint8)
     for token in range(1, RELATED_TOKENS):
@@ -86,7 +88,7 @@ def embeddings(dtype: str, tokens: int, width: int, correlation: float) -> dict[
 
 def qwen(layers: int = 40) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
     width, experts, inner = 2048, 256, 512
-    tensors = embeddings("q6_k", 248320, width, correlation_for(experts, 8))
+    tensors = embeddings("q6_k", 248320 * layers // 40, width, correlation_for(experts, 8))
     for index in range(layers):
         finer = "q6_k" if index % 2 else "q4_k"  # Q4_K_M gives half of the layers more bits.
         layer = {
@@ -137,7 +139,7 @@ def qwen(layers: int = 40) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
 
 def gpt_oss(layers: int = 24) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
     width, experts = 2880, 32
-    tensors = embeddings("q8_0", 201088, width, correlation_for(experts, 4))
+    tensors = embeddings("q8_0", 201088 * layers // 24, width, correlation_for(experts, 4))
     for index in range(layers):
         modules = {
             "attn_q": matrix("q8_0", 4096, width),
