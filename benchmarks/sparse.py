@@ -17,14 +17,12 @@ from drafttree import LLM, DrafterSetup, SamplingParams, Speculation
 from drafttree.llm import runtime_of
 from drafttree.models.base import Feed, chain
 
-RATES = (0.0, 0.5, 0.8)
-BUDGETS = {0.0: (), 0.5: (1, 2), 0.8: (2, 3, 5)}  # The fixed chains that could be best, beside `plain`.
-
 
 class Scripted:
-    """Right at `rate`, though it always claims 60%."""
+    """Right at `rate`, though it always claims 60%. Each rate has a class, since acceptance is learned by its name."""
 
     rate = 0.0
+    budgets: Sequence[int] = ()  # The fixed chains that could be best, beside `plain`.
 
     def __init__(self, setup: DrafterSetup) -> None:
         pass
@@ -32,6 +30,16 @@ class Scripted:
     def guess(self, text: Sequence[int], path: Sequence[int]) -> Mapping[int, float]:
         last = path[-1] if path else text[-1]
         return {last + (1 if random.Random(last).random() < self.rate else 2): 0.6}
+
+
+class HalfRight(Scripted):
+    rate = 0.5
+    budgets = (1, 2)
+
+
+class MostlyRight(Scripted):
+    rate = 0.8
+    budgets = (2, 3, 5)
 
 
 def report_passes(llm: LLM, rounds: int) -> None:
@@ -60,11 +68,11 @@ def summary(ratios: Sequence[float]) -> str:
 
 
 def report_auto(llm: LLM, rounds: int, tokens: int) -> None:
-    params, method = SamplingParams(temperature=0, max_tokens=tokens + 1), "__main__:Scripted"
-    for Scripted.rate in RATES:
+    params = SamplingParams(temperature=0, max_tokens=tokens + 1)
+    for drafter in (Scripted, HalfRight, MostlyRight):
+        method = f"__main__:{drafter.__name__}"
         runs = {"plain": Speculation("plain"), "auto": Speculation(method)}
-        runs |= {f"chain of {budget}": Speculation(method, budget) for budget in BUDGETS[Scripted.rate]}
-        llm.reset()
+        runs |= {f"chain of {budget}": Speculation(method, budget) for budget in drafter.budgets}
         speedups = defaultdict(list)
         for first in range(1000, 1000 + 100 * rounds, 100):
             names = random.sample(list(runs), len(runs))
@@ -73,7 +81,7 @@ def report_auto(llm: LLM, rounds: int, tokens: int) -> None:
             for name in runs:
                 speedups[name].append(results["plain"].stats.decode_seconds / results[name].stats.decode_seconds)
         means = ", ".join(f"{name} {summary(own)}" for name, own in speedups.items() if name != "plain")
-        print(f"Right {Scripted.rate:.0%} of the time, against plain: {means}", flush=True)
+        print(f"Right {drafter.rate:.0%} of the time, against plain: {means}", flush=True)
 
 
 if __name__ == "__main__":
