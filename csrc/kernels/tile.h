@@ -72,10 +72,13 @@ INLINE const std::byte* find_block(const Tile& tile, size_t group, size_t block_
   return tile.weights + (block & (streams - 1)) * tile.stream_bytes + (block >> __builtin_ctzl(streams)) * block_bytes;
 }
 
-// Prefetches into the L2 cache, which can have more lines on their way than the L1.
+// Weights are prefetched into the L2 cache, which can have more lines on their way than the L1. But Skylake, the only
+// processor with AVX-512 and no VNNI, decodes about 5% faster if they go straight to the L1.
+constexpr int kPrefetchLocality = kLanes == 16 && Dot::kNarrow ? 3 : 2;
+
 INLINE void prefetch(const std::byte* start, size_t bytes) {
   UNROLL for (size_t line = 0; line < bytes; line += 64)
-    __builtin_prefetch(start + line, 0, 2);
+    __builtin_prefetch(start + line, 0, kPrefetchLocality);
 }
 
 uint32_t read_all(const std::byte* data, size_t size, const WeightLayout& layout) {
