@@ -167,4 +167,6 @@ class Fusion:
             if token in drafted:
                 origin = f"{origin} and {DRAFTER}" if odds >= NOTABLE_ODDS else DRAFTER
             draft.guesses[node].append(guess)
-            draft.add(node, token, self._accept_prob(guess), origin)
+            # Its parts have this request's corrections already. A second would overshoot after a few lucky guesses.
+            prob = self._acceptance.overall.accept_prob(guess) if self._acceptance else self._accept_prob(guess)
+            draft.add(node, token, prob, origin)
