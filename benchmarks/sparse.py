@@ -1,12 +1,11 @@
 """How fast a sparse model reads its experts, and how well `auto` sizes its trees.
 
-    python benchmarks/sparse.py FILE [--only passes|auto] [--rounds 14] [--tokens 24]
+    python benchmarks/sparse.py FILE [--only passes|auto] [--rounds 14] [--tokens 400]
 
 FILE comes from `benchmarks/sparse_shapes.py`, and so counts upwards. That lets a scripted drafter be right at any rate.
 """
 
 import argparse
-import math
 import random
 import statistics
 import time
@@ -14,8 +13,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from drafttree import LLM, DrafterSetup, SamplingParams, Speculation
+from drafttree.engine.engine import Engine
+from drafttree.engine.request import Request
 from drafttree.llm import runtime_of
 from drafttree.models.base import Feed, chain
+from drafttree.speculation.speculator import Speculator
+
+FIRST_TOKEN = 1000
+CACHE_PAGES = 2**13
 
 
 class Scripted:
@@ -46,7 +51,7 @@ def report_passes(llm: LLM, rounds: int) -> None:
     model = runtime_of(llm).target
     ops, sparsity = model.ops, model.sparsity
     samples = defaultdict(list)
-    for first in range(1000, 1000 + 100 * rounds, 100):
+    for first in range(FIRST_TOKEN, FIRST_TOKEN + 100 * rounds, 100):
         bandwidth = ops.read_bandwidth(1 << 29)
         for rows in range(1, 9):
             state, tokens = model.open(), range(first + 10 * rows, first + 11 * rows)
@@ -61,27 +66,47 @@ def report_passes(llm: LLM, rounds: int) -> None:
         print(f"{rows} rows: {1000 * seconds:.0f} ms, spread {spread:.2f}, experts at {share:.0%} of the bandwidth")
 
 
-def summary(ratios: Sequence[float]) -> str:
-    """Their geometric mean, and its standard error."""
-    error = statistics.stdev(map(math.log, ratios)) / math.sqrt(len(ratios))
-    return f"{statistics.geometric_mean(ratios):.2f}x ({error:.1%})"
+class Run:
+    """One request in an engine of its own, so that it neither shares passes with the others nor learns from theirs."""
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self.engine = engine
+        self.request = request
+        self.seconds = 0.0
+        request.deliver_to(lambda *_: None)
+        engine.scheduler.waiting.append(request)
+        engine.step()  # The prompt.
+        engine.step()  # The first tree, before which a new engine times its passes.
+        self._untimed_tokens = len(request.tokens)
+
+    def step(self) -> None:
+        start = time.perf_counter()
+        self.engine.step()
+        self.seconds += time.perf_counter() - start
+
+    @property
+    def speed(self) -> float:
+        return (len(self.request.tokens) - self._untimed_tokens) / self.seconds
 
 
-def report_auto(llm: LLM, rounds: int, tokens: int) -> None:
-    params = SamplingParams(temperature=0, max_tokens=tokens + 1)
+def report_auto(llm: LLM, tokens: int) -> None:
+    """The methods take turns step by step, and keep level in the text, so the machine's noise falls on all alike."""
+    runtime, params = runtime_of(llm), SamplingParams(temperature=0, max_tokens=tokens)
+    engines = [Engine(runtime.target, Speculator(runtime.target, None, ""), CACHE_PAGES, 0) for _ in range(5)]
     for drafter in (Scripted, HalfRight, MostlyRight):
         method = f"__main__:{drafter.__name__}"
-        runs = {"plain": Speculation("plain"), "auto": Speculation(method)}
-        runs |= {f"chain of {budget}": Speculation(method, budget) for budget in drafter.budgets}
-        speedups = defaultdict(list)
-        for first in range(1000, 1000 + 100 * rounds, 100):
-            names = random.sample(list(runs), len(runs))
-            results = {name: llm.generate([first], params, runs[name]) for name in names}
-            assert all(each.token_ids == list(range(first + 1, first + tokens + 2)) for each in results.values())
-            for name in runs:
-                speedups[name].append(results["plain"].stats.decode_seconds / results[name].stats.decode_seconds)
-        means = ", ".join(f"{name} {summary(own)}" for name, own in speedups.items() if name != "plain")
-        print(f"Right {drafter.rate:.0%} of the time, against plain: {means}", flush=True)
+        methods = {"plain": Speculation("plain"), "auto": Speculation(method)}
+        methods |= {f"chain of {budget}": Speculation(method, budget) for budget in drafter.budgets}
+        runs = {
+            name: Run(engine, runtime.intake.request([FIRST_TOKEN], params, speculation, None))
+            for (name, speculation), engine in zip(methods.items(), engines, strict=False)
+        }
+        while unfinished := [run for run in runs.values() if run.engine.scheduler.running]:
+            min(unfinished, key=lambda run: (len(run.request.tokens), random.random())).step()
+        assert all(run.request.tokens == list(range(FIRST_TOKEN, FIRST_TOKEN + tokens + 1)) for run in runs.values())
+        plain = runs.pop("plain")
+        speedups = ", ".join(f"{name} {run.speed / plain.speed:.2f}x" for name, run in runs.items())
+        print(f"Right {drafter.rate:.0%} of the time, against plain: {speedups}", flush=True)
 
 
 if __name__ == "__main__":
@@ -89,10 +114,10 @@ if __name__ == "__main__":
     parser.add_argument("file")
     parser.add_argument("--only", choices=("passes", "auto"))
     parser.add_argument("--rounds", type=int, default=14)
-    parser.add_argument("--tokens", type=int, default=24)
+    parser.add_argument("--tokens", type=int, default=400)
     given = parser.parse_args()
     with LLM(given.file, draft=None) as llm:
         if given.only != "auto":
             report_passes(llm, given.rounds)
         if given.only != "passes":
-            report_auto(llm, given.rounds, given.tokens)
+            report_auto(llm, given.tokens)

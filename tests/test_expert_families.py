@@ -248,6 +248,14 @@ def test_a_model_that_cannot_fit_is_refused_with_what_it_would_hold(variant, mxf
     admit_model(open_checkpoint(path), ops, "int4")
 
 
+def test_a_file_that_cannot_fit_is_refused_before_any_weight_is_read(variant, tmp_path, monkeypatch):
+    path, held = convert(variant("gpt-oss"), tmp_path / "model.gguf"), held_formats(monkeypatch)
+    monkeypatch.setattr(NativeOps, "free_bytes", lambda ops: 1000)
+    with pytest.raises(DrafttreeError, match=r"needs [\d.]+ kB for its weights, and 1\.0 kB of memory is free"):
+        LLM(path, None, backend="native")
+    assert not held
+
+
 def test_a_pass_counts_the_experts_of_one_row(variant):
     tensors = load_file(variant("qwen3") / "model.safetensors")
     read = [name for name in tensors if not re.search(r"embed|norm|experts\.[3-6]\.", name)]
