@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 from driving import make_request, step, submit, with_costs
 from test_prefixes import count_rows
+from tiny import TEMPLATE as PLAIN_TEMPLATE
 from tiny import outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, SamplingParams, Speculation
 from drafttree.speculation import methods
 from drafttree.speculation.proposers.retrieval import TextIndex
 from drafttree.speculation.proposers.spellings import respellings
+from drafttree.text.history import REMINDER
 
 PARAMS = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 PLAIN, CHAIN, LOOKUP = Speculation("plain"), Speculation("chain", 2), Speculation("lookup")
@@ -87,6 +89,20 @@ def test_two_agents_take_turns_at_loops_of_tools(checkpoint, monkeypatch, family
                 chat += [{"role": "assistant", "content": "Done."}, user("And now?")]
                 known[agent] = loop_starts[agent]
     assert pages_in_use(llm) == 0
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_only_the_latest_result_has_the_fallbacks_reminder_and_all_before_it_stays_cached(checkpoint, family):
+    llm = LLM(checkpoint(family, **LONG, **KINDS[family]), None, chat_template=PLAIN_TEMPLATE)
+    params = SamplingParams(temperature=0, max_tokens=2, tools=WRITE)
+    chat, known = [user("Look.")], 0
+    for turn in range(4):
+        chat += [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": words(90, turn)}]
+        text = llm._runtime.tokenizer.decode(llm.encode(chat, tools=WRITE))
+        stats = llm.generate(chat, params, PLAIN).stats
+        assert text.endswith(f"{REMINDER}assistant:") and text.count(REMINDER) == 1
+        assert stats.cached_tokens >= known
+        known = stats.prompt_tokens - len(f"\n\n{REMINDER}assistant:") - 2
 
 
 def test_a_hybrid_drafter_finds_its_window_though_the_ending_was_dropped(checkpoint, monkeypatch):

@@ -157,6 +157,13 @@ def test_valid_calls_pass_and_parse_back_and_invalid_ones_do_not_pass(name, spec
     assert not checked.warnings
 
 
+def test_a_line_break_after_a_call_does_not_force_another():
+    text = QWEN.write([("f.g", {})])
+    for ending in ("\n", "\n\n"):
+        assert harness("qwen").accepts(text + ending)
+        assert (harness("qwen").calls(text + ending), harness("qwen").parse(text + ending)[0].content) == ([("f.g", {})], "")
+
+
 @pytest.mark.parametrize(
     ("name", "text", "arguments"),
     [

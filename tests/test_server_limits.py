@@ -9,6 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 import pytest
@@ -27,9 +28,24 @@ from drafttree.server.settings import Defaults, Settings
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 10**6}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def endless(checkpoint):
     return "--model", checkpoint(max_position_embeddings=10**6), "--method", "plain", "--threads", "1"
+
+
+@pytest.fixture(scope="module")
+def shared(endless, tmp_path_factory):
+    flags = "--stall-seconds", "600", "--max-body-bytes", "100000"
+    with Served(tmp_path_factory.mktemp("limits"), *endless, *flags, descriptors=256) as server:
+        yield server
+    assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def server(shared):
+    """A patient server with few descriptors and a small limit on bodies. Every test must leave it idle."""
+    yield shared
+    shared.wait_until_idle()
 
 
 def test_slots_are_freed_and_a_full_queue_is_refused(endless, tmp_path):
@@ -79,17 +95,18 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(endless, tmp_
             assert server.process.wait(60) == 0
 
 
-def test_every_stream_that_is_closed_early_frees_its_slot(endless, tmp_path):
+def test_every_stream_that_is_closed_early_frees_its_slot(server):
     def leave(_):
         with server.begin(ENDLESS | {"stream": True}) as connection:
             read = b""
             while read.count(b"data:") < 3:
                 read += connection.recv(4096) or pytest.fail(read.decode())
 
-    with Served(tmp_path, *endless) as server, ThreadPoolExecutor(8) as pool:
+    before = server.metric("requests_total", status="499")
+    with ThreadPoolExecutor(8) as pool:
         list(pool.map(leave, range(400)))
-        server.wait_until_idle()
-        assert server.metric("requests_total", status="499") == 400
+    server.wait_until_idle()
+    assert server.metric("requests_total", status="499") == before + 400
 
 
 def is_closed(connection):
@@ -104,8 +121,8 @@ def is_closed(connection):
 @pytest.mark.parametrize(
     "sent", [b"", b"POST /v1/compl", b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{"]
 )
-def test_silent_connections_are_bounded_and_lock_nobody_out(endless, tmp_path, sent):
-    with Served(tmp_path, *endless, "--stall-seconds", "600", descriptors=256) as server, ExitStack() as stack:
+def test_silent_connections_are_bounded_and_lock_nobody_out(server, sent):
+    with ExitStack() as stack:
         busy = stack.enter_context(server.begin(ENDLESS))
         wait_for(lambda: server.metric("running"))
         silent = []
@@ -116,24 +133,24 @@ def test_silent_connections_are_bounded_and_lock_nobody_out(endless, tmp_path, s
         assert (is_closed(silent[0]), is_closed(silent[-1])) == (True, False)
         wait_for(lambda: server.metric("running") == 1)  # An answer is sent just before its request stops counting.
         busy.close()
-    assert "Traceback" not in server.log
 
 
-def test_a_silent_connection_is_dropped_in_time(endless, tmp_path):
-    server = Served(tmp_path, *endless, "--stall-seconds", "0.2")
-    with server, socket.create_connection(("127.0.0.1", server.port)) as silent:
-        wait_for(lambda: is_closed(silent))
+def test_a_silent_connection_is_dropped_in_time(llm):
+    replica, settings = Replica(llm, Defaults()), Settings(names=["tiny"], stall_seconds=0.2)
+    with closing(replica), serving_in_thread(replica, settings) as url:
+        port = urlsplit(url).port
+        with socket.create_connection(("127.0.0.1", port)) as silent:
+            wait_for(lambda: is_closed(silent))
 
 
-def test_large_bodies_share_a_budget_and_small_ones_pass(endless, tmp_path):
+def test_large_bodies_share_a_budget_and_small_ones_pass(server):
     large = {"prompt": "Hi", "max_tokens": 1, "user": "x" * 99_000}
-    with Served(tmp_path, *endless, "--max-body-bytes", "100000") as server:
-        with ExitStack() as stack:
-            for _ in range(32):
-                stack.enter_context(server.begin(large, cut=1))
-            wait_for(lambda: server.call("/v1/completions", large)[0] == 429)
-            assert server.call("/v1/completions", {"prompt": "Hi"})[0] == 200
-        wait_for(lambda: server.call("/v1/completions", large)[0] == 200)
+    with ExitStack() as stack:
+        for _ in range(32):
+            stack.enter_context(server.begin(large, cut=1))
+        wait_for(lambda: server.call("/v1/completions", large)[0] == 429)
+        assert server.call("/v1/completions", {"prompt": "Hi"})[0] == 200
+    wait_for(lambda: server.call("/v1/completions", large)[0] == 200)
 
 
 def test_a_costly_schema_stops_when_its_client_leaves(llm, monkeypatch):

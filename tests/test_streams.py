@@ -12,7 +12,8 @@ from tiny import edited_copy
 
 from drafttree import SamplingParams
 
-FLAGS = ["--seed", "4", "--max-tokens", "6"]
+CHAT = [{"role": "user", "content": "Hi"}]
+FLAGS = ["--seed", "4", "--max-tokens", "6", "--threads", "1"]
 
 
 @pytest.fixture
@@ -82,11 +83,14 @@ def on_a_terminal(command, piped=False):
         return received.decode(), process.communicate()[0]
 
 
-@pytest.mark.parametrize(("code", "spelled"), [("\x1b", r"\x1b"), ("\x07", r"\x07"), ("\r", r"\x0d")])
-def test_generated_escape_codes_are_text_on_a_terminal_and_exact_in_a_pipe(command, llm, code, spelled):
-    command += ["Hi", "--logit-bias", json.dumps({llm.encode(code)[-1]: 1000})]
-    assert 6 * spelled in on_a_terminal(command)[0]
-    assert on_a_terminal(command, piped=True)[1] == (6 * code + "\n").encode()
+def test_generated_escape_codes_are_text_on_a_terminal_and_exact_in_a_pipe(command, llm):
+    spellings = {"\x1b": r"\x1b", "\x07": r"\x07", "\r": r"\x0d"}
+    bias = {llm.encode(code)[-1]: 1000 for code in spellings}
+    text = llm.generate(CHAT, SamplingParams(seed=4, max_tokens=6, logit_bias=bias, presence_penalty=2)).text
+    assert set(text) == set(spellings)
+    command += ["Hi", "--logit-bias", json.dumps(bias), "--presence-penalty", "2"]
+    assert text.translate(str.maketrans(spellings)) in on_a_terminal(command)[0]
+    assert on_a_terminal(command, piped=True)[1] == (text + "\n").encode()
 
 
 def test_escape_codes_in_a_tensors_name_are_text(command, checkpoint, tmp_path):

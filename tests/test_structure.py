@@ -63,7 +63,7 @@ def family(checkpoint):
     def load(name):
         signs, markers, _ = FAMILIES[name]
         options = {"template": f"{{# {signs} #}}{TEMPLATE}", "markers": markers, "vocab_size": 270}
-        return LLM(checkpoint(**options, max_position_embeddings=2048), None)
+        return LLM(checkpoint(**options, max_position_embeddings=2048), None, threads=1)
 
     return load
 

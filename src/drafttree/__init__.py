@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from drafttree.drafter import Drafter, DrafterSetup
 from drafttree.errors import DrafttreeError
+from drafttree.events import CallArguments, CallEnd, CallStart, Reasoning, Text
 from drafttree.params import Chunk, Result, SamplingParams, Speculation, Stats, ToolCall
 
 if TYPE_CHECKING:
@@ -11,14 +12,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "CallArguments",
+    "CallEnd",
+    "CallStart",
     "Chunk",
     "Drafter",
     "DrafterSetup",
     "DrafttreeError",
+    "Reasoning",
     "Result",
     "SamplingParams",
     "Speculation",
     "Stats",
+    "Text",
     "ToolCall",
 ]
 

@@ -77,11 +77,6 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs. Sampling flags set the defaults of requests."""
     require_extra("drafttree serve", "serve")
-    from drafttree.server.failure import log
-    from drafttree.server.listen import Server, bind, url_of
-    from drafttree.server.replica import Replica
-    from drafttree.server.service import Service
-
     if api_key is not None and not api_key.strip():
         raise DrafttreeError("--api-key is empty; give a key, or leave the flag out.")
     model = load.flags["model"]
@@ -96,6 +91,12 @@ def serve(
         drain_seconds=drain_seconds,
     )
     defaults = Defaults(params, speculation, template)
+
+    from drafttree.server.failure import log
+    from drafttree.server.listen import Server, bind, url_of
+    from drafttree.server.replica import Replica
+    from drafttree.server.service import Service
+
     with ExitStack() as stack:
         listener = stack.enter_context(bind(host, port))
         address, port = listener.getsockname()[:2]

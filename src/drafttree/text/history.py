@@ -15,7 +15,9 @@ To call one, write its name and arguments in this form. Its result will then be 
 {example}"""
 
 RESULT = "<tool_response>\n{}\n</tool_response>"
-AFTER_RESULTS = ""
+# Without it, SmolLM2-1.7B repeats its call for ever. It follows only the latest results: if earlier ones had it too,
+# the calls after them would teach the model to pass over it.
+REMINDER = "If you can now answer, do so in plain words."
 
 
 def _without(message: Message, *keys: str) -> Message:
@@ -112,7 +114,7 @@ def _with_results_joined(messages: Sequence[Message]) -> Iterator[Message]:
     for role, run in groupby(messages, lambda message: message["role"]):
         if role == "tool":
             results = "\n".join(RESULT.format(message["content"]) for message in run)
-            yield {"role": "user", "content": results + AFTER_RESULTS}
+            yield {"role": "user", "content": results}
         else:
             yield from run
 
@@ -124,6 +126,8 @@ def with_tools_as_text(
     result = list(_with_results_joined(messages))
     if not tools:
         return result
+    if messages and messages[-1]["role"] == "tool":
+        result[-1]["content"] += f"\n\n{REMINDER}"
     example = form.write([("function_name", {"argument_name": "value"})])
     manual = TOOL_MANUAL.format(tools="\n".join(as_json(tool["function"]) for tool in tools), example=example)
     if not result or result[0]["role"] != role:

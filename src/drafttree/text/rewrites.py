@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from drafttree.errors import DrafttreeError
-from drafttree.text.endings import ANSWERS, dropped_endings
+from drafttree.text.endings import ANSWERS, CALL, QUESTION, RESULT, TOOLS, common_length, dropped_endings
 from drafttree.text.tokenizer import Tokenizer
 
 HEADER_TOKENS = 2  # Of the turn's header. They tell a reasoning that begins from a text that mentions its marker.
@@ -35,30 +35,20 @@ class Rewrites(NamedTuple):
         return None
 
 
-def _common_length(*texts: Sequence[int]) -> int:
-    columns = enumerate(zip(*texts, strict=False))
-    return next((index for index, tokens in columns if len(set(tokens)) > 1), min(map(len, texts)))
-
-
 def _dropped_opening(tokenizer: Tokenizer) -> list[int]:
-    tools = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {}}}]
-    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": {}}}
-    question = {"role": "user", "content": "Well?"}
-
     def encode(reasoning: str, content: str, *later: dict[str, Any]) -> list[int]:
-        turn = {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": [call]}
-        result = {"role": "tool", "name": "look", "tool_call_id": "a", "content": "Nothing."}
-        return tokenizer.encode_chat([question, turn, result, *later], {"enable_thinking": True}, tools)
+        turn = {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": [CALL]}
+        return tokenizer.encode_chat([QUESTION, turn, RESULT, *later], {"enable_thinking": True}, TOOLS)
 
     in_loop = encode("Maybe.", "")
-    ending = [{"role": "assistant", "content": "No."}, question]
+    ending = [{"role": "assistant", "content": "No."}, QUESTION]
     afterwards = [encode("Maybe.", "", *ending)]
     for answer in ANSWERS:
         with suppress(DrafttreeError):  # Some templates refuse text beside a call.
             afterwards.append(encode("Maybe.", answer, *ending))
-    start = _common_length(in_loop, *afterwards)
-    end = _common_length(in_loop, encode("Surely.", ""))
-    if end == len(in_loop) or _common_length(in_loop, afterwards[0]) > end:  # It is never written, or never dropped.
+    start = common_length(in_loop, *afterwards)
+    end = common_length(in_loop, encode("Surely.", ""))
+    if end == len(in_loop) or common_length(in_loop, afterwards[0]) > end:  # It is never written, or never dropped.
         return []
     while end > start and not tokenizer.token_bytes(in_loop[end - 1]).strip():  # It merges with what follows.
         end -= 1

@@ -92,7 +92,9 @@ class CallForm:
         """What follows the first opener."""
         closed = f"{call} {writer.literal(self.closer)}"
         joint = f"({writer.literal(self.joint)})?" if self.joint else ""
-        return f"{closed} ({joint} {writer.literal(self.opener)} {closed})*" if writer.structure.parallel else closed
+        more = f"({joint} {writer.literal(self.opener)} {closed})*" if writer.structure.parallel else ""
+        # The answer may end in line breaks. Otherwise a model that starts a new line would be forced into another call.
+        return rf"{closed} {more} /\n{{1,2}}/?"
 
     def call_rule(self, writer: GrammarWriter, name: str) -> str:
         raise NotImplementedError

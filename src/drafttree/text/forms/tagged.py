@@ -44,9 +44,6 @@ class TaggedCalls(CallForm):
             parts.append(str(key).join(self.key_tags) + text.join(self.value_tags))
         return self.gap.join([*parts, self.end])
 
-    def calls_rule(self, writer: GrammarWriter, call: str) -> str:
-        return f"{super().calls_rule(writer, call)} {writer.literal(self.joint)}?"
-
     def call_rule(self, writer: GrammarWriter, name: str) -> str:
         arguments = writer.arguments(name, _Arguments(self))
         return f"{writer.literal(name.join(self.name_tags))} {self.gap_rule} {arguments}"
