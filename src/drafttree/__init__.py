@@ -34,4 +34,8 @@ def __getattr__(name: str) -> Any:
         from drafttree.llm import LLM
 
         return LLM
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("drafttree")
     raise AttributeError(f"module 'drafttree' has no attribute {name!r}")

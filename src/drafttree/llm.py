@@ -20,7 +20,8 @@ class LLM:
     """A target model with its drafter. It may be used from several threads, whose requests then share passes.
 
     Args:
-        model: A folder, a GGUF file, a hub name or URL, "owner/repo:Q4_K_M", "owner/repo:file.gguf" or "ollama:NAME".
+        model: A folder, a GGUF file, a hub name or URL, "owner/repo:Q4_K_M", "owner/repo:file.gguf", "ollama:NAME",
+            or the short name of a model on this machine.
         draft: The same for a draft model, or for a head, published or from `drafttree train`; "mtp" for a built-in
             layer; "auto" for the best that it finds; "module:Class" for a `Drafter` of your own; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.

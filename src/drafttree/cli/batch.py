@@ -39,6 +39,7 @@ class Batch:
     speculation: Speculation
     template: dict[str, Any] | None
     raw: bool
+    system: str | None = None  # For the records that have none of their own.
 
     def settings(self, load: Load) -> str:
         """What decides the answers. Stored fingerprints depend on it, so a setting at its default is left out."""
@@ -169,7 +170,7 @@ def _describe_input(batch: Batch, entries: list[Entry]) -> None:
 
 
 def run_batch(batch: Batch, load: Load, ray: Replicas | None, source: Path, target: Path | None) -> None:
-    entries = read_prompts(source)
+    entries = [dataclasses.replace(entry, system=entry.system or batch.system) for entry in read_prompts(source)]
     _describe_input(batch, entries)
     if target:
         _describe_output(source, target)

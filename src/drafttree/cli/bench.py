@@ -3,15 +3,19 @@
 import json
 import os
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
 
 from drafttree.cli.flags import is_given, names_in, warn_of_ignored
+from drafttree.cli.gain import print_gain
 from drafttree.cli.options import (
     LOGPROB_FLAGS,
     Load,
+    NamedModel,
     model_flags,
     parse_object,
     sampling_flags,
@@ -26,6 +30,12 @@ from drafttree.errors import DrafttreeError, require_extra
 from drafttree.formats.prompts import Entry, warn_of_unused
 from drafttree.formats.settings import FIELDS, PREDICTION
 from drafttree.params import SamplingParams, Speculation, check_number, parse_setting
+
+# With any of these, the user says what to compare, however long that takes.
+OWN_COMPARISON = [
+    *("input", "every", "max_chars", "max_tokens", "min_tokens", "repeats", "methods", "against"),
+    *names_in(speculation_flags),
+]
 
 
 def _parse_rates(text: str | None) -> list[float]:
@@ -81,51 +91,80 @@ def bench(
     params: SamplingParams,
     speculation: Speculation,
     template: dict[str, Any] | None,
-    input: Annotated[Path | None, Option(help="Prompts, as for generate. By default, a built-in set.")] = None,
+    named_model: NamedModel = None,
+    input: Annotated[
+        Path | None, Option(metavar="FILE", help="Prompts, as for generate. By default, a built-in set.")
+    ] = None,
     methods: Annotated[
-        str | None, Option(help="What to compare with plain decoding: 'auto,tree:15,rsd-s:12:depth=3'.")
+        str | None, Option(metavar="LIST", help="What to compare with plain decoding: 'auto,tree:15,rsd-s:12:depth=3'.")
     ] = None,
-    every: Annotated[int, Option(min=1, help="Use only every Nth prompt.")] = 1,
-    max_chars: Annotated[int, Option(min=0, help="Cut the middle out of longer prompts; 0 keeps all.")] = 1200,
+    every: Annotated[int, Option(min=1, metavar="N", help="Use only every Nth prompt.")] = 1,
+    max_chars: Annotated[
+        int, Option(min=0, metavar="N", help="Cut the middle out of longer prompts; 0 keeps all.")
+    ] = 1200,
     against: Annotated[
-        list[str] | None, Option(help="The URL of an OpenAI-compatible server to compare with. May be repeated.")
+        list[str] | None,
+        Option(metavar="URL", help="The URL of an OpenAI-compatible server to compare with. May be repeated."),
     ] = None,
-    against_fields: Annotated[str | None, Option(help="JSON, added to each request to those servers.")] = None,
-    against_key: Annotated[str | None, Option(envvar="DRAFTTREE_AGAINST_KEY", help="Their API key.")] = None,
+    against_fields: Annotated[
+        str | None, Option(metavar="JSON", help="JSON, added to each request to those servers.")
+    ] = None,
+    against_key: Annotated[
+        str | None, Option(envvar="DRAFTTREE_AGAINST_KEY", metavar="KEY", help="Their API key.")
+    ] = None,
     repeats: Annotated[
-        int | None, Option(min=1, help="How often to run the comparison. By default, twice with --against, else once.")
+        int | None,
+        Option(
+            min=1, metavar="N", help="How often to run the comparison. By default, twice with --against, else once."
+        ),
     ] = None,
     quality: Annotated[
-        str | None, Option(help="Measure what versions of the model lose instead: 'int8,kv-int8,model.gguf'.")
+        str | None,
+        Option(metavar="LIST", help="Measure what versions of the model lose instead: 'int8,kv-int8,model.gguf'."),
     ] = None,
     profile: Annotated[bool, Option("--profile", help="Show where a step's time goes instead.")] = False,
-    plot: Annotated[Path | None, Option(help="With --kernels or --load: a PNG file to draw in.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="With --kernels or --load: a PNG file to draw in.")
+    ] = None,
     kernels: Annotated[bool, Option("--kernels", help="Time one pass by its number of rows instead.")] = False,
     under_load: Annotated[bool, Option("--load", help="Compare them as servers, under load.")] = False,
-    rates: Annotated[str | None, Option(help="With --load: Poisson arrivals per second, as '0.1,0.5'.")] = None,
-    clients: Annotated[
-        list[int] | None, Option(min=1, max=1024, help="With --load: clients that are never idle. May be repeated.")
+    rates: Annotated[
+        str | None, Option(metavar="LIST", help="With --load: Poisson arrivals per second, as '0.1,0.5'.")
     ] = None,
-    requests: Annotated[int, Option(min=1, max=4096, help="With --load: how many to send at each load.")] = 16,
-    study: Annotated[str | None, Option(help="Rerun one of RSD's experiments: 'length' or 'budget'.")] = None,
+    clients: Annotated[
+        list[int] | None,
+        Option(min=1, max=1024, metavar="N", help="With --load: clients that are never idle. May be repeated."),
+    ] = None,
+    requests: Annotated[
+        int, Option(min=1, max=4096, metavar="N", help="With --load: how many to send at each load.")
+    ] = 16,
+    study: Annotated[
+        str | None, Option(metavar="NAME", help="Rerun one of RSD's experiments: 'length' or 'budget'.")
+    ] = None,
     output: Annotated[
         Path | None,
         Option(
-            help="A JSON or CSV file for the report. With --study: its folder, where it resumes; by default, study."
+            metavar="PATH",
+            help="A JSON or CSV file for the report. With --study: its folder, where it resumes; by default, study.",
         ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Measure speed.
+    """Measure what speculation gains on this machine.
+
+    With no flags it takes about a minute, and prints a block to paste into a report. Flags that choose the prompts,
+    their length or the methods lift the limit on time.
 
     Unless flags say otherwise: greedy (a study: temperature 1), seed 0, at most 96 new tokens.
     """
+    from drafttree.bench import gain, passes, prompts, reports, studies, tables
     from drafttree.bench import methods as comparison
-    from drafttree.bench import passes, prompts, reports, studies, tables
     from drafttree.bench import quality as losses
     from drafttree.bench.profile import profile as account
     from drafttree.bench.remote import Server
 
+    load = load.with_model(context, named_model)
+    show: Callable[[dict[str, Any]], None]
     if sum(map(bool, (methods or against or under_load, kernels, profile, study, quality))) > 1:
         raise DrafttreeError(
             "--methods (with --against or --load), --kernels, --profile, --study and --quality are different "
@@ -168,6 +207,10 @@ def bench(
             encoded = prompts.encode(llm, entries, template, params)
             report = studies.run(llm, study, settings, encoded, params, folder, advance)
         note(f"The results are in {folder}.")
+    elif kind == "methods" and not any(is_given(context, name) for name in OWN_COMPARISON):
+        llm, show = load(), partial(print_gain, flags=load.flags)
+        with progress("Measuring", gain.SECONDS) as advance:
+            report = gain.measure(llm, entries, template, params, advance)
     else:
         contenders = comparison.parse_methods(methods or speculation.method, speculation)
         fields = parse_object("--against-fields", against_fields, '{"cache_prompt": false}') or {}

@@ -46,15 +46,23 @@ def calibrate(
     load: Load,
     params: SamplingParams,
     template: dict[str, Any] | None,
-    output: Annotated[Path, Option(help="The new file to write.")] = Path("calibration.safetensors"),
+    output: Annotated[Path, Option(metavar="PATH", help="The new file to write.")] = Path("calibration.safetensors"),
     input: Annotated[
-        Path | None, Option(help="A file of prompts like those you will use. By default, built-in ones.")
+        Path | None,
+        Option(metavar="FILE", help="A file of prompts like those you will use. By default, built-in ones."),
     ] = None,
-    tokens: Annotated[int, Option(min=1, help="How many to generate. Ctrl-C stops early and keeps them.")] = 30000,
-    vocabulary: Annotated[int | None, Option(min=1, help="How many tokens the drafter's head keeps.")] = None,
+    tokens: Annotated[
+        int, Option(min=1, metavar="N", help="How many to generate. Ctrl-C stops early and keeps them.")
+    ] = 30000,
+    vocabulary: Annotated[
+        int | None, Option(min=1, metavar="N", help="How many tokens the drafter's head keeps.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Fit the trimmed vocabulary, the n-gram model and a retrieval index to the model's own text."""
+    """Fit the cheap drafters to a model's own text.
+
+    They are the trimmed vocabulary, the n-gram model and a retrieval index. Use the file with --calibration.
+    """
     from drafttree.bench.prompts import encode, token_ids
     from drafttree.builtin_prompts import own_prompts
     from drafttree.calibrate import fit, generate_texts

@@ -13,6 +13,7 @@ from drafttree.cli.options import (
     LOGPROB_FLAGS,
     Load,
     Replicas,
+    System,
     model_flags,
     replica_flags,
     sampling_flags,
@@ -22,9 +23,10 @@ from drafttree.cli.options import (
     with_groups,
 )
 from drafttree.cli.output import as_record, print_stream
+from drafttree.cli.waiting import with_prefill_bar
 from drafttree.errors import DrafttreeError
 from drafttree.formats.decoding import read_text
-from drafttree.formats.prompts import as_asked
+from drafttree.formats.prompts import Entry
 from drafttree.params import SamplingParams, Speculation
 
 ONE_OR_MANY = "Give either one prompt, or a file of them with --input (and --output for the results)."
@@ -47,18 +49,28 @@ def generate(
     structure: dict[str, Any],
     ray: Replicas | None,
     prompt: Annotated[
-        str | None, Argument(help="The prompt. Text that is piped in goes before it; - waits for that alone.")
+        str | None, Argument(metavar="[PROMPT]", help="Text that is piped in goes before it; - waits for that alone.")
     ] = None,
+    file: Annotated[
+        Path | None,
+        Option("--file", "-f", metavar="FILE", help="A text file with the prompt. It goes before any PROMPT."),
+    ] = None,
+    system: System = None,
     input: Annotated[
         Path | None,
-        Option(help="Prompts to run as a batch: JSONL, JSON, CSV, a workbook or text. - is standard input."),
+        Option(
+            metavar="FILE", help="Prompts to run as a batch: JSONL, JSON, CSV, a workbook or text. - is standard input."
+        ),
     ] = None,
     output: Annotated[
-        Path | None, Option(help="A JSONL or CSV file for the results. The same command resumes it.")
+        Path | None, Option(metavar="PATH", help="A JSONL or CSV file for the results. The same command resumes it.")
     ] = None,
-    trace: Annotated[Path | None, Option(help="An HTML file to write, which shows each step's tree.")] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="An HTML file to write, which shows each step's tree.")
+    ] = None,
     prediction: Annotated[
-        Path | None, Option(help="A text file that the answer probably resembles, to take guesses from.")
+        Path | None,
+        Option(metavar="FILE", help="A text file that the answer probably resembles, to take guesses from."),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     stdin: Annotated[
@@ -67,8 +79,12 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print the whole result as one JSON object.")] = False,
 ) -> None:
     """Answer one prompt, or a file of them."""
-    if (input and prompt is not None) or (output and not input):
+    if (input and (prompt is not None or file)) or (output and not input):
         raise DrafttreeError(ONE_OR_MANY)
+    if system and raw:
+        raise DrafttreeError("--system needs the chat template, which --raw leaves out; give one of them.")
+    if file == Path("-"):
+        file, stdin = None, True
     if input and stdin:
         raise DrafttreeError("--stdin adds to one prompt; to take a batch from standard input, give `--input -`.")
     if prompt == "-" and stdin is False:
@@ -83,23 +99,28 @@ def generate(
 
         if stdin is None or input == Path("-"):
             input = standard_input.prompt_file(input, "--input") or input
-        return run_batch(Batch(params, speculation, template, raw), load, ray, input, output)
+        return run_batch(Batch(params, speculation, template, raw, system), load, ray, input, output)
 
     if raw:
         warn_of_ignored(context, ["chat_template_kwargs"], "with --raw")
     if not as_json:
         warn_of_ignored(context, LOGPROB_FLAGS, "on what is printed; add --json")
+    from_file = read_text(file) if file else ""
     llm = load() if prompt not in (None, "", "-") else None  # Gives a slow pipe the time that this takes.
-    text = _with_piped_text(prompt, stdin)
+    text = _joined(from_file, _with_piped_text(prompt, stdin))
     if not text:
-        raise DrafttreeError(ONE_OR_MANY if prompt is None else "The prompt is empty; give some text.")
+        raise DrafttreeError(ONE_OR_MANY if prompt is None and not file else "The prompt is empty; give some text.")
     llm = llm or load()
-    request = as_asked(text, llm.has_chat_template and not raw)
+    if system and not llm.has_chat_template:
+        raise DrafttreeError("--system needs a chat template, and this model has none; put that text in the prompt.")
+    request = Entry(1, text, system=system).asked(llm.has_chat_template and not raw)
+    chunks = with_prefill_bar(llm, llm.stream(request, params, speculation, chat_template_kwargs=template, trace=trace))
     if as_json:
-        result = llm.generate(request, params, speculation, chat_template_kwargs=template, trace=trace)
-        print(json.dumps(as_record(result)))
+        *_, last = chunks
+        assert last.result
+        print(json.dumps(as_record(last.result)))
     else:
-        print_stream(llm.stream(request, params, speculation, chat_template_kwargs=template, trace=trace))
+        print_stream(chunks)
 
 
 def _with_piped_text(prompt: str | None, stdin: bool | None) -> str:
@@ -109,6 +130,10 @@ def _with_piped_text(prompt: str | None, stdin: bool | None) -> str:
     if stdin is False:
         return prompt or ""
     piped = standard_input.read_all() if stdin else standard_input.read_piped()
-    if prompt and piped.strip():
-        return piped.rstrip("\r\n") + "\n\n" + prompt
-    return prompt or piped
+    return _joined(piped, prompt or "")
+
+
+def _joined(first: str, second: str) -> str:
+    if second and first.strip():
+        return first.rstrip("\r\n") + "\n\n" + second
+    return second or first

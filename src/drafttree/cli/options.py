@@ -11,9 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from typer import Option
+from typer import Argument, Context, Option
 
+from drafttree.cli.flags import is_given, parse_size
 from drafttree.cli.output import note
+from drafttree.cli.waiting import loading_bar
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.params import SamplingParams, Speculation, parse_setting
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from drafttree.llm import LLM
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MODEL_HELP = "A name from `drafttree models`, a hub name or URL, owner/repo:Q4_K_M, a GGUF file or a folder."
 
 LOGPROB_FLAGS = ("logprobs", "prompt_logprobs")
 
@@ -33,16 +36,30 @@ class Load:
 
     flags: dict[str, Any]
     needs_template: bool = False  # The command has --chat-template-kwargs.
+    is_logged: bool = False  # It says what it has loaded even if no terminal shows that.
+
+    def with_model(self, context: Context, named: str | None) -> "Load":
+        """With the model that the command has as its argument, if any."""
+        if named is None:
+            return self
+        if is_given(context, "model") and self.flags["model"] != named:
+            raise DrafttreeError(f"The model is given as {named!r}, and --model is {self.flags['model']!r}; give one.")
+        return dataclasses.replace(self, flags={**self.flags, "model": named})
 
     def __call__(self, **overrides: Any) -> "LLM":
         from drafttree.llm import LLM, runtime_of
 
         if sys.stderr.isatty():
             note(f"Loading {self.flags['model']}...")
-        llm = LLM(**{**self.flags, **overrides})
-        has_chosen = self.flags.get("draft") == "auto" and runtime_of(llm).draft_name
-        if sys.stderr.isatty() or has_chosen:
-            note(str(llm))
+        with loading_bar():
+            llm = LLM(**{**self.flags, **overrides})
+        runtime = runtime_of(llm)
+        has_chosen = self.flags.get("draft") == "auto" and runtime.draft_name
+        if sys.stderr.isatty() or has_chosen or self.is_logged:
+            note(
+                f"{runtime.name}, drafted by {runtime.draft_name or 'no model'}",
+                f"Kernels: {runtime.ops.name}. Context: {llm.max_context:,} tokens.",
+            )
         if self.needs_template and not llm.has_chat_template:
             warnings.warn("--chat-template-kwargs has no effect, as this model has no chat template.", stacklevel=1)
         return llm
@@ -100,54 +117,103 @@ _structure = functools.partial(Option, rich_help_panel="Structured output")
 _ray = functools.partial(Option, rich_help_panel="Ray")
 
 
+NamedModel = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")]
+Draft = Annotated[
+    str, _model(metavar="NAME", help="A draft model or head; 'auto' for the best that it finds; 'none' for none.")
+]
+Weights = Annotated[
+    str, _model(metavar="TYPE", help="'auto' keeps the model's values; 'int8' and 'int4' quantize them.")
+]
+KvCache = Annotated[str, _model(metavar="TYPE", help="'auto' for 16 bits; or 'int8', for long contexts.")]
+Revision = Annotated[str | None, _model(metavar="NAME", help="A branch, tag or commit of the model.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system message.")]
+
+
+def draft_or_none(draft: str) -> str | None:
+    return None if draft.lower() == "none" else draft
+
+
 def model_flags(
-    model: Annotated[
-        str, _model(help="A folder, a GGUF file, a hub name or URL, owner/repo:Q4_K_M, or ollama:NAME.")
-    ] = DEFAULT_MODEL,
-    draft: Annotated[
-        str, _model(help="A draft model or head; 'auto' for the best that it finds; 'none' for none.")
+    model: Annotated[str, _model("--model", "-m", metavar="NAME", help=MODEL_HELP)] = DEFAULT_MODEL,
+    draft: Draft = "auto",
+    weights: Weights = "auto",
+    kv_cache: KvCache = "auto",
+    backend: Annotated[
+        str,
+        _model(
+            metavar="NAME",
+            help="'native' (our kernels for CPUs), 'triton' (our kernels for NVIDIA GPUs), 'torch' or 'auto'.",
+        ),
     ] = "auto",
-    weights: Annotated[str, _model(help="'auto' keeps the model's values; or 'int8', 'int4'.")] = "auto",
-    kv_cache: Annotated[str, _model(help="'auto' for 16 bits; or 'int8', for long contexts.")] = "auto",
-    backend: Annotated[str, _model(help="'auto', 'native' or 'torch'.")] = "auto",
-    device: Annotated[str, _model(help="'auto', 'cpu', 'cuda' or 'mps'.")] = "auto",
-    threads: Annotated[int | None, _model(help="By default, the usable physical cores.")] = None,
-    revision: Annotated[str | None, _model(help="A branch, tag or commit of the model.")] = None,
-    max_context: Annotated[int | None, _model(help="Tokens per request, prompt included.")] = None,
-    cache_bytes: Annotated[
-        int | None, _model(help="The KV caches' limit. By default, up to half of free memory.")
+    device: Annotated[str, _model(metavar="NAME", help="'cpu', 'cuda', 'mps' or 'auto'.")] = "auto",
+    threads: Annotated[
+        int | None, _model("--threads", "-t", metavar="N", help="By default, the usable physical cores.")
     ] = None,
-    calibration: Annotated[str | None, _model(help="A file from `drafttree calibrate`.")] = None,
-    corpus: Annotated[list[str] | None, _model(help="A text or JSONL file to draft from. May be repeated.")] = None,
+    revision: Revision = None,
+    max_context: Annotated[
+        int | None,
+        _model(
+            "--max-context",
+            "-c",
+            parser=parse_size,
+            metavar="N",
+            help="Tokens per request, prompt included, such as 8K. By default, the model's limit.",
+        ),
+    ] = None,
+    cache_bytes: Annotated[
+        int | None,
+        _model(
+            parser=parse_size,
+            metavar="SIZE",
+            help="The KV caches' limit, such as 2G. By default, up to half of free memory.",
+        ),
+    ] = None,
+    calibration: Annotated[str | None, _model(metavar="FILE", help="A file from `drafttree calibrate`.")] = None,
+    corpus: Annotated[
+        list[str] | None, _model(metavar="FILE", help="A text or JSONL file to draft from. May be repeated.")
+    ] = None,
     prefix_cache: Annotated[bool, _model(help="Start prompts from what earlier ones have read.")] = True,
     parse_special: Annotated[
         bool, _model("--parse-special", help="Let messages spell control tokens, such as <|im_end|>.")
     ] = False,
     chat_template: Annotated[
-        str | None, _model(help="A Jinja template to use in place of the model's own: a file, or the text.")
+        str | None,
+        _model(metavar="FILE", help="A Jinja template to use in place of the model's own: a file, or the text."),
     ] = None,
 ) -> Load:
-    return Load({**locals(), "draft": None if draft.lower() == "none" else draft})
+    return Load({**locals(), "draft": draft_or_none(draft)})
 
 
 def sampling_flags(
-    temperature: Annotated[float | None, _sampling(help="0 is greedy.")] = None,
-    top_k: Annotated[int | None, _sampling(help="Keep this many tokens; 0 keeps all.")] = None,
-    top_p: Annotated[float | None, _sampling(help="Keep the likeliest tokens up to this mass.")] = None,
-    min_p: Annotated[float | None, _sampling(help="Drop tokens under this share of the top probability.")] = None,
-    seed: Annotated[int | None, _sampling(help="The same seed gives the same text.")] = None,
-    max_tokens: Annotated[int | None, _sampling(help="The most tokens to generate.")] = None,
-    stop: Annotated[list[str] | None, _sampling(help="Stop before this text. May be repeated.")] = None,
-    stop_token_ids: Annotated[list[int] | None, _sampling(help="Stop at this token. May be repeated.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling(help="Above 1 discourages tokens already seen.")] = None,
-    presence_penalty: Annotated[float, _sampling(help="Subtracted once from generated tokens.")] = 0.0,
-    frequency_penalty: Annotated[float, _sampling(help="Subtracted for each time a token was generated.")] = 0.0,
-    logit_bias: Annotated[str | None, _sampling(help="JSON, from token id to bias.")] = None,
-    min_tokens: Annotated[int, _sampling(help="Do not stop before this many tokens.")] = 0,
+    temperature: Annotated[float | None, _sampling(metavar="X", help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, _sampling(metavar="N", help="Keep this many tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, _sampling(metavar="X", help="Keep the likeliest tokens up to this mass.")] = None,
+    min_p: Annotated[
+        float | None, _sampling(metavar="X", help="Drop tokens under this share of the top probability.")
+    ] = None,
+    seed: Annotated[int | None, _sampling(metavar="N", help="The same seed gives the same text.")] = None,
+    max_tokens: Annotated[
+        int | None, _sampling("--max-tokens", "-n", metavar="N", help="The most tokens to generate.")
+    ] = None,
+    stop: Annotated[list[str] | None, _sampling(metavar="TEXT", help="Stop before this text. May be repeated.")] = None,
+    stop_token_ids: Annotated[
+        list[int] | None, _sampling(metavar="N", help="Stop at this token. May be repeated.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, _sampling(metavar="X", help="Above 1 discourages tokens already seen.")
+    ] = None,
+    presence_penalty: Annotated[float, _sampling(metavar="X", help="Subtracted once from generated tokens.")] = 0.0,
+    frequency_penalty: Annotated[
+        float, _sampling(metavar="X", help="Subtracted for each time a token was generated.")
+    ] = 0.0,
+    logit_bias: Annotated[str | None, _sampling(metavar="JSON", help="JSON, from token id to bias.")] = None,
+    min_tokens: Annotated[int, _sampling(metavar="N", help="Do not stop before this many tokens.")] = 0,
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end tokens.")] = False,
     skip_special_tokens: Annotated[bool, _sampling(help="Leave special tokens out of the text.")] = True,
-    logprobs: Annotated[int | None, _sampling(help="Report logprobs, with this many alternatives.")] = None,
-    prompt_logprobs: Annotated[int | None, _sampling(help="The same for the prompt's tokens.")] = None,
+    logprobs: Annotated[
+        int | None, _sampling(metavar="N", help="Report logprobs, with this many alternatives.")
+    ] = None,
+    prompt_logprobs: Annotated[int | None, _sampling(metavar="N", help="The same for the prompt's tokens.")] = None,
 ) -> SamplingParams:
     flags = dict(locals())
     if biases := parse_object("--logit-bias", flags.pop("logit_bias"), '{"42": -5}'):
@@ -159,27 +225,47 @@ def speculation_flags(
     method: Annotated[
         str,
         _speculation(
+            metavar="NAME",
             help="auto, plain, chain, tree, staged, lookup, rasd, redrafter, specdec, "
-            "sd, spectr, rsd-c, rsd-s, dyspec, or module:Class for a drafter of your own."
+            "sd, spectr, rsd-c, rsd-s, dyspec, or module:Class for a drafter of your own.",
         ),
     ] = "auto",
-    budget: Annotated[int | None, _speculation(help="Draft nodes per pass.")] = None,
-    depth: Annotated[int | None, _speculation(help="The longest guess.")] = None,
-    width: Annotated[int | None, _speculation(help="The beam, the chains, or the nodes scored per pass.")] = None,
-    branching: Annotated[str | None, _speculation(help="rsd-c: children per node at each depth, as 3x2x1.")] = None,
-    threshold: Annotated[float | None, _speculation(help="dyspec: draw all slots worth this, by layers.")] = None,
-    verifier: Annotated[
-        str | None, _speculation(help="match; rrs, traversal or kseq for sampled trees; relaxed (lossy).")
+    budget: Annotated[int | None, _speculation(metavar="N", help="Draft nodes per pass.")] = None,
+    depth: Annotated[int | None, _speculation(metavar="N", help="The longest guess.")] = None,
+    width: Annotated[
+        int | None, _speculation(metavar="N", help="The beam, the chains, or the nodes scored per pass.")
     ] = None,
-    draft_temperature: Annotated[float | None, _speculation(help="Sampled trees: the drafter's own.")] = None,
-    min_match: Annotated[int | None, _speculation(help="Retrieval: the fewest tokens that must match.")] = None,
-    prune: Annotated[int | None, _speculation(help="rasd: the drafter's top tokens that may start a guess.")] = None,
-    retrieved: Annotated[int | None, _speculation(help="rasd: the nodes set aside for retrieval.")] = None,
-    trim: Annotated[str | None, _speculation(help="The drafter's vocabulary: a size, true or false.")] = None,
+    branching: Annotated[
+        str | None, _speculation(metavar="LIST", help="rsd-c: children per node at each depth, as 3x2x1.")
+    ] = None,
+    threshold: Annotated[
+        float | None, _speculation(metavar="X", help="dyspec: draw all slots worth this, by layers.")
+    ] = None,
+    verifier: Annotated[
+        str | None,
+        _speculation(metavar="NAME", help="match; rrs, traversal or kseq for sampled trees; relaxed (lossy)."),
+    ] = None,
+    draft_temperature: Annotated[
+        float | None, _speculation(metavar="X", help="Sampled trees: the drafter's own.")
+    ] = None,
+    min_match: Annotated[
+        int | None, _speculation(metavar="N", help="Retrieval: the fewest tokens that must match.")
+    ] = None,
+    prune: Annotated[
+        int | None, _speculation(metavar="N", help="rasd: the drafter's top tokens that may start a guess.")
+    ] = None,
+    retrieved: Annotated[int | None, _speculation(metavar="N", help="rasd: the nodes set aside for retrieval.")] = None,
+    trim: Annotated[
+        str | None, _speculation(metavar="SIZE", help="The drafter's vocabulary: a size, true or false.")
+    ] = None,
     draft_model: Annotated[bool | None, _speculation(help="auto: whether to use the draft model.")] = None,
     share: Annotated[bool | None, _speculation(help="Draft from the text of earlier requests too.")] = None,
-    beta: Annotated[int | None, _speculation(help="relaxed: keep guesses among this many top tokens.")] = None,
-    tau: Annotated[float | None, _speculation(help="relaxed: keep guesses within this of the best logit.")] = None,
+    beta: Annotated[
+        int | None, _speculation(metavar="N", help="relaxed: keep guesses among this many top tokens.")
+    ] = None,
+    tau: Annotated[
+        float | None, _speculation(metavar="X", help="relaxed: keep guesses within this of the best logit.")
+    ] = None,
 ) -> Speculation:
     flags = dict(locals())
     return Speculation(**{name: parse_setting(name, v) if isinstance(v, str) else v for name, v in flags.items()})
@@ -193,9 +279,15 @@ def _json_or_file(flag: str, text: str | None) -> Any:
 
 
 def structure_flags(
-    response_format: Annotated[str | None, _structure(help="A JSON schema for the answer, or a file with one.")] = None,
-    tools: Annotated[str | None, _structure(help="A JSON list of tools in OpenAI's form, or a file with one.")] = None,
-    tool_choice: Annotated[str | None, _structure(help="auto, none, required, or a tool's name.")] = None,
+    response_format: Annotated[
+        str | None, _structure(metavar="JSON", help="A JSON schema for the answer, or a file with one.")
+    ] = None,
+    tools: Annotated[
+        str | None, _structure(metavar="JSON", help="A JSON list of tools in OpenAI's form, or a file with one.")
+    ] = None,
+    tool_choice: Annotated[
+        str | None, _structure(metavar="NAME", help="auto, none, required, or a tool's name.")
+    ] = None,
     parallel_tool_calls: Annotated[bool | None, _structure(help="Whether one answer may make several calls.")] = None,
 ) -> dict[str, Any]:
     """Fields of SamplingParams."""
@@ -206,13 +298,17 @@ def structure_flags(
 
 
 def replica_flags(
-    replicas: Annotated[int | None, _ray(min=1, help="Run this many copies of the model, on Ray.")] = None,
-    ray_address: Annotated[str | None, _ray(help="A cluster to join. By default, one on this machine.")] = None,
+    replicas: Annotated[int | None, _ray(min=1, metavar="N", help="Run this many copies of the model, on Ray.")] = None,
+    ray_address: Annotated[
+        str | None, _ray(metavar="ADDRESS", help="A cluster to join. By default, one on this machine.")
+    ] = None,
 ) -> Replicas | None:
     return Replicas(replicas or 1, ray_address) if replicas or ray_address else None
 
 
 def template_flags(
-    chat_template_kwargs: Annotated[str | None, Option(help="JSON, passed to the chat template.")] = None,
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="JSON, passed to the chat template.")
+    ] = None,
 ) -> dict[str, Any] | None:
     return parse_object("--chat-template-kwargs", chat_template_kwargs, '{"enable_thinking": false}')

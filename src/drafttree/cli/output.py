@@ -3,12 +3,15 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from drafttree.formats.terminal import STDERR, STDOUT, shown
 from drafttree.params import Chunk, Result
+
+COLUMNS = 80
 
 _postponed: list[str] = []
 
@@ -28,6 +31,16 @@ def note(*messages: str) -> None:
     """Prints lines on standard error, after any postponed warnings."""
     for line in (*(f"drafttree: warning: {warning}" for warning in take_postponed()), *messages):
         print(shown(line, STDERR), file=sys.stderr, flush=True)
+
+
+def print_fields(fields: Mapping[str, str | None]) -> None:
+    """Prints labels, each with its text beside it. A field of None is left out."""
+    indent = 2 + max(map(len, fields))
+    for label, text in fields.items():
+        for line in text.splitlines() if text else ():
+            for part in textwrap.wrap(line, COLUMNS - indent, break_long_words=False, break_on_hyphens=False):
+                print(shown(f"{label:{indent}}{part}"))
+                label = ""
 
 
 @contextmanager

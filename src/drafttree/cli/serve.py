@@ -1,5 +1,6 @@
 """`drafttree serve`."""
 
+import dataclasses
 import ipaddress
 import logging
 import re
@@ -11,10 +12,12 @@ from contextlib import ExitStack, closing
 from pathlib import PurePath
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
+from drafttree.cli.flags import parse_size
 from drafttree.cli.options import (
     Load,
+    NamedModel,
     Replicas,
     model_flags,
     replica_flags,
@@ -51,34 +54,49 @@ def _origins(flags: list[str]) -> list[str]:
     ray=replica_flags,
 )
 def serve(
+    context: Context,
     load: Load,
     params: SamplingParams,
     speculation: Speculation,
     template: dict[str, Any] | None,
     ray: Replicas | None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    named_model: NamedModel = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="DRAFTTREE_API_KEY", help="Needed for every route but /health.")
+        str | None, Option(envvar="DRAFTTREE_API_KEY", metavar="KEY", help="Needed for every route but /health.")
     ] = None,
-    model_name: Annotated[list[str] | None, Option(help="What clients call the model. May be repeated.")] = None,
+    model_name: Annotated[
+        list[str] | None, Option(metavar="NAME", help="What clients call the model. May be repeated.")
+    ] = None,
     cors_origins: Annotated[
         list[str] | None,
-        Option(help="Web pages that may use the server, such as http://localhost:3000. May be repeated."),
+        Option(
+            metavar="ORIGIN", help="Web pages that may use the server, such as http://localhost:3000. May be repeated."
+        ),
     ] = None,
-    max_queue: Annotated[int, Option(min=0, help="Answers that may wait; more get 429.")] = Settings.max_queue,
-    max_body_bytes: Annotated[int, Option(min=1, help="Larger requests get 413.")] = Settings.max_body_bytes,
+    max_queue: Annotated[
+        int, Option(min=0, metavar="N", help="Answers that may wait; more get 429.")
+    ] = Settings.max_queue,
+    max_body_bytes: Annotated[
+        int, Option(parser=parse_size, metavar="SIZE", help="Larger requests get 413.")
+    ] = Settings.max_body_bytes,
     stall_seconds: Annotated[
-        float, Option(min=0.1, help="A client is dropped after sending or blocking for this long.")
+        float, Option(min=0.1, metavar="X", help="A client is dropped after sending or blocking for this long.")
     ] = Settings.stall_seconds,
     drain_seconds: Annotated[
-        float, Option(min=0.1, help="After SIGTERM, how long answers may go on.")
+        float, Option(min=0.1, metavar="X", help="After SIGTERM, how long answers may go on.")
     ] = Settings.drain_seconds,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs. Sampling flags set the defaults of requests."""
+    """Serve OpenAI's and Anthropic's APIs.
+
+    Sampling flags set the defaults of requests. Each flag may also be set by an environment variable: --max-context by
+    DRAFTTREE_MAX_CONTEXT, and so on.
+    """
     require_extra("drafttree serve", "serve")
     if api_key is not None and not api_key.strip():
         raise DrafttreeError("--api-key is empty; give a key, or leave the flag out.")
+    load = dataclasses.replace(load.with_model(context, named_model), is_logged=True)
     model = load.flags["model"]
     settings = Settings(
         names=model_name or [model, PurePath(model).name],

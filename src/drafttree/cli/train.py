@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from drafttree.cli.flags import warn_of_ignored
+from drafttree.cli.flags import parse_size, warn_of_ignored
 from drafttree.cli.options import Load, model_flags, template_flags, with_groups
 from drafttree.cli.output import note
 from drafttree.cli.stdin import prompt_file
@@ -20,15 +20,22 @@ def train(
     context: Context,
     load: Load,
     template: dict[str, Any] | None,
-    output: Annotated[Path, Option(help="A new folder for the drafter, or that of an unfinished run to resume.")],
-    kind: Annotated[str, Option(help="redrafter or specdec.")] = "redrafter",
+    output: Annotated[
+        Path, Option(metavar="PATH", help="A new folder for the drafter, or that of an unfinished run to resume.")
+    ],
+    kind: Annotated[str, Option(metavar="NAME", help="redrafter or specdec.")] = "redrafter",
     data: Annotated[
-        Path | None, Option(help="Prompts, chats or plain text. By default, the model writes its own prompts.")
+        Path | None,
+        Option(metavar="FILE", help="Prompts, chats or plain text. By default, the model writes its own prompts."),
     ] = None,
-    minutes: Annotated[float, Option(help="The limit for the whole job.")] = 30.0,
-    disk_bytes: Annotated[int, Option(help="The limit for the stored features.")] = 8 * 10**9,
-    depth: Annotated[int | None, Option(help="How far ahead to learn to guess: for specdec, the block.")] = None,
-    seed: Annotated[int, Option(help="Decides the prompts, the answers and the first weights.")] = 0,
+    minutes: Annotated[float, Option(metavar="X", help="The limit for the whole job.")] = 30.0,
+    disk_bytes: Annotated[
+        int, Option(parser=parse_size, metavar="SIZE", help="The limit for the stored features, such as 8G.")
+    ] = 8 * 10**9,
+    depth: Annotated[
+        int | None, Option(metavar="N", help="How far ahead to learn to guess: for specdec, the block.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="Decides the prompts, the answers and the first weights.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Train a drafter for a model, to use with --draft."""

@@ -10,6 +10,8 @@ from drafttree.formats.checkpoint import Checkpoint
 from drafttree.formats.gguf import shard_names
 from drafttree.formats.gguf_tags import LAST_WORD
 from drafttree.formats.hub_cache import snapshot_of
+from drafttree.formats.hub_client import list_files
+from drafttree.formats.hub_headers import RemoteTensor
 from drafttree.formats.ollama_store import find_model, hub_style, is_ollama_name
 from drafttree.models.base import Model
 from drafttree.models.decoder import Decoder
@@ -63,13 +65,18 @@ def _heads_beside(target: Checkpoint) -> list[str]:
     """Those in the target's repository, in its folder or in its entry in Ollama's store."""
     if is_ollama_name(target.name):
         return [str(path) for kind, path in find_model(target.name).layers.items() if kind == "draft"]
-    path = next(iter(target.tensors.values())).path
-    if found := snapshot_of(path):
+    tensor = next(iter(target.tensors.values()))
+    path = tensor.path
+    if isinstance(tensor, RemoteTensor):  # Only its header has been read.
+        snapshot, file = tensor.file.snapshot, tensor.file.file
+        files = list(list_files(snapshot.repository, snapshot.commit)[1])
+    elif found := snapshot_of(path):
         snapshot, file = found
         files = list(snapshot.listing or snapshot.files())
-        return [f"{snapshot.repository}:{head}" for head in heads_among(files, file, holds_one_model=True)]
-    names = [other.name for other in path.parent.glob("*.gguf")]
-    return [str(Path(path.parent, head)) for head in heads_among(names, path.name, holds_one_model=False)]
+    else:
+        names = [other.name for other in path.parent.glob("*.gguf")]
+        return [str(Path(path.parent, head)) for head in heads_among(names, path.name, holds_one_model=False)]
+    return [f"{snapshot.repository}:{head}" for head in heads_among(files, file, holds_one_model=True)]
 
 
 def published_head(model: str) -> str | None:

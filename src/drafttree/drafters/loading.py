@@ -27,10 +27,11 @@ from drafttree.text.tokenizer import Tokenizer
 
 ARCHITECTURES = GGUF_ARCHITECTURES | published.GGUF_ARCHITECTURES
 BUILT_IN = "mtp"  # As a drafter's name, it stands for the target's own MTP layer.
+DRAFT_FORMAT = "int8"
 
 
 def _format(ops: Ops) -> str | None:
-    return "int8" if "int8" in ops.formats else None
+    return DRAFT_FORMAT if DRAFT_FORMAT in ops.formats else None
 
 
 def load_drafter(

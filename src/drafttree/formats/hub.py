@@ -23,6 +23,7 @@ from drafttree.formats.hub_gguf import best_cached, cached_snapshots, locate_ggu
 from drafttree.formats.hub_headers import RemoteFile, RemoteGguf, read_remote_safetensors, reading_headers
 from drafttree.formats.hub_names import HubName
 from drafttree.formats.hub_repair import check_small_files
+from drafttree.formats.installed import advice_on
 
 CONFIG, TOKENIZER, TOKENIZER_CONFIG = "config.json", "tokenizer.json", "tokenizer_config.json"
 GENERATION_CONFIG, TEMPLATE_JSON = "generation_config.json", "chat_template.json"
@@ -85,7 +86,7 @@ def locate(name: HubName, checks: Checks) -> Path:
         if may_be_gguf and not is_gone and (path := best_cached(name, error)):
             return path
         if cached is None or is_gone:
-            raise DrafttreeError(f"Cannot download the model {name}: {error}") from error
+            raise DrafttreeError(f"Cannot download the model {name}: {error}{advice_on(str(name))}") from error
         _check_usable(name, cached, error)
         snapshot = cached
     check_small_files(snapshot, [CONFIG, TOKENIZER, *OPTIONAL_FILES])

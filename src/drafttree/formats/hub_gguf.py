@@ -11,6 +11,7 @@ from drafttree.formats.hub_cache import Snapshot, all_snapshots, find_snapshot, 
 from drafttree.formats.hub_client import HubError, NoSuchRevision, download, is_offline, list_files
 from drafttree.formats.hub_headers import RemoteGguf, reading_headers
 from drafttree.formats.hub_names import HubName
+from drafttree.formats.installed import advice_on
 
 CheckGguf = Callable[[RemoteGguf], object]
 
@@ -107,5 +108,5 @@ def locate_gguf(name: HubName, check: CheckGguf) -> Path:
         if not (name.wants_newest and isinstance(error, NoSuchRevision)) and (path := best_cached(name, error)):
             return path
         tags = _tags([file for snapshot in cached_snapshots(name) for file in _whole_models(snapshot)])
-        others = f" The cache has: {tags}." if tags else ""
+        others = f" The cache has: {tags}." if tags else advice_on(str(name))
         raise DrafttreeError(f"Cannot download the model {name}: {error}{others}") from error

@@ -22,13 +22,17 @@ LEAST_REQUEST_BYTES, MOST_REQUEST_BYTES = 128 << 10, 4 << 20
 MOST_SAFETENSORS_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
+class UncheckedDownload(UserWarning):
+    """Weights are about to be downloaded, though their headers could not be read."""
+
+
 class RemoteFile:
     """A file on the hub that can be sliced like bytes. It keeps all up to the furthest slice, so it suits headers."""
 
     def __init__(self, snapshot: Snapshot, file: str, size_bytes: int) -> None:
         self.path = Path(f"{snapshot.repository}:{file}")  # For messages.
-        self._snapshot = snapshot
-        self._file = file
+        self.snapshot = snapshot
+        self.file = file
         self._size_bytes = size_bytes
         self._head = b""
 
@@ -43,7 +47,7 @@ class RemoteFile:
         return self._head[span]
 
     def read(self, start: int, stop: int) -> bytes:
-        return read_range(self._snapshot, self._file, start, stop)
+        return read_range(self.snapshot, self.file, start, stop)
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,8 @@ def reading_headers(repository: str) -> Iterator[None]:
     try:
         yield
     except NoRanges as error:
-        warnings.warn(f"Downloading {repository} before checking that it can run here: {error}", stacklevel=2)
+        message = f"Downloading {repository} before checking that it can run here: {error}"
+        warnings.warn(message, UncheckedDownload, stacklevel=2)
     except DamagedFile as damage:
         if damage.path.exists():  # A small file in the cache, which can be repaired.
             raise

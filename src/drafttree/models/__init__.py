@@ -17,6 +17,7 @@ from drafttree.formats.gguf_checkpoint import GgufMap, read_gguf_checkpoint
 from drafttree.formats.hub import locate
 from drafttree.formats.hub_names import parse_hub_name
 from drafttree.formats.hub_repair import with_repairs
+from drafttree.formats.installed import full_name
 from drafttree.formats.ollama import read_ollama_checkpoint
 from drafttree.formats.ollama_store import is_ollama_name
 from drafttree.models.base import Model
@@ -92,7 +93,7 @@ def open_checkpoint(
     """The checkpoint for any name of a model. `admit` sees it before its weights are downloaded or read."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise DrafttreeError(f"The model is {model!r}; give a hub name such as owner/model, a folder or a GGUF file.")
-    name = os.fspath(model)
+    name = full_name(os.fspath(model))
     path = Path(os.path.expanduser(name))
     preflight = Preflight(lambda config: is_drafter(config) or needs_adapter(config, backend), admit, architectures)
     if os.path.isdir(path) or os.path.isfile(path):

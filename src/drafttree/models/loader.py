@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -26,6 +27,9 @@ WRAPPED_HEAD = "language_model."
 # The endings of a matrix's scale, in GGUF and in FP8 checkpoints. Those of its input serve only GPUs' FP8 or FP4 math.
 WEIGHT_SCALES = ("scale", "weight_scale_inv")
 INPUT_SCALES = ("input_scale", "activation_scale")
+
+# For a progress bar. It gets a checkpoint's name, how many of its weights are loaded, and how many it has.
+WATCHER: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("watcher", default=None)
 
 
 class SizedWeight(NamedTuple):
@@ -77,7 +81,15 @@ class Loader:
                 raise DrafttreeError(
                     f"{self._name} stores {name} as {tensor.dtype}; use a checkpoint in {', '.join(FLOAT_TYPES)}."
                 )
-        ops.tune(sum(tensor.count for tensor in self.unused.values()))
+        self._all_weights = sum(tensor.count for tensor in self.unused.values())
+        self._read_weights = 0
+        ops.tune(self._all_weights)
+
+    def _report(self, weights: int) -> None:
+        """Tells any watcher that this many more have been read."""
+        self._read_weights += weights
+        if watcher := WATCHER.get():
+            watcher(self._name, self._read_weights, self._all_weights)
 
     @property
     def cache_type(self) -> CacheType:
@@ -112,6 +124,7 @@ class Loader:
         format = format_of(f"{name}.weight", self._format)
         self.loaded_bytes += self.ops.weight_bytes(matrix, format)
         self._weights += matrix.count
+        self._report(matrix.count)
         return self.ops.weight(matrix, format, bias)
 
     def floats(self, name: str, *shape: int) -> Floats:
@@ -163,6 +176,7 @@ class Loader:
     def experts(self, stored: Sequence[Sequence[StoredLinear]], activation: Activation, routing: Routing) -> Experts:
         """Loads a layer's experts. Each is its gate, if it has one, and its up and down projections."""
         loaded = [[self.ops.weight(matrix, self._format, bias) for matrix, bias in expert] for expert in stored]
+        self._report(sum(matrix.count for expert in stored for matrix, _ in expert))
         *gates, ups, downs = zip(*loaded, strict=True)
         experts = self.ops.experts(ExpertWeights(gates[0] if gates else (), ups, downs, activation, routing))
         expert_bytes = sum(self.ops.weight_bytes(matrix, self._format) for matrix, _ in stored[0])
@@ -241,6 +255,7 @@ class Loader:
 
     def finish(self) -> None:
         """Refuses leftover tensors, which would mean a feature that the family ignores."""
+        self._report(self._all_weights)
         if self.unused:
             raise DrafttreeError(
                 f"{self._name} has the tensor {min(self.unused)}, which its architecture does not use; "
