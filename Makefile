@@ -6,6 +6,7 @@ SANITIZED ?= tests/test_kernels.py tests/test_quantized.py tests/test_shapes.py 
 	tests/test_experts.py \
 	tests/test_corpus.py::test_positions_are_sorted_by_the_tokens_before_them \
 	tests/test_corpus.py::test_the_sort_refuses_arrays_that_do_not_fit
+GPU_TESTS := tests/gpu/test_gpu_kernels.py tests/gpu/test_gpu_engine.py
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
@@ -23,7 +24,7 @@ pytest_on = OMP_NUM_THREADS=1 PYTHONPATH=$(1):$$($(BIN)/python -c "import site; 
 # Each of the two workers takes a run of neighbouring tests, so that a file's fixtures are seldom built twice.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: run test test-slow test-all lint format check-neon check-avx512 check-sanitizers check-pool fuzz emulated sanitized
+.PHONY: run test test-slow test-all lint format check-neon check-avx512 check-sanitizers check-pool check-gpu fuzz emulated sanitized
 
 run: .venv/ready
 	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
@@ -72,6 +73,16 @@ check-pool:
 	cmake -S . -B build/pool -DDRAFTTREE_PYTHON=OFF
 	cmake --build build/pool --target check_pool
 	TSAN_OPTIONS=halt_on_error=1 build/pool/check_pool
+
+# With an NVIDIA GPU, runs the Triton kernels' tests and the benchmark. Without, runs them under Triton's interpreter.
+check-gpu: .venv/built .venv/tools
+	$(BIN)/pytest -q tests/gpu/test_gpu_compiles.py
+ifeq ($(wildcard /dev/nvidiactl),)
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(BIN)/pytest -q $(GPU_TESTS)
+else
+	$(PYTEST) --gpu $(GPU_TESTS) tests/test_faults.py
+	$(BIN)/python benchmarks/gpu.py
+endif
 
 # The property tests and the parsers' fuzzing, with this many times their usual examples.
 fuzz: .venv/built .venv/tools

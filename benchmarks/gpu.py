@@ -1,4 +1,4 @@
-"""The GPU path in the shapes of Llama-3.1-8B, with a drafter in those of Llama-3.2-1B. It needs no model and no network.
+"""The GPU path in the shapes of Llama-3.1-8B, with a drafter in those of Llama-3.2-1B. It needs no download.
 
     python benchmarks/gpu.py [--folder KEPT] [--rounds 4]
 
@@ -39,7 +39,9 @@ def read_bandwidth() -> float:
     """In bytes per second: the better of a copy, which reads and writes, and a sum."""
     source = torch.randn(2**29, device="cuda")
     target = torch.empty_like(source)
-    copying, summing = (do_bench(work, return_mode="median") / 1000 for work in (lambda: target.copy_(source), source.sum))
+    copying, summing = (
+        do_bench(work, return_mode="median") / 1000 for work in (lambda: target.copy_(source), source.sum)
+    )
     return source.nbytes * max(2 / copying, 1 / summing)
 
 
@@ -82,7 +84,9 @@ def measure(llm: LLM, reference: Any, rounds: int) -> dict[str, float]:
         stats = result.stats
         assert params.temperature or result.token_ids == list(range(tokens[-1] + 1, tokens[-1] + TOKENS + 2))
         samples[name].append(stats.decode_seconds / stats.decode_tokens)
-        samples[f"{name}: step less drafting"].append((stats.decode_seconds - stats.draft_seconds) / stats.decode_passes)
+        samples[f"{name}: step less drafting"].append(
+            (stats.decode_seconds - stats.draft_seconds) / stats.decode_passes
+        )
         samples[f"{name}: drafting"].append(stats.draft_seconds / stats.decode_passes)
         samples[f"{name}: tokens"].append(stats.tokens_per_pass)
         samples[f"{name}: nodes"].append(stats.drafted_tokens / stats.decode_passes)

@@ -1,8 +1,8 @@
 """Writes random weights in the shapes of Llama-3.1-8B and Llama-3.2-1B, with the drafter's acceptance scripted in them.
 
 The embedding outweighs what the layers add, and those of the first `SCRIPTED` tokens are orthogonal. So the output head
-alone decides what follows such a token. The target counts upwards. The drafter ranks eight tokens, among which the right
-one has a rank that was drawn for each token. Its confidence is always the same, and tells nothing.
+alone decides what follows such a token. The target counts upwards. The drafter ranks eight tokens, among which the
+right one has a rank that was drawn for each token. Its confidence is always the same, and tells nothing.
 """
 
 import json
@@ -85,8 +85,13 @@ def write(folder: Path, shape: Shape) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
     for index in range(-1, shape.num_hidden_layers):
-        prefix, part = (f"model.layers.{index}.", _layer(shape)) if index >= 0 else ("", _ends(shape[0], shape == DRAFTER))
-        tensors, file = {f"{prefix}{name}.weight": value for name, value in part.items()}, f"model-{index + 1}.safetensors"
+        prefix, part = (
+            (f"model.layers.{index}.", _layer(shape)) if index >= 0 else ("", _ends(shape[0], shape == DRAFTER))
+        )
+        tensors, file = (
+            {f"{prefix}{name}.weight": value for name, value in part.items()},
+            f"model-{index + 1}.safetensors",
+        )
         save_file(tensors, folder / file)
         files |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))

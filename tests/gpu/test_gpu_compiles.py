@@ -45,7 +45,9 @@ def launch_every_kernel(chip):
 
 def all_kernels():
     """The functions that are launched, rather than called by others."""
-    modules = [importlib.import_module(f"{package.__name__}.{each.name}") for each in pkgutil.iter_modules(package.__path__)]
+    modules = [
+        importlib.import_module(f"{package.__name__}.{each.name}") for each in pkgutil.iter_modules(package.__path__)
+    ]
     functions = {each for module in modules for each in vars(module).values() if isinstance(each, triton.JITFunction)}
     return {each.__name__ for each in functions if "OVERLAPS" in each.arg_names[1:]}
 

@@ -40,7 +40,9 @@ def pair(checkpoint):
 @pytest.mark.parametrize("variant", VARIANTS if ON_GPU else ["llama 3"])
 def test_fp32_matches_transformers(checkpoint, monkeypatch, variant):
     family, options = VARIANTS[variant]
-    monkeypatch.setattr("test_models.open_backend", lambda backend, device, threads: open_backend(backend, "auto", None))
+    monkeypatch.setattr(
+        "test_models.open_backend", lambda backend, device, threads: open_backend(backend, "auto", None)
+    )
     assert errors_against_transformers(checkpoint(family, dtype="float32", **options), "triton").max() < 1e-3
 
 

@@ -260,12 +260,12 @@ class NativeOps:
         return NativeKvStore(shapes, type)
 
     def grow(self, store: Any, pages: int) -> None:
-        for cache in store.caches.values():
-            self._device.grow(cache, pages)
+        for each in store.caches.values():
+            self._device.grow(each, pages)
 
     def copy_slots(self, store: Any, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for cache in store.caches.values():
-            self._device.copy_slots(cache, sources, targets)
+        for each in store.caches.values():
+            self._device.copy_slots(each, sources, targets)
 
     def layout(self, spans: Sequence[Span]) -> Layout:
         return _native.Layout(spans)

@@ -203,8 +203,8 @@ class Limits(NamedTuple):
 class PendingTokens(Protocol):
     """The tokens that a GPU has ranked in this step, and that the host has not read yet.
 
-    A negative placeholder stands for each. `Ops.embed` takes those, so the host can queue the passes that depend on them
-    without waiting.
+    A negative placeholder stands for each. `Ops.embed` takes those, so the host can queue the passes that depend on
+    them without waiting.
     """
 
     def __len__(self) -> int: ...

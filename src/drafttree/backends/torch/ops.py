@@ -95,7 +95,11 @@ class TorchOps:
     @property
     def suits_triton(self) -> bool:
         """Whether the device is an NVIDIA GPU with bf16 arithmetic: Ampere or newer."""
-        return self.device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(self.device)[0] >= 8
+        return (
+            self.device.type == "cuda"
+            and not torch.version.hip
+            and torch.cuda.get_device_capability(self.device)[0] >= 8
+        )
 
     def as_ops(self) -> Ops:
         """Itself, typed so that its tensors are opaque handles."""

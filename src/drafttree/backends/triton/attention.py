@@ -1,7 +1,7 @@
 """Paged tree attention, in an order that depends only on the keys' logical positions.
 
 Positions are cut into blocks, which are dealt out to lanes in turn. A lane sums its blocks in order, with an online
-softmax, and the lanes are then merged. So a long context keeps the GPU busy, and the grid does not depend on its length.
+softmax, and the lanes are then merged. So a long context keeps the GPU busy, with a grid of fixed size.
 
 The rows of a tile read a block together if it holds the same keys for all of them, and else one after another. Either
 way, a row's sums take the same operands.
@@ -29,7 +29,9 @@ def _slots(table: tl.tensor, row: tl.tensor, position: tl.tensor, seen: tl.tenso
     fields = table + row * FIELDS
     straight = tl.load(fields + STRAIGHT)
     is_straight = position < straight
-    index = tl.where(is_straight, tl.load(fields + PAGES) + position // PAGE, tl.load(fields + BRANCH) + position - straight)
+    index = tl.where(
+        is_straight, tl.load(fields + PAGES) + position // PAGE, tl.load(fields + BRANCH) + position - straight
+    )
     found = tl.load(table + index, seen, 0)
     return tl.where(is_straight, found * PAGE + position % PAGE, found).to(tl.int64)
 
@@ -74,7 +76,9 @@ def _attend_in_lanes(
     is_live = end > 0
     # The positions from `shared_start` to `shared_end` hold the same keys for all rows of the tile.
     shared_start = tl.max(start)
-    shared_end = tl.min(tl.where(is_live, tl.where(pages == tl.load(table + first_row * FIELDS + PAGES), straight, 0), NEVER))
+    shared_end = tl.min(
+        tl.where(is_live, tl.where(pages == tl.load(table + first_row * FIELDS + PAGES), straight, 0), NEVER)
+    )
     shared_end = tl.minimum(shared_end, tl.load(table + first_row * FIELDS + END))
     live_rows = tl.max(tl.where(is_live, member // GROUP + 1, 0))
     first_block = tl.min(tl.where(is_live, start, NEVER)) // BLOCK

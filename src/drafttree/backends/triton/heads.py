@@ -103,11 +103,20 @@ class Heads(NamedTuple):
     norm: Norm | None  # An RMS norm.
 
     def arguments(self) -> tuple[Tensor | float, ...]:
-        return self.source.contiguous(), self.target, *((self.norm.weight, float(self.norm.epsilon)) if self.norm else ())
+        return (
+            self.source.contiguous(),
+            self.target,
+            *((self.norm.weight, float(self.norm.epsilon)) if self.norm else ()),
+        )
 
 
 def prepare_heads(
-    chip: Chip, layout: TritonLayout, size: int, rope: Rope | None, queries: Heads | None, kv: tuple[Heads, Heads] | None
+    chip: Chip,
+    layout: TritonLayout,
+    size: int,
+    rope: Rope | None,
+    queries: Heads | None,
+    kv: tuple[Heads, Heads] | None,
 ) -> None:
     """Norms and rotates the heads of each row, and writes them to their targets."""
     query_heads = queries.source.shape[1] // size if queries else 0

@@ -54,7 +54,7 @@ def _add_span(span: Span, fields: list[int], lists: list[int], lists_start: int)
 
 
 class TritonLayout(SpanRows):
-    """The table has room for a whole bucket of rows. Those that pad it have an `END` of 0, so they see and write nothing."""
+    """A table with room for a whole bucket of rows. Those that pad it have an `END` of 0, and write nothing."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         super().__init__(spans, device)

@@ -81,7 +81,9 @@ def _load(start: tl.tensor, left: tl.tensor, DEPTH: tl.constexpr, IS_RAGGED: tl.
 
 
 @triton.jit
-def _scale_and_shift(sums: tl.tensor, output: tl.tensor, biases: tl.tuple, scales: tl.tuple, WHICH: tl.constexpr) -> tl.tensor:
+def _scale_and_shift(
+    sums: tl.tensor, output: tl.tensor, biases: tl.tuple, scales: tl.tuple, WHICH: tl.constexpr
+) -> tl.tensor:
     if scales is not None:
         sums *= tl.load(scales[WHICH] + output)[None, :]
     if biases is not None:

@@ -1,7 +1,7 @@
 """The policy of `auto` on a GPU: a tree whose shape is chosen first, so that its tokens can stay on the device.
 
-A shape names each node by its ranks: (0, 2) is the drafter's third guess after its first. The host queues one draft pass
-for each depth, and the target's pass after them, with placeholders for the tokens. It never waits in between.
+A shape names each node by its ranks: (0, 2) is the drafter's third guess after its first. The host queues one draft
+pass for each depth, and the target's pass after them, with placeholders for the tokens. It never waits in between.
 """
 
 from collections.abc import Sequence
