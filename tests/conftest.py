@@ -1,14 +1,16 @@
 import functools
+import io
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 from mock_hub import MockHub
 from tiny import make_checkpoint
 from training import train
 
-from drafttree import LLM
+from drafttree import LLM, cli
 from drafttree.backends import _native
 from drafttree.backends.native import KERNELS_VARIABLE, NativeOps
 
@@ -112,3 +114,20 @@ def run(checkpoint):
         return done.stdout.decode(), done.stderr.decode()
 
     return run
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Runs a command line in this process, and returns its standard output and error."""
+
+    def call(*arguments, stdin="", status=0):
+        with monkeypatch.context() as patch, warnings.catch_warnings(), pytest.raises(SystemExit) as stopped:
+            patch.setattr(sys, "argv", ["drafttree", *map(str, arguments)])
+            patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+            patch.setattr(sys, "excepthook", sys.excepthook)
+            cli.main()
+        text, notes = capsys.readouterr()
+        assert (stopped.value.code or 0) == status, notes
+        return text, notes
+
+    return call

@@ -9,7 +9,7 @@ import typer.main
 
 import drafttree
 from drafttree import bench, cli
-from drafttree.formats import calibration, drafter, journal, results, run
+from drafttree.formats import calibration, chat, drafter, journal, results, run
 from drafttree.server import app
 from drafttree.server.settings import Settings
 
@@ -120,6 +120,7 @@ ROUTES = {
 # The module of each stored format, and the release's version of it.
 FORMATS = {
     "calibration": (calibration, 1),
+    "chat": (chat, 1),
     "drafter": (drafter, 1),
     "results": (results, 1),
     "run": (run, 1),

@@ -26,8 +26,8 @@ class LLM:
             layer; "auto" for the best that it finds; "module:Class" for a `Drafter` of your own; None for none.
         weights: "auto" keeps the checkpoint's values exactly; "int8" and "int4" quantize the target.
         kv_cache: "auto" holds keys and values in 16 bits, or in 32 for a model in fp32; "int8" halves the target's.
-        backend: "native", "torch", or "auto": torch if the model needs transformers, or if it can use CUDA and the
-            model is neither GGUF nor quantized; else native.
+        backend: "native" for CPUs, "triton" for NVIDIA GPUs, "torch", or "auto": torch if the model needs
+            transformers; a CUDA GPU if the model is neither GGUF nor quantized; else native.
         device: "auto", "cpu", or a torch device such as "cuda" or "mps".
         threads: None uses the physical cores that the process may use.
         revision: A branch, tag or commit of a hub model.

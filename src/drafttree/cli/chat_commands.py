@@ -54,7 +54,7 @@ def _show_settings(chat: Conversation) -> None:
     settings |= {"system": chat.system, "chat_template_kwargs": chat.template or None}
     for name, value in settings.items():
         if value is not None:
-            origin = " (the model's own)" if name in filled and name not in own else ""
+            origin = " (default)" if name in filled and name not in own else ""
             note(f"  {name} {json.dumps(value, ensure_ascii=False)}{origin}")
 
 
@@ -86,6 +86,8 @@ def _set(chat: Conversation, argument: str) -> None:
     name = OLLAMA_NAMES.get(word, setting_name(word))
     if (word, text) in (("think", ""), ("nothink", "")):
         name, text = "think", "on" if word == "think" else "off"
+    if name not in SETTINGS and (close := get_close_matches(name, SETTINGS, n=1, cutoff=0.8)):
+        raise DrafttreeError(f"There is no setting {word!r}; try {close[0]}.")
     check_choice("The setting", name, SETTINGS)
     if not text:
         raise DrafttreeError(f"/set {word} needs a value; give one, or `{DEFAULT}` to unset it.")

@@ -64,7 +64,7 @@ def keyboard(keeps_history: bool) -> Callable[[], str]:
     session: PromptSession[str] = PromptSession(
         "> ",
         multiline=True,
-        prompt_continuation=". ",
+        prompt_continuation=lambda width, line, wraps: "  " if wraps else ". ",
         key_bindings=_bindings(),
         history=_history() if keeps_history else InMemoryHistory(),
         completer=NestedCompleter.from_nested_dict(commands),

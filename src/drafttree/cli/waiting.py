@@ -2,9 +2,9 @@
 
 import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from drafttree.formats.terminal import STDERR, shown
@@ -29,7 +29,7 @@ class _Bar:
 
     def update(self, label: str, done: int, total: int) -> None:
         """A new label begins a new wait."""
-        now = time.monotonic()
+        now = monotonic()
         if label != self._label or done >= total:
             self.close()
             self._label = label
