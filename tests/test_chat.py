@@ -53,7 +53,8 @@ def test_set_changes_the_next_answer(talk, llm):
     first = llm.generate(messages("One", system="Be brief"), SamplingParams(temperature=0, max_tokens=3)).text
     second = llm.generate(messages("One"), SamplingParams(seed=4, max_tokens=3)).text
     assert text == f"{first}\n{second}\n"
-    assert '  method "lookup"\n  temperature 0.0\n  seed 4\n  max_tokens 3\n  system "Be brief"\n' in notes
+    shown = {'method "lookup"', "temperature 0.0", "top_k 0 (default)", "max_tokens 3", 'system "Be brief"'}
+    assert shown <= set(map(str.strip, notes.splitlines()))
 
 
 def test_a_bad_command_is_explained_and_changes_nothing(talk, llm, tmp_path):

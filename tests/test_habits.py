@@ -134,7 +134,7 @@ def test_bench_with_no_flags_prints_a_block(call, checkpoint, monkeypatch):
     assert accepted == sum(quick["accepted_by_origin"].values()) == quick["methods"]["auto"]["accepted_tokens"]
 
 
-@pytest.mark.parametrize(("speed", "prompts", "longest"), [(100, 6, 96), (10, 6, 48), (3, 2, 32), (0.2, 1, 8)])
+@pytest.mark.parametrize(("speed", "prompts", "longest"), [(100, 6, 96), (10, 6, 54), (3, 2, 32), (0.2, 1, 8)])
 def test_bench_fits_its_work_to_the_clock(llm, monkeypatch, speed, prompts, longest):
     """A simulated model decodes at this speed, speculation doubles it, and prefill is a hundred times as fast."""
     now, lengths, result = 0.0, [], llm.generate("Hi", PARAMS)

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from gguf_families import convert
 from gguf_files import write_gguf
 from tiny import SHAPES, edited_copy, outcome
 
@@ -154,6 +155,13 @@ def test_an_outline_has_the_sizes_of_the_loaded_model(checkpoint, family, monkey
     assert weight_bytes == sum(held)
     for size in ("pass_bytes", "token_bytes", "state_bytes", "window", "max_context", "max_source"):
         assert getattr(model, size) == getattr(loaded, size)
+
+
+@pytest.mark.parametrize("family", ["granitemoehybrid", "qwen3_5_moe_text", "gemma4_text", "lfm2", "gpt_oss"])
+def test_a_gguf_file_has_the_outline_of_its_checkpoint(checkpoint, family, tmp_path):
+    folder = checkpoint(family)
+    ours, theirs = (outline(open_checkpoint(path)).model for path in (folder, convert(folder, tmp_path / "m.gguf")))
+    assert (ours.pass_weights, ours.state_bytes) == (theirs.pass_weights, theirs.state_bytes)
 
 
 def test_one_model_on_the_hub_is_described_without_its_weights(call, hub, published):

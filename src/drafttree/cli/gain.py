@@ -5,6 +5,7 @@ from typing import Any
 from drafttree.cli.output import print_fields
 
 SHOWN_DEPTHS = 8
+FEW_TOKENS = 64
 
 
 def _acceptance(depths: list[dict[str, int]]) -> str:
@@ -29,6 +30,7 @@ def print_gain(report: dict[str, Any], flags: dict[str, Any]) -> None:
     origins = sorted(report["accepted_by_origin"].items(), key=lambda item: -item[1])
     gains = (f"{name} {rows['auto']['decode_speedup']:.2f}x" for name, rows in report["categories"].items())
     same = f"{auto['same_tokens']} of {auto['prompts']}"
+    tokens = plain["decode_tokens"] + plain["prompts"]
     print_fields(
         {
             "drafttree": report["version"],
@@ -37,8 +39,8 @@ def print_gain(report: dict[str, Any], flags: dict[str, Any]) -> None:
             "Layout": report["weight_layout"],
             "Model": f"{report['model']}{formats}",
             "Drafter": report["drafter"] or "none",
-            "Memory": f"{decimal(report['peak_memory_bytes'])} at most; a pass reads {decimal(report['weight_bytes'])}",
-            "Prompts": f"{plain['prompts']}, {sampling}, {plain['decode_tokens'] + plain['prompts']} new tokens in all",
+            "Memory": f"{decimal(report['peak_memory_bytes'])} at its peak; a pass reads {decimal(report['weight_bytes'])}",
+            "Prompts": f"{plain['prompts']}, {sampling}, {tokens} new tokens in all",
             "Prefill": f"{plain['prefill_tokens_per_second']:.0f} tokens/s",
             "Plain": f"{plain['tokens_per_second']:.1f} tokens/s",
             "Speculative": f"{auto['tokens_per_second']:.1f} tokens/s, {auto['tokens_per_pass']:.2f} tokens per pass",
@@ -46,5 +48,6 @@ def print_gain(report: dict[str, Any], flags: dict[str, Any]) -> None:
             "Guessed by": ", ".join(f"{origin} {count}" for origin, count in origins) or None,
             "By prompt": ", ".join(gains),
             "Gain": f"{auto['decode_speedup']:.2f}x, with the same tokens in {same} answers",
+            "Note": "So few tokens give a rough figure; -n 96 measures more." if tokens < FEW_TOKENS else None,
         }
     )
