@@ -121,10 +121,13 @@ def report(found: dict[str, float], pass_bytes: int, bandwidth: float) -> None:
     )
     for case in ("runners-up", "first only", "sampled", "long"):
         auto, base = f"auto, {case}", found[f"plain, {case}"]
+        tokens, nodes, passes, drafting, rest = (
+            found[f"{auto}: {part}"] for part in ("tokens", "nodes", "passes", "drafting", "step less drafting")
+        )
         print(
-            f"{auto}: {base / found[auto]:.2f}x plain's {1000 * base:.2f} ms. A step has {found[f'{auto}: tokens']:.2f} "
-            f"tokens, {found[f'{auto}: nodes']:.0f} guesses, {found[f'{auto}: passes']:.1f} draft passes in "
-            f"{1000 * found[f'{auto}: drafting']:.2f} ms, and {1000 * found[f'{auto}: step less drafting']:.2f} ms more"
+            f"{auto}: {base / found[auto]:.2f}x plain's {1000 * base:.2f} ms. A step has {tokens:.2f} tokens and "
+            f"{nodes:.0f} guesses. Its {passes:.1f} draft passes take {1000 * drafting:.2f} ms, "
+            f"and the rest {1000 * rest:.2f} ms"
         )
     print(f"Prefill of {LONG_PROMPT_TOKENS} tokens: {found['plain, long: prefill']:.0f} tokens a second")
 

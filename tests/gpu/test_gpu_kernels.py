@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import test_kernels
 import torch
 
 from drafttree.backends.ops import AttentionOptions, KvShape, LogitParams, RopeAngles, Row, SharedPenalties, Span
@@ -58,6 +59,10 @@ def weight(outputs, inputs, dtype, has_bias=False, is_int8=False, seed=1):
 def norm(size, centered=False):
     weights, bias = 1 + normal(size, seed=2).numpy() / 4, normal(size, seed=3).numpy() if centered else None
     return {ops: ops.norm(weights, 1e-5, centered, bias) for ops in (OPS, REFERENCE)}
+
+
+def test_every_op_has_the_declared_parameters():
+    test_kernels.test_a_back_end_has_every_op_with_the_same_parameters(TritonOps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,7 +1,7 @@
 """`Ops` on our Triton kernels. Recurrent layers and the routing of experts keep the ops of the torch back end."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any, cast
 
 import numpy as np
@@ -38,6 +38,7 @@ MOST_FUSED = 4  # Weights in one launch. Each adds its own copy of the kernel's 
 
 
 def _counted(name: str) -> Callable[..., Any]:
+    @wraps(getattr(TorchOps, name))
     def op(self: "TritonOps", *arguments: Any, **options: Any) -> Any:
         self._hazards.host_ops += 1
         return getattr(TorchOps, name)(self, *arguments, **options)
