@@ -102,12 +102,18 @@ def _answer(conversation: Conversation, text: str, interactive: bool) -> None:
 def _stopped_between_steps(chunks: Iterator[Chunk]) -> Generator[Chunk, None, None]:
     """Once the answer has begun, Ctrl-C waits for the step to end. One that is cut would cost the cached history."""
     first = next(chunks)
-    interrupts: list[int] = []
-    earlier = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    is_interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal is_interrupted
+        is_interrupted = True
+        signal.signal(signal.SIGINT, earlier)  # A second Ctrl-C does not wait.
+
+    earlier = signal.signal(signal.SIGINT, interrupt)
     try:
         for chunk in chain([first], chunks):
             yield chunk
-            if interrupts and not chunk.result:
+            if is_interrupted and not chunk.result:
                 raise KeyboardInterrupt
     finally:
         signal.signal(signal.SIGINT, earlier)

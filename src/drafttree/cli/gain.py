@@ -31,6 +31,7 @@ def print_gain(report: dict[str, Any], flags: dict[str, Any]) -> None:
     gains = (f"{name} {rows['auto']['decode_speedup']:.2f}x" for name, rows in report["categories"].items())
     same = f"{auto['same_tokens']} of {auto['prompts']}"
     tokens = plain["decode_tokens"] + plain["prompts"]
+    peak, read = decimal(report["peak_memory_bytes"]), decimal(report["weight_bytes"])
     print_fields(
         {
             "drafttree": report["version"],
@@ -39,7 +40,7 @@ def print_gain(report: dict[str, Any], flags: dict[str, Any]) -> None:
             "Layout": report["weight_layout"],
             "Model": f"{report['model']}{formats}",
             "Drafter": report["drafter"] or "none",
-            "Memory": f"{decimal(report['peak_memory_bytes'])} at its peak; a pass reads {decimal(report['weight_bytes'])}",
+            "Memory": f"{peak} at its peak; a pass reads {read}",
             "Prompts": f"{plain['prompts']}, {sampling}, {tokens} new tokens in all",
             "Prefill": f"{plain['prefill_tokens_per_second']:.0f} tokens/s",
             "Plain": f"{plain['tokens_per_second']:.1f} tokens/s",
