@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from drafttree.errors import DrafttreeError, first_line
@@ -105,6 +105,21 @@ def read_range(snapshot: Snapshot, file: str, start: int, stop: int) -> bytes:
     raise NoRanges(f"the hub answered {status} to a request for part of a file.")
 
 
+@contextmanager
+def _passing_bars() -> Iterator[Any]:
+    """A class of progress bars that are erased at the end. The client's own stay open, and write over later output."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    with ExitStack() as bars:
+
+        class PassingBar(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"leave": False})  # type: ignore[no-untyped-call]
+                bars.callback(self.close)
+
+        yield PassingBar
+
+
 def download(snapshot: Snapshot, files: Collection[str], again: bool = False) -> None:
     """Fetches those of `files` that the snapshot lacks. With `again`, their blobs in the cache are not reused."""
     patterns = [glob.escape(file) for file in files if not snapshot.has(file)]
@@ -113,6 +128,13 @@ def download(snapshot: Snapshot, files: Collection[str], again: bool = False) ->
     with _request(snapshot.commit):
         from huggingface_hub import snapshot_download
 
-        snapshot_download(snapshot.repository, revision=snapshot.commit, allow_patterns=patterns, force_download=again)
+        with _passing_bars() as bar:
+            snapshot_download(
+                snapshot.repository,
+                revision=snapshot.commit,
+                allow_patterns=patterns,
+                force_download=again,
+                tqdm_class=bar,
+            )
         if lacking := [file for file in files if not snapshot.has(file)]:  # Offline, the client returns what it has.
             raise ConnectionError(f"{lacking[0]} did not arrive")
