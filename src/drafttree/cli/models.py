@@ -5,7 +5,7 @@ import json
 import shlex
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -53,7 +53,7 @@ def _list(as_json: bool) -> None:
     from drafttree.inventory import describe_installed
 
     installed = installed_models()
-    records = [
+    records: list[dict[str, Any]] = [
         dataclasses.asdict(describe_installed(model))
         | {"short_name": shortest_name(model, installed), "source": model.source, "path": str(model.path)}
         for model in installed
