@@ -76,6 +76,11 @@ def test_replicas_serve_behind_one_front(checkpoint, llm, tmp_path):
         counted = json.loads(server.call("/v1/messages/count_tokens", chat)[1])
         assert counted == {"input_tokens": expected.stats.prompt_tokens}
         assert server.call("/v1/messages/count_tokens", {"messages": [{}]})[0] == 400
+        assert b"<title>drafttree</title>" in server.call("/", headers={})[1]
+        assert json.loads(server.call("/page/markdown", {"text": "*a*"})[1]) == {"html": "<p><em>a</em></p>\n"}
+        as_the_page = chat | {"seed": 1, "max_tokens": 20, "return_token_origins": True, "speculate": False}
+        [choice] = json.loads(server.call("/v1/chat/completions", as_the_page)[1])["choices"]
+        assert [token["id"] for token in choice["token_origins"]] == expected.token_ids
         assert server.client.models.retrieve("tiny").max_model_len == 10**6
         endless = ask | {"ignore_eos": True, "max_tokens": 10**6}
         with server.begin(endless):

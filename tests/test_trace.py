@@ -1,25 +1,19 @@
 """The trace page, in a real browser."""
 
-import shutil
 from types import MappingProxyType
 
 import pytest
-from playwright.sync_api import sync_playwright
+from browsing import chromium
 
 from drafttree import DrafttreeError, Result, SamplingParams, Speculation, Stats
 from drafttree.speculation.steps import Node, Step
 from drafttree.trace import write_trace
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-
 
 @pytest.fixture
 def page():
-    if not BROWSER:
-        pytest.skip("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=BROWSER, args=QUIET).new_page()
+    with chromium() as browser:
+        page = browser.new_page()
         problems = []
         page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))

@@ -45,7 +45,7 @@ EXTRAS = {
     "plot": ("matplotlib",),
     "ray": ("ray",),
     "score": ("sacrebleu", "rouge_score"),
-    "serve": ("fastapi", "uvicorn", "prometheus_client"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client", "markdown_it", "nh3"),
     "torch": ("torch",),
     "triton": ("torch", "triton"),
 }

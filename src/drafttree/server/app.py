@@ -22,6 +22,8 @@ from drafttree.server.bodies import Generation, Query, parse_body
 from drafttree.server.failure import Failure, refusal, speaks_anthropic
 from drafttree.server.guards import with_key, with_origins
 from drafttree.server.handler import GONE, ClientGone, Handler, Parser, while_connected
+from drafttree.server.page import FILES, page_file
+from drafttree.server.page.markdown import MarkdownBody
 from drafttree.server.writer import Json
 
 # The routes that take a POST. Each gets the key, the limits and the log from `Handler` and the guards.
@@ -33,6 +35,7 @@ BODIES: dict[str, type[Generation] | type[Query]] = {
     "/detokenize": DetokenizeBody,
     "/v1/messages": MessagesBody,
     "/v1/messages/count_tokens": CountBody,
+    "/page/markdown": MarkdownBody,
 }
 
 
@@ -54,7 +57,7 @@ def create_app(admission: Admission) -> ASGIApp:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        routes = f"POST to {', '.join(parsers)}, or GET /v1/models, /health or /metrics"
+        routes = f"POST to {', '.join(parsers)}, or GET /, /v1/models, /health or /metrics"
         message = f"There is no {request.method:.20} {request.scope['path']:.80}; {routes}."
         return refusal(Failure(error.status_code, message), request.scope)
 
@@ -66,6 +69,9 @@ def create_app(admission: Admission) -> ASGIApp:
 
     for path, parser in parsers.items():
         app.post(path)(endpoint(parser))
+
+    for path in FILES:
+        app.add_route(path, page_file)
 
     @app.get("/v1/responses/{id}")
     async def stored_response(id: str) -> Response:

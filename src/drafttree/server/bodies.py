@@ -63,6 +63,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="allow")
     known: ClassVar[tuple[str, ...]] = ()  # Undeclared fields that are applied, or that cannot change the answer.
+    is_logged: ClassVar[bool] = True  # Whether a success is in the log and the metrics. A failure always is.
 
     model: str | None = None
 
@@ -100,6 +101,7 @@ class Generation(Body):
     max_tokens: Limit | None = None
     logit_bias: dict[str, float] | None = None
     cache_prompt: bool | None = None
+    speculate: bool | None = None
     prediction: Any = None
 
     def make_spec(self) -> Spec:
@@ -128,6 +130,7 @@ class Generation(Body):
             prompts=prompts,
             fields=without_nulls(shared) | without_nulls(fields),
             uses_prefix_cache=self.cache_prompt is not False,
+            speculates=self.speculate is not False,
             is_large=self.is_large,
             **settings,
         )

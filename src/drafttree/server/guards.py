@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from drafttree.server.failure import Failure, refusal
+from drafttree.server.page import FILES
 from drafttree.server.settings import Settings
 
 
@@ -17,7 +18,7 @@ def with_key(app: ASGIApp, key: str) -> ASGIApp:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         valid = any(hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for given in offered)
-        if valid or scope["path"] == "/health":
+        if valid or scope["path"] == "/health" or scope["path"] in FILES:
             return await app(scope, receive, send)
         message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         await refusal(Failure(401, message, code="invalid_api_key"), scope)(scope, receive, send)
@@ -47,6 +48,8 @@ def with_origins(app: ASGIApp, settings: Settings) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         origin, host = headers.get("origin", "").lower(), headers.get("host", "").lower()
+        if scope["path"] in FILES:  # Its scripts come with an origin. They must load, for the page to show a refusal.
+            return await app(scope, receive, send)
         if not origin or origin in allowed or "*" in allowed or _is_ours(origin, host, settings):
             return await app(scope, receive, send)
         message = f"Pages from {origin!r:.80} may not use this server; start it with --cors-origins to allow them."

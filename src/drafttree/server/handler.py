@@ -61,6 +61,7 @@ class Handler(Response):
         self._stream: Writer | None = None  # Set once a stream has begun.
         self._body_bytes = 0
         self._has_output = False
+        self._is_logged = True
         self._finished: list[Stats] = []
         self._failure: Failure | None = None
 
@@ -78,6 +79,8 @@ class Handler(Response):
             status = GONE
         finally:
             self._admission.body_bytes -= self._body_bytes
+        if not self._is_logged and not self._failure:
+            return
         self._admission.metrics.requests.labels(status).inc()
         read = sum(stats.prompt_tokens for stats in self._finished)
         written = sum(stats.decode_tokens + 1 for stats in self._finished)
@@ -89,6 +92,7 @@ class Handler(Response):
         try:
             with self._admission.until_stopped():
                 body = await self._parse(await self._read(scope, receive))
+                self._is_logged = body.is_logged
                 self._admission.check_model(body.model)
                 if isinstance(body, Query):
                     rest = await while_connected(receive, lambda: self._query(body))

@@ -9,11 +9,12 @@ from drafttree.engine.intake import Prepared
 from drafttree.engine.loop import RequestGroup
 from drafttree.engine.request import Request
 from drafttree.errors import Cancelled, DrafttreeError
-from drafttree.params import Chunk, Result
+from drafttree.params import Chunk, Result, Speculation
 from drafttree.runtime import Runtime
 from drafttree.server.gaps import LineLimits, gap_params, gap_prompt
 from drafttree.server.service import Accepted, Delta, ScoredToken, Spec
 from drafttree.server.settings import Defaults
+from drafttree.server.token_origins import TokenOrigins
 
 CUT = "The text does not fit the context; the first of input_extra, or what is furthest from the gap, is left out."
 
@@ -29,6 +30,7 @@ class Job:
         if spec.suffix is not None:
             params = gap_params(runtime, params)
         options = defaults.template_options(spec.template)
+        speculation = defaults.speculation if spec.speculates else Speculation("plain")
         self._intake = runtime.intake
         self._tokenizer = runtime.tokenizer
         self._bytes = cache(runtime.tokenizer.token_bytes)
@@ -36,6 +38,7 @@ class Job:
         self._group = group
         self._requests: list[Request] = []  # One for each choice that has started.
         self._begun: set[int] = set()  # The choices that have had a delta.
+        self._origins: dict[int, TokenOrigins] = {}  # By choice, if the spec returns them.
         self._prompts: list[Prepared] = []
         self._limits = LineLimits(spec.editor) if spec.editor else None  # An editor asks for one choice.
         is_cut = False
@@ -44,7 +47,7 @@ class Job:
                 Cancelled.check(cancel)
                 prompt, is_cut = gap_prompt(runtime, prompt, spec.suffix, spec.editor, params)
             predicted = self._prompts[0].predicted if self._prompts else None
-            self._prompts.append(self._intake.prepare(prompt, params, defaults.speculation, options, cancel, predicted))
+            self._prompts.append(self._intake.prepare(prompt, params, speculation, options, cancel, predicted))
         self.has_logprobs = params.logprobs is not None
         self.accepted = Accepted(
             prompt_tokens=[len(prepared.tokens) for prepared in self._prompts],
@@ -67,11 +70,18 @@ class Job:
 
     def make_requests(self) -> list[Request]:
         """The requests for those choices, for the caller to submit to the group."""
+        spec = self._spec
         requests = []
         for index in self.can_start:
-            prompt, choice = divmod(index, self._spec.n)
+            prompt, choice = divmod(index, spec.n)
             prepared = self._prompts[prompt]
-            requests.append(self._intake.begin(prepared, choice, uses_prefix_cache=self._spec.uses_prefix_cache))
+            request = self._intake.begin(
+                prepared, choice, uses_prefix_cache=spec.uses_prefix_cache, records_steps=spec.returns_token_origins
+            )
+            if spec.returns_token_origins:
+                context = prepared.tokens if prepared.form.written else ()
+                self._origins[index] = TokenOrigins(request, self._tokenizer, context)
+            requests.append(request)
         self._requests += requests
         return requests
 
@@ -99,6 +109,8 @@ class Job:
         if chunk.logprobs is not None:
             rows = zip(chunk.token_ids, chunk.logprobs, chunk.top_logprobs or (), strict=True)
             delta = delta._replace(scored=self._scored(row for row in rows if row[0] not in request.sampler.end_tokens))
+        if choice in self._origins:
+            delta = delta._replace(token_origins=self._origins[choice].take(chunk))
         if choice not in self._begun:
             self._begun.add(choice)
             delta = delta._replace(scored_prompt=self._scored_prompt(request))

@@ -13,6 +13,7 @@ from drafttree.runtime import Runtime
 from drafttree.server.failure import Failure
 from drafttree.server.gaps import Editor
 from drafttree.server.settings import CHOICES_AT_ONCE, MAX_STOP_CHARACTERS, MAX_STOPS, Defaults
+from drafttree.server.token_origins import TokenOrigin
 
 T = TypeVar("T")
 Task = Callable[[Runtime, Defaults, threading.Event], T]  # The event is set when the client leaves.
@@ -30,7 +31,9 @@ class Spec:
     n: int = 1
     default_max_tokens: int | None = None  # For when neither the client nor the operator has set a limit.
     uses_prefix_cache: bool = True
+    speculates: bool = True
     returns_prompts: bool = False
+    returns_token_origins: bool = False
     is_large: bool = False
 
     @property
@@ -86,6 +89,7 @@ class Delta(NamedTuple):
     scored_prompt: Sequence[ScoredToken] = ()  # In the choice's first delta.
     result: Result | None = None  # Without logprobs, which the deltas have.
     reasoning_tokens: int = 0  # In the whole choice. It comes with the result.
+    token_origins: Sequence[TokenOrigin] | None = None
 
 
 Update = Accepted | list[Delta] | Failure

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from drafttree.speculation.draft import Draft
 
+TARGET = "target"  # The origin of a token that nobody guessed.
+
 
 class Node(NamedTuple):
     token: int
@@ -18,6 +20,11 @@ class Step(NamedTuple):
     path: list[int]  # The root and the accepted nodes, as indices into `nodes`.
     tokens: list[int]  # Those emitted: one for each node of the path.
     draft_passes: int
+
+    @property
+    def origins(self) -> list[str]:
+        """Who guessed each of the tokens. The last is the target's own."""
+        return [*(self.nodes[place].origin for place in self.path[1:]), TARGET]
 
 
 def record_step(draft: Draft, verified: Sequence[int], path: Sequence[int], tokens: Sequence[int]) -> Step:

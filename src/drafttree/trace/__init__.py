@@ -9,11 +9,9 @@ from typing import Any
 from drafttree.errors import DrafttreeError, first_line
 from drafttree.formats.writing import write_output
 from drafttree.params import Result
-from drafttree.speculation.steps import Step
+from drafttree.speculation.steps import TARGET, Step
 from drafttree.text.stream import TextStream
 from drafttree.text.tokenizer import Tokenizer
-
-TARGET = "target"
 
 
 def _page_data(title: str, steps: Sequence[Step], result: Result, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -23,9 +21,7 @@ def _page_data(title: str, steps: Sequence[Step], result: Result, tokenizer: Tok
     stream, shown = TextStream(tokenizer), []
     for step in steps:
         pieces = []
-        for token, origin in zip(
-            step.tokens, [*(step.nodes[place].origin for place in step.path[1:]), TARGET], strict=True
-        ):
+        for token, origin in zip(step.tokens, step.origins, strict=True):
             stream.add(token)
             pieces.append({"text": stream.release(final=False), "origin": origin})
         nodes = [{**node._asdict(), "text": label(node.token)} for node in step.nodes]

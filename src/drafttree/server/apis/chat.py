@@ -18,6 +18,7 @@ class ChatBody(ChoicesBody, TemplateFields):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     logprobs: bool | Alternatives | None = None  # A number is that of the alternatives, as for completions.
     top_logprobs: Alternatives | None = None
+    return_token_origins: bool | None = None
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
@@ -34,7 +35,13 @@ class ChatBody(ChoicesBody, TemplateFields):
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
         }
-        return self.spec_of([self.messages], fields, n=self.n or 1, template=self.template_options())
+        return self.spec_of(
+            [self.messages],
+            fields,
+            n=self.n or 1,
+            template=self.template_options(),
+            returns_token_origins=bool(self.return_token_origins),
+        )
 
     def writer(self, model: str, accepted: Accepted) -> Writer:
         return ChatWriter(self, model, accepted)

@@ -47,7 +47,10 @@ def _joined(deltas: Sequence[Delta], result: Result) -> Delta:
     """A whole choice as one delta. Its parts are in the result."""
     first = deltas[0]
     scored = None if first.scored is None else [token for delta in deltas for token in delta.scored or ()]
-    return Delta(first.choice, (), result.text, scored, first.scored_prompt, result)
+    origins = (
+        None if first.token_origins is None else [token for delta in deltas for token in delta.token_origins or ()]
+    )
+    return Delta(first.choice, (), result.text, scored, first.scored_prompt, result, token_origins=origins)
 
 
 class ChoicesWriter(Writer):
@@ -70,6 +73,8 @@ class ChoicesWriter(Writer):
             {"index": delta.choice, **choice} for choice in self._choices(delta, delta.choice not in self._begun)
         ]
         self._begun.add(delta.choice)
+        if delta.token_origins is not None:
+            choices[0]["token_origins"] = [token._asdict() for token in delta.token_origins]
         if delta.result:
             choices[-1]["seed"] = delta.result.seed
             if delta.result.relaxed:
