@@ -415,6 +415,20 @@ def test_it_fits_a_phone_and_follows_the_answer(page, server):
         expect(part).to_be_in_viewport(ratio=1)
 
 
+def test_on_a_touch_screen_enter_adds_a_line(page, server):
+    with page.context.browser.new_page(has_touch=True, is_mobile=True, viewport=PHONE) as phone:
+        phone.goto(server.root)
+        phone.get_by_label("API key").fill(KEY)
+        button(phone, "Connect").tap()
+        expect(phone.locator("#model")).to_have_text("tiny")
+        server.say("Yes")
+        turn = send(phone, "Two")
+        phone.keyboard.type("lines")
+        button(phone, "Send").tap()
+        expect(turn.locator(".answer")).to_have_text("Yes")
+        assert turn.locator(".question").text_content() == "Two\nlines"
+
+
 def luminance(colour):
     """As in WCAG, with the 0.05 that its contrast adds."""
     channels = [((int(part) / 255 + 0.055) / 1.055) ** 2.4 for part in re.findall(r"\d+", colour)]

@@ -9,11 +9,11 @@ const FOLLOW_PIXELS = 40; // A reader this near the end is kept there while the 
 const byId = (id) => document.getElementById(id);
 const question = byId("question");
 const scroller = byId("scroller");
+const touch = matchMedia("(pointer: coarse)"); // Its keyboard has no Shift+Enter, and covers the answer.
 
 let chat = newChat();
 let views = [];
 let running = null; // The AbortController of the request under way.
-let isConnected = false;
 let afterKey = null; // Repeats what the server refused for want of a key.
 let follows = true;
 
@@ -30,7 +30,7 @@ function draw() {
   byId("welcome").hidden = views.length > 0;
   byId("send").hidden = running !== null;
   byId("stop").hidden = running === null;
-  if (focused.closest("[hidden]")) question.focus({ preventScroll: true });
+  if (focused.closest("[hidden]") && !touch.matches) question.focus({ preventScroll: true });
 }
 
 function addView(turn) {
@@ -62,6 +62,11 @@ function notify(text, label = "Dismiss", action = () => {}) {
   };
 }
 
+function showModel(name) {
+  byId("model").textContent = name.split("/").findLast(Boolean);
+  byId("model").title = name;
+}
+
 function fitQuestion() {
   question.style.height = "auto";
   question.style.height = `${question.scrollHeight}px`;
@@ -90,12 +95,11 @@ function save() {
 
 async function connect() {
   try {
-    byId("model").textContent = await fetchModel();
+    showModel(await fetchModel());
   } catch (error) {
     byId("model").textContent = "Not connected";
     return error.code === "invalid_api_key" ? askForKey() : notify(error.message, "Try again", connect);
   }
-  isConnected = true;
   byId("key-dialog").close();
   views.forEach((view) => view.retryMarkdown());
   draw();
@@ -143,10 +147,9 @@ async function stream(view, answer, body, repeat) {
   try {
     for await (const chunk of streamChat(body, running.signal)) {
       addChunk(answer, chunk);
-      byId("model").textContent = chunk.model;
       drawTurn(view);
     }
-    if (!isConnected) connect();
+    connect(); // The server may be back, or have another model.
   } catch (error) {
     if (!isFinished(answer)) fail(answer, error, repeat);
   }
@@ -156,7 +159,6 @@ async function stream(view, answer, body, repeat) {
 function fail(answer, error, repeat) {
   answer.state = running.signal.aborted ? "stopped" : "failed";
   if (running.signal.aborted) return;
-  isConnected = false;
   answer.error = error.message;
   if (error.code === "context_length_exceeded") answer.error += " A new chat makes room.";
   if (error.code === "invalid_api_key") {
@@ -215,8 +217,7 @@ byId("composer").onsubmit = (event) => {
 
 question.oninput = fitQuestion;
 question.onkeydown = (event) => {
-  // A phone's keyboard has no Shift+Enter, so there Enter adds a line.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || touch.matches) return;
   event.preventDefault();
   byId("composer").requestSubmit();
 };
