@@ -8,20 +8,27 @@ from mock_hub import MockHub
 from tiny import make_checkpoint
 from training import train
 
-from drafttree import LLM
-from drafttree.backends import _native
+from drafttree import LLM, runtime
+from drafttree.backends import _native, choose_backend
 from drafttree.backends.native import KERNELS_VARIABLE, NativeOps
 
 collect_ignore = ["gpu"]  # `make check-gpu` runs those.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="Let backend='auto' take the GPU, if there is one.")
+    parser.addoption("--gpu", action="store_true", help="Use the GPU, and let backend='auto' take the Triton kernels.")
 
 
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return
+
+    def choose_triton(backend, device, quantized):
+        chosen = choose_backend(backend, device, quantized)
+        return "triton" if (backend, chosen) == ("auto", "torch") else chosen
+
+    runtime.choose_backend = choose_triton
 
 
 @pytest.fixture(scope="session")

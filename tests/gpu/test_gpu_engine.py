@@ -15,8 +15,8 @@ from test_faults import BASE, OPTIONS, PLAIN
 from test_models import VARIANTS, errors_against_transformers
 from tiny import END, outcome, pages_in_use, random_tokens
 
-from drafttree import LLM, SamplingParams, Speculation
-from drafttree.backends import open_backend
+from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
+from drafttree.backends import choose_backend, open_backend
 from drafttree.backends.triton.ops import TritonOps
 from drafttree.backends.triton.pending import Moment
 
@@ -113,9 +113,12 @@ def test_the_cache_is_allocated_once_and_passes_are_replayed(pair, monkeypatch):
     assert outcome(llm.generate(random_tokens(28, 1), params, PLAIN)) == outcome(results[1])
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-def test_auto_takes_the_kernels_unless_they_fail(checkpoint, monkeypatch):
-    assert LLM(checkpoint(), None)._runtime.ops.backend == "triton"
+def test_the_kernels_are_opt_in(monkeypatch):
+    monkeypatch.setattr("drafttree.backends._has_cuda", lambda: True)
+    assert [choose_backend(backend, "auto") for backend in ("auto", "triton")] == ["torch", "triton"]
+
+
+def test_a_machine_that_cannot_launch_a_kernel_is_told_the_remedy(checkpoint, monkeypatch):
     monkeypatch.setattr("drafttree.backends.triton.rows.normalize", None)
-    with pytest.warns(UserWarning, match="slower torch back end.*C compiler"):
-        assert LLM(checkpoint(), None)._runtime.ops.backend == "torch"
+    with pytest.raises(DrafttreeError, match="install a C compiler"):
+        LLM(checkpoint(**SMALL), None, backend="triton")

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import warnings
 
 from drafttree.backends.ops import Ops
 from drafttree.errors import DrafttreeError, require_extra
@@ -10,13 +9,16 @@ from drafttree.params import check_choice, check_integer
 
 
 def choose_backend(backend: str, device: str, quantized: bool = False) -> str:
-    """Resolves "auto". It leaves a `quantized` model on the CPU, since a GPU would expand its weights to floats."""
+    """Resolves "auto". It leaves a `quantized` model on the CPU, since a GPU would expand its weights to floats.
+
+    The Triton kernels are opt-in until they have passed `make check-gpu` on a GPU.
+    """
     check_choice("backend", backend, ("auto", "native", "torch", "triton"))
     if backend != "auto":
         return backend
     if device == "cpu" or (device == "auto" and (quantized or not _has_cuda())):
         return "native"
-    return "triton" if _runs_triton(device) else "torch"
+    return "torch"
 
 
 def open_backend(backend: str, device: str, threads: int | None) -> Ops:
@@ -37,22 +39,6 @@ def open_backend(backend: str, device: str, threads: int | None) -> Ops:
     from drafttree.backends.torch.ops import TorchOps
 
     return TorchOps(device, threads).as_ops()
-
-
-def _runs_triton(device: str) -> bool:
-    """Whether the device suits our Triton kernels. If it does and they fail there, that is worth a warning."""
-    if not (_has_cuda() and device.startswith(("auto", "cuda")) and importlib.util.find_spec("triton")):
-        return False
-    from drafttree.backends.torch.ops import TorchOps
-
-    if not TorchOps(device).suits_triton:
-        return False
-    try:
-        open_backend("triton", device, None)
-    except (DrafttreeError, ImportError) as error:  # An older Triton lacks some of what the kernels import.
-        warnings.warn(f"Going on with the slower torch back end. {error}", stacklevel=2)
-        return False
-    return True
 
 
 def _has_cuda() -> bool:
