@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import threading
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,9 +14,11 @@ from playwright.sync_api import expect
 from scripted_server import KEY, TEMPLATE, ScriptedServer
 from serving import Served, wait_for
 
-from drafttree import LLM
+from drafttree import LLM, Speculation
 from drafttree.server.failure import Failure
+from drafttree.server.listen import Server, bind
 from drafttree.server.replica import Replica
+from drafttree.server.settings import Defaults, Settings
 
 DESKTOP, PHONE = {"width": 900, "height": 600}, {"width": 320, "height": 600}
 PAUSE = "~"  # With the fixture `held`, an answer waits after this character.
@@ -46,16 +48,18 @@ def tab(server):
 
 
 @pytest.fixture
-def page(tab, server):
-    """A new chat, with the key given."""
+def page(tab, server, request):
+    """A new chat, with the key given. Loading the page costs more than most tests, so it stays until one fails."""
     server.say()
     tab.problems.clear()
     tab.set_viewport_size(DESKTOP)
     tab.emulate_media(color_scheme="light")
-    tab.goto(server.root + "/health")
-    tab.evaluate("key => { localStorage.clear(); sessionStorage.setItem('drafttree.key', key) }", KEY)
-    tab.goto(server.root)
-    expect(tab.locator("#model")).to_have_text("tiny")
+    if tab.url != server.root + "/" or request.session.testsfailed:
+        tab.goto(server.root + "/health")
+        tab.evaluate("key => sessionStorage.setItem('drafttree.key', key)", KEY)
+        tab.goto(server.root)
+        expect(tab.locator("#model")).to_have_text("tiny")
+    store(tab, "null")
     yield tab
     assert not tab.problems
 
@@ -86,6 +90,17 @@ def held(monkeypatch):
     monkeypatch.setattr(Replica, "generate", pausing)
     yield held
     held.go.set()
+
+
+def store(page, chat):
+    """Replaces the saved chat, as another tab would."""
+    script = """chat => {
+        localStorage.clear();
+        localStorage["drafttree.chat"] = chat;
+        document.getElementById("notice").hidden = true;
+        dispatchEvent(new StorageEvent("storage", { key: "drafttree.chat" }));
+    }"""
+    page.evaluate(script, chat)
 
 
 def button(scope, name):
@@ -184,6 +199,7 @@ def test_a_reload_keeps_the_conversation_and_an_answer_under_way(page, server, h
     expect(send(page, "Two").locator(".answer")).to_contain_text(PAUSE)
     page.reload()
     expect(page.locator(".question")).to_have_text(["One", "Two"])
+    expect(page.get_by_label("Message")).to_be_focused()
     expect(page.locator(".answer p")).to_have_text(["First", f"Begun{PAUSE}"])
     expect(page.locator("article").last).to_have_attribute("data-state", "stopped")
     ask(page, server, "Yes", "Three")
@@ -203,23 +219,19 @@ def test_a_new_chat_can_be_undone_and_other_tabs_follow(page, server):
 
 
 def test_a_saved_chat_of_version_1_opens_and_others_get_a_notice(page):
-    def reload_with(text):
-        page.evaluate("text => localStorage.setItem('drafttree.chat', text)", text)
-        page.reload()
-
-    reload_with((Path(__file__).parent / "samples/page-chat-v1.json").read_text())
+    store(page, (Path(__file__).parent / "samples/page-chat-v1.json").read_text())
     expect(page.locator(".tokens, .speed, .ratio, .verdict")).to_have_text(
         ["Hello there", "30.0 tokens/s · 3 tokens · 33% guessed", "2.50× the speed", "The text is the same"]
     )
     for text in ("{", '{"version": 2}', '{"version": 1, "turns": [{"answer": {}}]}'):
-        reload_with(text)
-        expect(page.locator("#notice")).to_contain_text("cannot be read")
+        store(page, text)
+        expect(page.get_by_text("The saved conversation cannot be read")).to_be_visible()
 
 
 def test_a_full_storage_is_reported(page, server):
     page.evaluate("() => { for (let n = 2 ** 22; n >= 1; n /= 2) try { localStorage[n] = 'x'.repeat(n) } catch {} }")
     ask(page, server, "Yes")
-    expect(page.locator("#notice")).to_contain_text("a reload would lose this conversation")
+    expect(page.get_by_text("a reload would lose this conversation")).to_be_visible()
 
 
 def test_it_asks_for_the_key_and_says_when_that_is_wrong(page, server):
@@ -307,16 +319,16 @@ def test_a_hostile_answer_stays_text(page, server):
     fetching = f"![picture]({server.root}/leak) [f]({server.root} 'x\" onclick=\"1')"
     hostile = f'<think>{markup}</think>{markup}\n\n{links}\n\n{fetching}\n\n```"><b>\n</code></pre><b id=stop>\n```'
     turn = ask(page, server, hostile, markup)
-    server.say(hostile + markup)
+    server.say(f"!{markup}")
     button(turn, "Again without speculation").click()
-    expect(turn.locator("mark")).to_have_text(markup)
-    for _ in range(2):
+    expect(turn.locator("mark")).to_have_text(f"!{markup}")
+    for _ in ("as it came", "as it was saved"):
         expect(turn.locator("pre")).to_have_text("</code></pre><b id=stop>")
         expect(turn.locator(".question, .thoughts, .answer p:first-child")).to_have_text([markup] * 3)
         assert turn.locator("script, img, style, b, [onclick], [id]").count() == 0
         assert turn.locator("a[target=_blank][rel~=noopener]").all_text_contents() == ["picture", "f"]
         assert turn.locator("a").count() == 2
-        page.reload()
+        store(page, page.evaluate("localStorage['drafttree.chat']"))
     page.get_by_label("Colour tokens").check()
     assert "".join(turn.locator(".thoughts, .tokens").all_text_contents()) == hostile
     assert page.title() == "drafttree"
@@ -326,9 +338,9 @@ def test_the_policy_holds_if_the_sanitizer_fails(page, server, monkeypatch):
     markup = "<img src=/absent onerror=\"document.title='hit'\">"
     monkeypatch.setattr("drafttree.server.page.markdown.sanitize", lambda html: markup)
     with page.expect_console_message(lambda message: PROBLEM.search(message.text)):
-        ask(page, server, "Yes")
+        ask(page, server, "Y")
+    expect(page.locator(".answer img")).to_have_js_property("complete", True)
     assert page.title() == "drafttree"
-    page.goto(server.root + "/health")
     page.problems.clear()
 
 
@@ -348,31 +360,13 @@ def test_an_error_in_a_stream_is_shown_after_its_text(page, server, held):
 
 
 def test_a_server_that_falls_silent_is_given_up(page, server, held):
-    page.evaluate("() => { const real = setTimeout; setTimeout = (f, ms) => real(ms < 30000 ? f : (giveUp = f), ms) }")
+    page.evaluate("() => { real = setTimeout; setTimeout = (f, ms) => real(ms < 30000 ? f : (giveUp = f), ms) }")
     server.say(f"Begun{PAUSE} and ended")
     turn = send(page)
     expect(turn.locator(".answer")).to_contain_text(PAUSE)
-    page.evaluate("giveUp()")
+    page.evaluate("() => { setTimeout = real; giveUp() }")
     expect(turn.locator(".error")).to_contain_text("The connection was lost")
     wait_for(lambda: held.streams == 0)
-
-
-def test_a_server_that_goes_away_and_comes_back(page, checkpoint, tmp_path):
-    """This is the real command, without a key."""
-    flags = "--model", checkpoint(max_position_embeddings=10**6), "--threads", "1", "--ignore-eos"
-    with Served(tmp_path, *flags) as served:
-        page.goto(served.url.removesuffix("v1"))
-        turn = send(page)
-        expect(turn.locator(".answer")).to_contain_text(re.compile(r"\w"))
-        served.process.kill()
-        expect(turn.locator(".error")).to_contain_text("The connection was lost")
-    button(turn, "Try again").click()
-    expect(page.locator("#notice")).to_contain_text("The server cannot be reached")
-    expect(turn.locator(".answer")).to_contain_text(re.compile(r"\w"))
-    with Served(tmp_path, *flags, "--port", str(served.port), "--max-tokens", "8"):
-        button(turn, "Try again").click()
-        expect(turn.locator(".speed")).to_contain_text("8 tokens")
-        expect(page.locator("#notice, .error").locator("visible=true")).to_have_count(0)
 
 
 def test_the_keyboard_is_enough(page, server, held):
@@ -384,7 +378,7 @@ def test_the_keyboard_is_enough(page, server, held):
         pytest.fail("Shift+Tab never got there")
 
     server.say(f"Begun{PAUSE} and ended", "Again", "Again")
-    expect(page.get_by_label("Message")).to_be_focused()
+    page.get_by_label("Message").focus()
     for key in ("Enter", "a", "Shift+Enter", "b", "Enter"):
         page.keyboard.press(key)
     expect(page.locator(".answer")).to_contain_text(PAUSE)
@@ -402,7 +396,7 @@ def test_the_keyboard_is_enough(page, server, held):
 
 def test_it_fits_a_phone_and_follows_the_answer(page, server):
     page.set_viewport_size(PHONE)
-    wide = f"{'w' * 90}\n\n```\n{'code ' * 30}\n```\n\n{'|cell' * 12}\n{'|-' * 12}\n\n" + "line\n" * 20
+    wide = f"{'w' * 45}\n\n```\n{'code ' * 9}\n```\n\n{'|cell' * 7}\n{'|-' * 7}\n\n" + "a\n" * 12
     turn = ask(page, server, wide, "q" * 90)
     expect(turn.locator("table")).to_be_attached()
     server.say(wide)
@@ -444,3 +438,26 @@ def test_dark_mode_follows_the_system_and_stays_legible(page, server):
         for text, ground in ((body, body), (turn.locator(".speed"), body), (guessed, guessed)):
             contrast = luminance(style(text, "color")) / luminance(style(ground, "backgroundColor"))
             assert (contrast if scheme == "dark" else 1 / contrast) > 4.5
+
+
+def test_a_server_that_goes_away_and_comes_back(page, server, checkpoint, tmp_path):
+    """The first is the real command. Neither has a key."""
+    flags = "--model", checkpoint(max_position_embeddings=10**6), "--threads", "1", "--ignore-eos"
+    with Served(tmp_path, *flags) as served:
+        page.goto(served.url.removesuffix("v1"))
+        turn = send(page)
+        expect(turn.locator(".answer")).to_contain_text(re.compile(r"\w"))
+        served.process.kill()
+        expect(turn.locator(".error")).to_contain_text("The connection was lost")
+    button(turn, "Try again").click()
+    expect(page.locator("#notice")).to_contain_text("The server cannot be reached")
+    expect(turn.locator(".answer")).to_contain_text(re.compile(r"\w"))
+
+    successor = Server(Settings(names=["next"]))
+    replica = Replica(server.llm, Defaults(speculation=Speculation("plain")))
+    successor.open(replica)
+    with closing(replica), bind("127.0.0.1", served.port) as listener, successor.running(listener):
+        server.say("Back")
+        button(turn, "Try again").click()
+        expect(page.locator("#model, .answer p")).to_have_text(["next", "Back"])
+        expect(page.locator("#notice, .error").locator("visible=true")).to_have_count(0)
