@@ -125,6 +125,7 @@ def serve(
             signal.signal(number, server.handle_exit)
         server.open(service)
         note(f"Serving {settings.names[0]} at {url_of(listener)}")
+        note(f"To chat in a browser, open {url_of(listener).removesuffix('v1')}")
         while not stopped.done():
             wait([stopped], SIGNAL_SECONDS)
         stopped.result()
