@@ -8,6 +8,7 @@ from driving import FixedCost, with_costs
 from tiny import outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, SamplingParams, Speculation
+from drafttree.backends.ops import Limits
 from drafttree.speculation import methods
 from drafttree.speculation.control.controller import Controller, Goodput
 from drafttree.speculation.control.costs import PassCost, StepLoad
@@ -66,7 +67,8 @@ def test_costs_are_measured_and_then_follow_real_passes():
     def probe(rows, context):
         return max(0.1, 0.02 * rows) + 1e-6 * rows * context
 
-    cost = PassCost.measure(SimpleNamespace(probe=probe, token_bytes=1, pass_bytes=10**9))
+    ops = SimpleNamespace(limits=Limits())
+    cost = PassCost.measure(SimpleNamespace(ops=ops, probe=probe, token_bytes=1, pass_bytes=10**9))
     for rows, context in ((1, 0), (5, 0), (11, 500), (200, 3000)):
         assert cost.seconds(rows, 1, context) == pytest.approx(probe(rows, context))
     for _ in range(50):

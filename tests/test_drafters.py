@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drafttree.backends.native import NativeOps
+from drafttree.backends.ops import Limits
 from drafttree.backends.torch.ops import TorchOps
 from drafttree.drafters.trim import Shortlist, TrimmedHead, kept_tokens
 from drafttree.models import load_model, open_checkpoint
@@ -127,7 +128,7 @@ def test_a_trimmed_head_keeps_its_tokens_logits(checkpoint, backend, format):
 
 
 def test_a_shortlist_follows_its_request_and_gives_up_on_foreign_text():
-    ops = SimpleNamespace(subset=lambda weight, ids: None, ranks=lambda *args: [([70, 71], [])])
+    ops = SimpleNamespace(limits=Limits(), subset=lambda weight, ids: None, ranks=lambda *args: [([70, 71], [])])
     sampler = SimpleNamespace(ops=ops, tokens=[1, 50, 60], prompt_length=2, vocabulary=99)
     scored = ScoredTree(Tree(50), {ROOT: None}, sampler)
     shortlist = Shortlist(
