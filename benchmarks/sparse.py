@@ -21,6 +21,7 @@ from drafttree.speculation.speculator import Speculator
 
 FIRST_TOKEN = 1000
 CACHE_PAGES = 2**13
+LEARNING_PART = 0.25  # Of a run. `auto` first has to learn that the drafter's claim is wrong, so the rest is given too.
 
 
 class Scripted:
@@ -72,21 +73,21 @@ class Run:
     def __init__(self, engine: Engine, request: Request) -> None:
         self.engine = engine
         self.request = request
-        self.seconds = 0.0
         request.deliver_to(lambda *_: None)
         engine.scheduler.waiting.append(request)
         engine.step()  # The prompt.
         engine.step()  # The first tree, before which a new engine times its passes.
-        self._untimed_tokens = len(request.tokens)
+        self._progress = [(len(request.tokens), 0.0)]  # The tokens and the seconds so far, after each step.
 
     def step(self) -> None:
         start = time.perf_counter()
         self.engine.step()
-        self.seconds += time.perf_counter() - start
+        self._progress.append((len(self.request.tokens), self._progress[-1][1] + time.perf_counter() - start))
 
-    @property
-    def speed(self) -> float:
-        return (len(self.request.tokens) - self._untimed_tokens) / self.seconds
+    def speed(self, from_token: int) -> float:
+        first_tokens, first_seconds = next(each for each in self._progress if each[0] >= from_token)
+        tokens, seconds = self._progress[-1]
+        return (tokens - first_tokens) / (seconds - first_seconds)
 
 
 def report_auto(llm: LLM, tokens: int) -> None:
@@ -105,8 +106,9 @@ def report_auto(llm: LLM, tokens: int) -> None:
             min(unfinished, key=lambda run: (len(run.request.tokens), random.random())).step()
         assert all(run.request.tokens == list(range(FIRST_TOKEN, FIRST_TOKEN + tokens + 1)) for run in runs.values())
         plain = runs.pop("plain")
-        speedups = ", ".join(f"{name} {run.speed / plain.speed:.2f}x" for name, run in runs.items())
-        print(f"Right {drafter.rate:.0%} of the time, against plain: {speedups}", flush=True)
+        for first in (0, int(LEARNING_PART * tokens)):
+            speedups = ", ".join(f"{name} {run.speed(first) / plain.speed(first):.2f}x" for name, run in runs.items())
+            print(f"Right {drafter.rate:.0%} of the time, from token {first}, against plain: {speedups}", flush=True)
 
 
 if __name__ == "__main__":
