@@ -68,7 +68,7 @@ def test_costs_are_measured_and_then_follow_real_passes():
         return max(0.1, 0.02 * rows) + 1e-6 * rows * context
 
     ops = SimpleNamespace(limits=Limits())
-    cost = PassCost.measure(SimpleNamespace(ops=ops, probe=probe, token_bytes=1, pass_bytes=10**9))
+    cost = PassCost.measure(SimpleNamespace(ops=ops, probe=probe, token_bytes=1, pass_bytes=10**9, sparsity=None))
     for rows, context in ((1, 0), (5, 0), (11, 500), (200, 3000)):
         assert cost.seconds(rows, 1, context) == pytest.approx(probe(rows, context))
     for _ in range(50):

@@ -106,6 +106,19 @@ def test_further_experts_cost_their_part_of_the_reading():
     assert 1.3 < cost.seconds(4, 1, 0) < cost.seconds(4, 4, 0)
 
 
+@pytest.mark.parametrize("sparse_part", ["target", "drafter"])
+def test_experts_are_priced_in_whichever_model_has_them(sparse, checkpoint, monkeypatch, sparse_part):
+    models = {"target": checkpoint(), "drafter": checkpoint()} | {sparse_part: sparse()}
+    llm = LLM(*models.values(), threads=1)
+    for network in llm._runtime.engine.networks:
+        monkeypatch.setattr(network, "probe", lambda rows, context: 1.0)
+    monkeypatch.setattr(PassCost, "observe", lambda *_: None)
+    llm.generate(PROMPT, SamplingParams(max_tokens=4, ignore_eos=True))
+    for part in models:
+        cost = getattr(llm._runtime.engine.speculator.controller, part)
+        assert (cost.seconds(8, 1, 0) > 1.5 * cost.seconds(1, 1, 0)) == (part == sparse_part)
+
+
 def test_cheap_routing_is_not_taken_for_a_quick_machine():
     sparsity, cost = sparsity_of(256, 8), PassCost([1.0] * 16)
     cost.add_experts(sparsity, 1000)
@@ -163,7 +176,7 @@ class Scripted:
 
 
 def simulate_clock(model, row_seconds, monkeypatch):
-    """A pass takes 1 to read one row's weights, more for each further expert that it really reads, and `row_seconds`."""
+    """A pass takes 1 to read one row's weights, more for each further expert that it reads, and `row_seconds`."""
     clock, sparsity = SimpleNamespace(now=0.0), model.sparsity
 
     def forward(feeds, taps=(), run=model.forward):

@@ -71,7 +71,7 @@ class ForeignNetwork:
 
     def __init__(self, model: Decoder, bridge: Bridge) -> None:
         self.ops, self.cache, self.probe = model.ops, model.cache, model.probe
-        self.max_context, self.pass_bytes = model.max_context, model.pass_bytes
+        self.max_context, self.pass_bytes, self.sparsity = model.max_context, model.pass_bytes, model.sparsity
         self.token_bytes, self.state_bytes, self.window = model.token_bytes, model.state_bytes, model.window
         self.vocab_size = len(bridge.twins)
         own = model.lm_head

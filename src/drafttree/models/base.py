@@ -143,6 +143,10 @@ class Network(Protocol):
     def cache(self) -> PrefixCache: ...
 
     @property
+    def sparsity(self) -> Sparsity | None:
+        """None for a dense model, and for a head: its few experts, if any, are a small part of its pass."""
+
+    @property
     def lm_head(self) -> LmHead | None:
         """None for a model that transformers runs: its passes give logits in place of hidden states."""
 
@@ -159,7 +163,6 @@ class Model(Network, Protocol):
     verifies: Verifies
     max_source: int  # For an encoder-decoder, the most tokens in a source, and in an answer. Otherwise 0.
     pass_weights: int  # The number of weights that one row reads.
-    sparsity: Sparsity | None  # None for a dense model.
 
     def open(self, text: Sequence[int] = (), prompt: Sequence[int] = ()) -> State:
         """A state that has already read as much of `text` as is cached. An encoder needs the whole `prompt` too."""

@@ -178,10 +178,7 @@ class Speculator:
         """Times the passes. That is done once, after the first token so as not to delay it, and counts as prefill."""
         start = time.perf_counter()
         drafter = PassCost.measure(self.drafter.network) if self.drafter else None
-        target = PassCost.measure(self._target)
-        if self._target.sparsity:
-            target.add_experts(self._target.sparsity, self._target.pass_bytes)
-        self.controller = Controller(target, drafter)
+        self.controller = Controller(PassCost.measure(self._target), drafter)
         for request in requests:
             request.prefill_seconds += time.perf_counter() - start
         return self.controller

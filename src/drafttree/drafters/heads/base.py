@@ -81,6 +81,7 @@ class TrainedHead:
     one_shot = False
     token_bytes = state_bytes = 0
     window = Window()
+    sparsity = None
 
     @staticmethod
     def shapes(head_config: HeadConfig) -> dict[str, Shape]:

@@ -79,6 +79,7 @@ class Assistant:
     trained_vocabulary: TrimmedHead | None = None
     token_bytes = state_bytes = 0
     window = Window()
+    sparsity = None
 
     def __init__(self, checkpoint: Checkpoint, target: Target, quantize: bool = True) -> None:
         self._target = model = target.model

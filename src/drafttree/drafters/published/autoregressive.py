@@ -223,6 +223,7 @@ class AutoregressiveHead:
     trained_vocabulary: TrimmedHead | None = None
     state_bytes = 0
     window = Window()
+    sparsity = None
 
     def __init__(self, loader: Loader, target: Target, parts: HeadParts) -> None:
         loader.finish()

@@ -114,6 +114,7 @@ class DFlash:
     needs_hidden = HiddenNeed.ALL
     one_shot = True
     trained_vocabulary: TrimmedHead | None = None
+    sparsity = None
 
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
         self.config = config = read_dflash_config(checkpoint.config)

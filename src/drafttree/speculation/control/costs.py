@@ -54,7 +54,10 @@ class PassCost:
         attending = min(model.probe(PROBE_CONTEXT_ROWS, PROBE_CONTEXT) for _ in range(2))
         pair_seconds = max(0.0, attending - table[PROBE_CONTEXT_ROWS - 1]) / (PROBE_CONTEXT_ROWS * PROBE_CONTEXT)
         token_seconds = table[0] * model.token_bytes / model.pass_bytes
-        return cls(table, token_seconds, pair_seconds)
+        cost = cls(table, token_seconds, pair_seconds)
+        if model.sparsity:
+            cost.add_experts(model.sparsity, model.pass_bytes)
+        return cost
 
     def add_experts(self, sparsity: Sparsity, pass_bytes: int) -> None:
         """Makes it the cost of a sparse model. The table has a row's arithmetic already, which hides some reading."""
