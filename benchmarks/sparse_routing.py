@@ -2,9 +2,10 @@
 
     python benchmarks/sparse_routing.py MODEL [--counting]
 
-It records the routing of the model's own answers, and times nothing. Each run of tokens then stands for a drafted chain.
-One controller cuts chains by their average cost, as ours does. The other knows each chain's routing in all layers before
-the pass, and for free. None that learns it during the pass can do better. The model's routers must have no selection bias.
+It records the routing of the model's own answers, and times nothing. Each run of tokens stands for a drafted chain.
+One controller cuts chains by their average cost, as ours does. The other knows each chain's routing in all layers
+before the pass, and for free. None that learns it during the pass can do better.
+The model's routers must have no selection bias.
 """
 
 import argparse
