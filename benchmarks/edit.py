@@ -108,9 +108,12 @@ def main() -> None:
     llm = LLM(sys.argv[1])
     print(llm)
     for name in FILES:
-        rounds = [{method: edit(llm, name, method).stats for method in MAX_TOKENS} for _ in range(ROUNDS)]
-        auto, plain = (statistics.mean(stats[method].tokens_per_second for stats in rounds) for method in MAX_TOKENS)
-        per_pass = statistics.mean(stats["auto"].tokens_per_pass for stats in rounds)
+        rounds = [{method: edit(llm, name, method) for method in MAX_TOKENS} for _ in range(ROUNDS)]
+        answer = rounds[0]["auto"]
+        if [call.name for call in answer.tool_calls] != ["write_file"]:
+            sys.exit(f"The model did not write {name}. It said: {answer.text}")
+        auto, plain = (statistics.mean(run[method].stats.tokens_per_second for run in rounds) for method in MAX_TOKENS)
+        per_pass = statistics.mean(run["auto"].stats.tokens_per_pass for run in rounds)
         print(f"{name}: auto {auto:.1f} tokens/s at {per_pass:.1f} a pass, plain {plain:.1f}: {auto / plain:.2f}x")
 
 

@@ -157,11 +157,12 @@ def test_valid_calls_pass_and_parse_back_and_invalid_ones_do_not_pass(name, spec
     assert not checked.warnings
 
 
-def test_a_line_break_after_a_call_does_not_force_another():
-    text = QWEN.write([("f.g", {})])
-    for ending in ("\n", "\n\n"):
-        assert harness("qwen").accepts(text + ending)
-        assert (harness("qwen").calls(text + ending), harness("qwen").parse(text + ending)[0].content) == ([("f.g", {})], "")
+@pytest.mark.parametrize("name", [name for name, form in FORMS.items() if form.opener])
+@pytest.mark.parametrize("ending", ["\n", "\n\n"])
+def test_an_answer_may_end_in_line_breaks_after_its_calls(name, ending):
+    text = FORMS[name].write([("f.g", {})]) + ending
+    assert harness(name).accepts(text)
+    assert (harness(name).calls(text), harness(name).parse(text)[0].content) == ([("f.g", {})], "")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +172,8 @@ def test_a_line_break_after_a_call_does_not_force_another():
         ("xml", "\n<function=f>\n<parameter=text>\n</parameter>\n</function>\n", {"text": ""}),
         (
             "xml",
-            "\n<function=f>\n<parameter=on>\nTrue\n</parameter>\n<parameter=text>\n <b></b>\n\n</parameter>\n</function>\n",
+            "\n<function=f>\n<parameter=on>\nTrue\n</parameter>\n<parameter=text>\n <b></b>\n\n</parameter>"
+            "\n</function>\n",
             {"on": True, "text": " <b></b>\n"},
         ),
         ("glm", "f<arg_key>text</arg_key><arg_value>a</arg_value>", {"text": "a"}),

@@ -44,14 +44,18 @@ ORIGIN = "http://localhost:3000"
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
+def connect_clients(server):
+    options = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
+    server.openai = server.enter_context(openai.OpenAI(base_url=server.url, **options))
+    server.anthropic = server.enter_context(anthropic.Anthropic(base_url=server.root, **options))
+    return server
+
+
 @pytest.fixture(scope="module")
 def server(checkpoint):
     llm = LLM(checkpoint(max_position_embeddings=4096), None, threads=1, chat_template=TEMPLATE)
     with llm, ScriptedServer(llm, max_body_bytes=100_000, cors_origins=[ORIGIN]) as server:
-        options = {"api_key": KEY, "max_retries": 0, "_strict_response_validation": True}
-        server.openai = server.enter_context(openai.OpenAI(base_url=server.url, **options))
-        server.anthropic = server.enter_context(anthropic.Anthropic(base_url=server.root, **options))
-        yield server
+        yield connect_clients(server)
 
 
 @pytest.fixture(autouse=True)

@@ -117,7 +117,12 @@ def test_a_response_template_is_read_as_transformers_reads_it(checkpoint, tmp_pa
 
 @pytest.mark.parametrize(
     "template",
-    [7, {"fields": []}, {"fields": {"tool_calls": {"open": [7]}}}, {"fields": {"tool_calls": DECLARED[XML] | {"content": 1}}}],
+    [
+        7,
+        {"fields": []},
+        {"fields": {"tool_calls": {"open": [7]}}},
+        {"fields": {"tool_calls": DECLARED[XML] | {"content": 1}}},
+    ],
 )
 def test_a_response_template_that_is_not_understood_leaves_it_to_the_chat_template(template):
     assert find_forms("tools [TOOL_CALLS] [ARGS]", template) == (MISTRAL, None)

@@ -81,7 +81,8 @@ class CallForm:
         if not structure.callable:
             return writer.document()
         call = writer.lark.rule(either(self.call_rule(writer, name) for name in structure.callable))
-        calls = self.calls_rule(writer, call)
+        # The answer may end in line breaks. Otherwise a model that starts a new line would be forced into another call.
+        calls = rf"{self.calls_rule(writer, call)} /\n{{1,2}}/?"
         if structure.must_call:
             return f"{writer.literal(self.opener)} {calls}"
         if structure.schema is not None:
@@ -93,8 +94,7 @@ class CallForm:
         closed = f"{call} {writer.literal(self.closer)}"
         joint = f"({writer.literal(self.joint)})?" if self.joint else ""
         more = f"({joint} {writer.literal(self.opener)} {closed})*" if writer.structure.parallel else ""
-        # The answer may end in line breaks. Otherwise a model that starts a new line would be forced into another call.
-        return rf"{closed} {more} /\n{{1,2}}/?"
+        return f"{closed} {more}"
 
     def call_rule(self, writer: GrammarWriter, name: str) -> str:
         raise NotImplementedError
