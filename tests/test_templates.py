@@ -140,8 +140,8 @@ def test_calls_and_reasoning_survive_a_template_that_forgets_them(signs, tools):
 def test_a_form_of_one_call_gets_a_turn_for_each_with_its_own_result():
     source = (
         "{# <|start|> <|channel|> <|message|> tools #}{% for message in messages[1:] %}"
-        "({{ message.thinking }}|{{ message.content }}|{{ message.tool_calls[0].function.arguments.name "
-        "if message.tool_calls }}){% endfor %}"
+        "({{ message.thinking }}|{{ message.content }}|"
+        "{{ message.tool_calls[0].function.arguments.values() | first if message.tool_calls }}){% endfor %}"
     )
     assert ChatTemplate(source, {}).render(LOOP, {}, TOOLS) == "(Hm.\n\nWait.||A)(|First|)(||B)(|Second|)"
 
