@@ -117,7 +117,12 @@ def test_a_response_template_is_read_as_transformers_reads_it(checkpoint, tmp_pa
 
 @pytest.mark.parametrize(
     "template",
-    [7, {"fields": []}, {"fields": {"tool_calls": {"open": [7]}}}, {"fields": {"tool_calls": DECLARED[XML] | {"content": 1}}}],
+    [
+        7,
+        {"fields": []},
+        {"fields": {"tool_calls": {"open": [7]}}},
+        {"fields": {"tool_calls": DECLARED[XML] | {"content": 1}}},
+    ],
 )
 def test_a_response_template_that_is_not_understood_leaves_it_to_the_chat_template(template):
     assert find_forms("tools [TOOL_CALLS] [ARGS]", template) == (MISTRAL, None)
@@ -135,8 +140,8 @@ def test_calls_and_reasoning_survive_a_template_that_forgets_them(signs, tools):
 def test_a_form_of_one_call_gets_a_turn_for_each_with_its_own_result():
     source = (
         "{# <|start|> <|channel|> <|message|> tools #}{% for message in messages[1:] %}"
-        "({{ message.thinking }}|{{ message.content }}|{{ message.tool_calls[0].function.arguments.name "
-        "if message.tool_calls }}){% endfor %}"
+        "({{ message.thinking }}|{{ message.content }}|"
+        "{{ message.tool_calls[0].function.arguments.values() | first if message.tool_calls }}){% endfor %}"
     )
     assert ChatTemplate(source, {}).render(LOOP, {}, TOOLS) == "(Hm.\n\nWait.||A)(|First|)(||B)(|Second|)"
 
