@@ -112,7 +112,7 @@ def test_the_drafter_keeps_to_its_window(checkpoint, monkeypatch):
     assert outcome(drafted) == outcome(llm.generate(prompt, params, Speculation("plain")))
     assert read[:31] == prompt[:2] + prompt[-29:]
     assert 64 < max(held) <= 96
-    assert held.count(0) >= 3
+    assert held.count(2) >= 3  # Each start reads on from the opening, which the later ones find in the cache.
     assert pages_in_use(llm) == 0
 
 
