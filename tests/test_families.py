@@ -51,9 +51,9 @@ def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, m
     small = with_costs(pair_of(family, backend=backend), 12)
     cold = pair_of(family, backend=backend, prefix_cache=False)
     scheduler, before = small._runtime.engine.scheduler, preemptions(small)
-    prompts = [random_tokens(length, length) for length in (1, 2, 150, 200, 33, 7)]
+    prompts = [random_tokens(length, length) for length in (1, 2, 33, 200, 64, 7)]
     logprobs = 1 if backend == "native" else None
-    params = [vary(seed=n, max_tokens=tokens, logprobs=logprobs) for n, tokens in enumerate((40, 40, 40, 5, 5, 5))]
+    params = [vary(seed=n, max_tokens=tokens, logprobs=logprobs) for n, tokens in enumerate((90, 90, 90, 9, 9, 9))]
     alone = [outcome(cold.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)]
     monkeypatch.setattr(scheduler, "pages", 3 * scheduler.footprint.state_pages + 8)  # The first three outgrow this.
     batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
