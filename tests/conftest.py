@@ -1,9 +1,8 @@
 import functools
 import os
-import subprocess
-import sys
 
 import pytest
+from forking import Forks
 from mock_hub import MockHub
 from tiny import make_checkpoint
 from training import train
@@ -99,16 +98,20 @@ def ops(kernels):
     return ops
 
 
+@pytest.fixture(scope="session")
+def forks(tmp_path_factory):
+    with Forks(tmp_path_factory.mktemp("streams")) as forks:
+        yield forks
+
+
 @pytest.fixture
-def run(checkpoint):
+def run(checkpoint, forks):
     """Runs a command on the tiny pair, and returns its standard output and error."""
 
     def run(command, *arguments, stdin="", status=0):
         models = ["--model", checkpoint(), "--draft", checkpoint(disturb=0.015)]
-        done = subprocess.run(
-            [sys.executable, "-m", "drafttree", command, *models, *arguments], input=stdin.encode(), capture_output=True
-        )
-        assert done.returncode == status, done.stderr.decode()
-        return done.stdout.decode(), done.stderr.decode()
+        found, text, notes = forks.run([command, *models, *arguments], stdin)
+        assert found == status, notes
+        return text, notes
 
     return run
