@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import torch
 from driving import preemptions, with_costs
-from test_faults import PLAIN, check_against_plain
+from test_faults import PLAIN, check_each_method_once
 from tiny import as_array, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, SamplingParams, Speculation
@@ -85,9 +85,7 @@ def check_every_method(llm):
     coupled += [Speculation("tree", trim=100), Speculation("tree", trim=False), Speculation("sd", verifier="match")]
     rejecting = [Speculation(name) for name in ("sd", "spectr", "rsd-c", "rsd-s", "dyspec")]
     with mock.patch("test_faults.speculations_for", lambda _: (coupled, rejecting)):
-        for temperature in (0, 3.0):
-            params = SamplingParams(temperature=temperature, seed=2, max_tokens=25, logprobs=2, logit_bias=FEW)
-            check_against_plain(llm, params)
+        check_each_method_once(llm, SamplingParams(temperature=3.0, seed=2, max_tokens=25, logprobs=2, logit_bias=FEW))
 
 
 def check_crowded_batch(llm, reference):

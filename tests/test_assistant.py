@@ -15,7 +15,7 @@ from driving import make_request, preemptions, with_costs
 from gguf_families import CONVERSIONS
 from gguf_files import save_gguf
 from safetensors.numpy import load_file, save_file
-from test_faults import BASE, check_against_plain, vary
+from test_faults import BASE, check_each_method_once, vary
 from tiny import END, FULL, SHAPES, SLIDING, VOCABULARY, edited_copy, outcome, pages_in_use, random_tokens
 from tiny import reference_model as load_reference
 
@@ -198,9 +198,8 @@ def test_int8_weights_give_nearly_the_same_logits(checkpoint, assistant):
 
 
 @pytest.mark.parametrize(("family", "options"), [(E2B, CLUSTERS), (UNIFIED, {})])
-@pytest.mark.parametrize("temperature", [0, 0.9])
-def test_every_method_gives_the_tokens_of_plain(checkpoint, assistant, family, options, temperature):
-    check_against_plain(LLM(checkpoint(family), assistant(family, **options)), vary(temperature=temperature))
+def test_every_method_gives_the_tokens_of_plain(checkpoint, assistant, family, options):
+    check_each_method_once(LLM(checkpoint(family), assistant(family, **options)), BASE)
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])

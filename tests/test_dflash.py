@@ -9,7 +9,7 @@ import pytest
 import torch
 from dflash_heads import Design, Head
 from driving import preemptions, with_costs
-from test_faults import BASE, PLAIN, PROMPT, check_against_plain, vary
+from test_faults import BASE, PLAIN, PROMPT, check_each_method_once, vary
 from tiny import END, as_array, outcome, pages_in_use, random_tokens
 
 from drafttree import LLM, DrafttreeError, Speculation
@@ -170,8 +170,7 @@ def test_an_idle_head_keeps_up_with_the_text(load):
 @pytest.mark.parametrize(("file", "family"), list(zip(KINDS, TARGETS, strict=True)))
 def test_every_method_gives_the_tokens_of_plain_decoding(write, file, family):
     llm = LLM(*write(file, family)[1:], threads=1)
-    for params in (vary(temperature=0, repetition_penalty=1.5), PARAMS):
-        check_against_plain(llm, params)
+    check_each_method_once(llm, replace(PARAMS, repetition_penalty=1.5))
     schema = vary(response_format={"enum": ["abcdef", "abxyz"]}, logit_bias=None)
     assert outcome(llm.generate(PROMPT, schema, TREE)) == outcome(llm.generate(PROMPT, schema, PLAIN))
     for method in ("sd", "rsd-s", "dyspec"):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from driving import preemptions, with_costs
 from scripted import KINDS, run_scripted, scripted
-from test_faults import BASE, PLAIN, PROMPT, REJECTING, check_against_plain, vary
+from test_faults import BASE, PLAIN, PROMPT, REJECTING, check_against_plain, check_each_method_once, vary
 from test_models import PARENTS, load, path_to
 from tiny import END, edited_copy, outcome, pages_in_use, random_tokens, read_text, reference_model
 
@@ -34,8 +34,7 @@ def pair_of(checkpoint):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_method_equals_plain(pair_of, family):
     llm = pair_of(family)
-    for temperature in (0, 0.9):
-        check_against_plain(llm, vary(temperature=temperature, repetition_penalty=1.3))
+    check_each_method_once(llm, vary(repetition_penalty=1.3))
     assert all(len(llm.generate(PROMPT, BASE, own).token_ids) == 30 for own in REJECTING)
 
 

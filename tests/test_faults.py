@@ -94,6 +94,20 @@ def check_against_plain(llm, params, answer=None, prompt=PROMPT):
     return plain
 
 
+def check_each_method_once(llm, params):
+    """The methods that match repeat plain decoding's samples, and those that reject repeat its greedy text.
+
+    That is enough for a further family or drafter, since this file crosses every method with every option.
+    """
+    assert params.temperature > 0
+    check_against_plain(llm, params)
+    greedy = dataclasses.replace(params, temperature=0)
+    plain = outcome(llm.generate(PROMPT, greedy, PLAIN))
+    for speculation in [Speculation(), *speculations_for(llm)[1]]:
+        assert outcome(llm.generate(PROMPT, greedy, speculation)) == plain, speculation
+    assert pages_in_use(llm) == 0
+
+
 def test_an_end_token_at_every_offset_of_an_accepted_run(llm, monkeypatch):
     params = vary(presence_penalty=100.0)  # No token comes twice.
     answer = llm.generate(PROMPT, params, PLAIN).token_ids

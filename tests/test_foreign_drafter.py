@@ -10,7 +10,7 @@ import tokenizers
 import transformers
 from driving import preemptions, with_costs
 from gguf_files import write_gguf
-from test_faults import BASE, PLAIN, check_against_plain, vary
+from test_faults import BASE, PLAIN, check_each_method_once, vary
 from tiny import TEMPLATE, as_array, outcome, pages_in_use, random_tokens, reference_logprobs, reference_model
 
 from drafttree import LLM, Speculation
@@ -123,9 +123,8 @@ def test_a_token_of_several_pieces_takes_probability_from_its_first(pair):
 
 
 @pytest.mark.parametrize("target", ["byte-level", "sentencepiece"])
-@pytest.mark.parametrize("temperature", [0, 0.9])
-def test_every_method_equals_plain(pair, target, temperature):
-    check_against_plain(pair(target), vary(temperature=temperature, repetition_penalty=1.3))
+def test_every_method_equals_plain(pair, target):
+    check_each_method_once(pair(target), vary(repetition_penalty=1.3))
 
 
 def test_a_crowded_batch_equals_plain(pair, monkeypatch):
