@@ -69,8 +69,7 @@ elseif(DRAFTTREE_SETS MATCHES "^(fastest|runnable)$")
     message(FATAL_ERROR "Could not ask this processor for its instruction sets. Set DRAFTTREE_SETS=all.\n${log}")
   endif()
   if(DRAFTTREE_SETS STREQUAL "fastest")
-    list(GET sets 0 fastest)
-    list(FILTER sets INCLUDE REGEX "^(${fastest}|avx2)$")  # With AVX2, the build is fast on any other x86-64 too.
+    list(GET sets 0 sets)
   endif()
 else()
   string(REPLACE "," ";" sets "${DRAFTTREE_SETS}")
@@ -83,6 +82,28 @@ set(sets ${sets} portable)
 list(REMOVE_DUPLICATES sets)
 list(JOIN sets ", " names)
 message(STATUS "Kernels: ${names}")
+
+# Targets start in this order. The bindings take longest, so they come first.
+if(DRAFTTREE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native csrc/bindings.cpp)
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  if(DRAFTTREE_SANITIZE)  # nanobind's own code is not ours to check.
+    target_compile_options(nanobind-static PRIVATE -fno-sanitize=all -O0)
+  endif()
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION drafttree/backends)
+else()
+  add_executable(check_kernels csrc/check_main.cpp)
+  target_link_libraries(check_kernels PRIVATE core)
+
+  # ThreadSanitizer needs every access instrumented, so this compiles its own copy of the pool.
+  add_executable(check_pool EXCLUDE_FROM_ALL csrc/check_pool.cpp csrc/pool.cpp)
+  target_compile_options(check_pool PRIVATE ${strict} -fsanitize=thread -g1)
+  target_link_options(check_pool PRIVATE -fsanitize=thread)
+  target_link_libraries(check_pool PRIVATE Threads::Threads)
+endif()
 
 # Most of the time for one of these files goes to the standard headers, so several are compiled as one.
 # Their private names must therefore differ.
@@ -120,21 +141,3 @@ foreach(name ${sets})
 endforeach()
 list(JOIN tables "," tables)
 set_source_files_properties(csrc/dispatch.cpp PROPERTIES COMPILE_OPTIONS "${definitions};-DDRAFTTREE_TABLES=${tables}")
-
-if(DRAFTTREE_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native csrc/bindings.cpp)
-  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_link_libraries(_native PRIVATE core)
-  install(TARGETS _native LIBRARY DESTINATION drafttree/backends)
-else()
-  add_executable(check_kernels csrc/check_main.cpp)
-  target_link_libraries(check_kernels PRIVATE core)
-
-  # ThreadSanitizer needs every access instrumented, so this compiles its own copy of the pool.
-  add_executable(check_pool EXCLUDE_FROM_ALL csrc/check_pool.cpp csrc/pool.cpp)
-  target_compile_options(check_pool PRIVATE ${strict} -fsanitize=thread -g1)
-  target_link_options(check_pool PRIVATE -fsanitize=thread)
-  target_link_libraries(check_pool PRIVATE Threads::Threads)
-endif()

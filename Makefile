@@ -14,7 +14,7 @@ NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-# The tools are installed without bytecode. Few of their modules are used, and each is compiled on its first import.
+# Packages are installed without bytecode. Few of their modules are used, and each is compiled on its first import.
 unexport PYTHONDONTWRITEBYTECODE
 
 # Tests another build. -S keeps the editable install out of the way.
@@ -22,9 +22,9 @@ pytest_on = OMP_NUM_THREADS=1 PYTHONPATH=$(1):$$($(BIN)/python -c "import site; 
 	$(BIN)/python -S -m pytest -q
 
 # Each of the two workers takes a run of neighbouring tests, so that a file's fixtures are seldom built twice.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --durations 10
 
-.PHONY: run test test-slow test-all lint format check-neon check-avx512 check-sanitizers check-pool check-gpu fuzz emulated sanitized
+.PHONY: run test test-slow lint format check-neon check-avx512 check-sanitizers check-pool check-gpu fuzz emulated sanitized
 
 run: .venv/ready
 	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
@@ -34,9 +34,6 @@ test: .venv/built .venv/tools
 
 test-slow: .venv/built .venv/tools
 	$(PYTEST) -m slow
-
-test-all: .venv/built .venv/tools
-	$(PYTEST) --durations 20
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .
@@ -88,28 +85,33 @@ endif
 fuzz: .venv/built .venv/tools
 	DRAFTTREE_FUZZ=$(TIMES) $(PYTEST) tests/test_fuzz.py tests/test_traffic.py
 
-emulated: | $(BIN)/pip
+emulated: | .venv/new-pip
 	DRAFTTREE_SETS=all $(BIN)/pip install -q --no-deps --upgrade --target build/emulated \
 		-Ccmake.define.DRAFTTREE_EMULATE=ON -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
 
 # The other sets of x86-64 have the same source as AVX2, and each takes minutes to instrument.
-sanitized: | $(BIN)/pip
+sanitized: | .venv/new-pip
 	DRAFTTREE_SETS=$(if $(filter x86_64,$(shell uname -m)),avx2,runnable) \
 		$(BIN)/pip install -q --no-deps --no-compile --upgrade --target build/sanitized \
 		-Ccmake.define.DRAFTTREE_SANITIZE=ON -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --upgrade pip
+
+# The checks need --group and -C, which the pip that comes with Python may lack.
+.venv/new-pip: | $(BIN)/pip
+	$(BIN)/pip install -q --no-compile --upgrade pip
+	@touch $@
 
 # Running needs the fastest kernels, and testing needs all that this processor can run.
 .venv/ready: SETS := fastest
 .venv/built: SETS := runnable
+.venv/built: | .venv/new-pip
 .venv/ready .venv/built: pyproject.toml $(NATIVE) | $(BIN)/pip
 	@echo "Installing drafttree into .venv and compiling its kernels..." >&2
-	DRAFTTREE_SETS=$${DRAFTTREE_SETS:-$(SETS)} $(BIN)/pip install -q -e .
+	DRAFTTREE_SETS=$${DRAFTTREE_SETS:-$(SETS)} $(BIN)/pip install -q --no-compile -e .
 	@touch .venv/ready $@
 
-.venv/tools: pyproject.toml | $(BIN)/pip
+.venv/tools: pyproject.toml | .venv/new-pip
 	$(BIN)/pip install -q --no-compile --group dev
 	@touch $@
