@@ -10,8 +10,10 @@ from training import train
 from drafttree import LLM, runtime
 from drafttree.backends import _native, choose_backend
 from drafttree.backends.native import KERNELS_VARIABLE, NativeOps
+from drafttree.speculation.control import costs
 
 collect_ignore = ["gpu"]  # `make check-gpu` runs those.
+costs.PROBE_SWEEPS = 1  # Tests load hundreds of models, and none relies on how well a real clock prices one.
 
 
 def pytest_addoption(parser):

@@ -19,6 +19,12 @@ def chat(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
 
 
+def without_effect(notes):
+    """The flags that the notes name as such, but for the --draft that `run` always gives."""
+    lines = [note.split(" no effect")[0] for note in notes.replace(",", " ").splitlines() if "no effect" in note]
+    return {word for line in lines for word in line.split() if word.startswith("--")} - {"--draft"}
+
+
 def test_generate_streams_text_and_reports_speed(run, llm):
     text, notes = run("generate", "Hi", *FLAGS)
     assert text == llm.generate(chat("Hi"), PARAMS).text + "\n"
@@ -83,7 +89,9 @@ def test_bench_compares_methods(run):
 
 @pytest.mark.slow
 def test_bench_kernels(run, tmp_path):
-    assert "multiply-adds" in run("bench", "--kernels", "--plot", tmp_path / "passes.png")[0]
+    needless = ["--input", "nowhere", "--top-k", "3", "--budget", "2"]
+    text, notes = run("bench", "--kernels", "--plot", tmp_path / "passes.png", *needless)
+    assert "multiply-adds" in text and without_effect(notes) == {"--input", "--top-k", "--budget"}
     assert (tmp_path / "passes.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -139,7 +147,6 @@ def test_a_repeated_flag_is_named(run, llm):
             "--logprobs --chat-template-kwargs",
         ),
         ("chat --prompt-logprobs 1", "--prompt-logprobs"),
-        ("bench --kernels --input nowhere --top-k 3 --budget 2", "--input --top-k --budget"),
         (
             "bench --max-tokens 1 --methods tree --method sd --requests 2 --against-key k",
             "--method --requests --against-key",
@@ -150,6 +157,4 @@ def test_a_repeated_flag_is_named(run, llm):
 )
 @pytest.mark.slow
 def test_a_flag_without_effect_is_named(run, line, flags):
-    notes = run(*line.split())[1].replace(",", " ")
-    named = {word for note in notes.splitlines() if "no effect" in note for word in note.split(" no effect")[0].split()}
-    assert {word for word in named if word.startswith("--")} - {"--draft"} == set(flags.split())
+    assert without_effect(run(*line.split())[1]) == set(flags.split())

@@ -10,7 +10,7 @@ from gguf_files import write_gguf
 from mock_hub import TOKEN
 from tiny import TEMPLATE, outcome
 
-from drafttree import LLM, DrafttreeError, SamplingParams
+from drafttree import LLM, DrafttreeError, SamplingParams, Speculation
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -28,17 +28,22 @@ SETTINGS = ["tokenizer_config.json", "chat_template.jinja", *OPTIONAL]
 
 
 def answer(model=NAME, **options):
-    return outcome(LLM(model, **options).generate(CHAT, SamplingParams(seed=0, ignore_eos=True, max_tokens=6)))
+    params = SamplingParams(seed=0, ignore_eos=True, max_tokens=6)
+    return outcome(LLM(model, **options).generate(CHAT, params, Speculation("auto" if "draft" in options else "plain")))
+
+
+@pytest.fixture(scope="module")
+def local_answer(checkpoint):
+    return answer(checkpoint())
 
 
 @pytest.fixture
-def expected(hub, checkpoint):
+def expected(hub, checkpoint, local_answer):
     """Publishes a model and caches it. Returns its answer."""
     hub.publish(NAME, checkpoint(), OPTIONAL)
-    expected = answer()
-    assert expected == answer(checkpoint())
+    assert answer() == local_answer
     hub.clear_log()
-    return expected
+    return local_answer
 
 
 @pytest.fixture(params=["variable", "drops", 503])
