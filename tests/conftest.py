@@ -1,11 +1,11 @@
 import functools
 import io
 import os
-import subprocess
 import sys
 import warnings
 
 import pytest
+from forking import Forks
 from mock_hub import MockHub
 from tiny import make_checkpoint
 from training import train
@@ -13,8 +13,10 @@ from training import train
 from drafttree import LLM, cli, runtime
 from drafttree.backends import _native, choose_backend
 from drafttree.backends.native import KERNELS_VARIABLE, NativeOps
+from drafttree.speculation.control import costs
 
 collect_ignore = ["gpu"]  # `make check-gpu` runs those.
+costs.PROBE_SWEEPS = 1  # Tests load hundreds of models, and none relies on how well a real clock prices one.
 
 
 def pytest_addoption(parser):
@@ -108,17 +110,21 @@ def ops(kernels):
     return ops
 
 
+@pytest.fixture(scope="session")
+def forks(tmp_path_factory):
+    with Forks(tmp_path_factory.mktemp("streams")) as forks:
+        yield forks
+
+
 @pytest.fixture
-def run(checkpoint):
+def run(checkpoint, forks):
     """Runs a command on the tiny pair, and returns its standard output and error."""
 
     def run(command, *arguments, stdin="", status=0):
         models = ["--model", checkpoint(), "--draft", checkpoint(disturb=0.015)]
-        done = subprocess.run(
-            [sys.executable, "-m", "drafttree", command, *models, *arguments], input=stdin.encode(), capture_output=True
-        )
-        assert done.returncode == status, done.stderr.decode()
-        return done.stdout.decode(), done.stderr.decode()
+        found, text, notes = forks.run([command, *models, *arguments], stdin)
+        assert found == status, notes
+        return text, notes
 
     return run
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from driving import preemptions, with_costs
 from scripted import KINDS, run_scripted, scripted
-from test_faults import BASE, PLAIN, PROMPT, REJECTING, check_against_plain, vary
+from test_faults import BASE, PLAIN, PROMPT, REJECTING, check_against_plain, check_each_method_once, vary
 from test_models import PARENTS, load, path_to
 from tiny import END, edited_copy, outcome, pages_in_use, random_tokens, read_text, reference_model
 
@@ -34,8 +34,7 @@ def pair_of(checkpoint):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_method_equals_plain(pair_of, family):
     llm = pair_of(family)
-    for temperature in (0, 0.9):
-        check_against_plain(llm, vary(temperature=temperature, repetition_penalty=1.3))
+    check_each_method_once(llm, vary(repetition_penalty=1.3))
     assert all(len(llm.generate(PROMPT, BASE, own).token_ids) == 30 for own in REJECTING)
 
 
@@ -51,9 +50,9 @@ def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, m
     small = with_costs(pair_of(family, backend=backend), 12)
     cold = pair_of(family, backend=backend, prefix_cache=False)
     scheduler, before = small._runtime.engine.scheduler, preemptions(small)
-    prompts = [random_tokens(length, length) for length in (1, 2, 150, 200, 33, 7)]
+    prompts = [random_tokens(length, length) for length in (1, 2, 33, 200, 64, 7)]
     logprobs = 1 if backend == "native" else None
-    params = [vary(seed=n, max_tokens=tokens, logprobs=logprobs) for n, tokens in enumerate((40, 40, 40, 5, 5, 5))]
+    params = [vary(seed=n, max_tokens=tokens, logprobs=logprobs) for n, tokens in enumerate((90, 90, 90, 9, 9, 9))]
     alone = [outcome(cold.generate(*own, PLAIN)) for own in zip(prompts, params, strict=True)]
     monkeypatch.setattr(scheduler, "pages", 3 * scheduler.footprint.state_pages + 8)  # The first three outgrow this.
     batch = small.generate_batch(prompts, params, [TREE, Speculation(), Speculation("chain")] * 2)
