@@ -9,7 +9,7 @@ from typing import Any
 
 from drafttree.errors import Cancelled, DrafttreeError
 from drafttree.text import history
-from drafttree.text.forms.base import AnswerForm
+from drafttree.text.forms.base import AnswerForm, CallForm
 from drafttree.text.forms.detection import find_forms
 from drafttree.text.forms.json_calls import QWEN
 from drafttree.text.messages import Message, normalized
@@ -53,8 +53,8 @@ class ChatTemplate:
         self._for_tools = ChatTemplate(for_tools, special_tokens, None, response_template) if for_tools else None
         if self._for_tools and not self._for_tools.takes_tools:
             self._for_tools = None
-        self.form = self._for_tools.form if self._for_tools else own_form or QWEN
-        self.takes_tools = own_form is not None and "tools" in source  # If not, we describe them ourselves.
+        self.form: CallForm = self._for_tools.form if self._for_tools else own_form or QWEN
+        self.takes_tools: bool = own_form is not None and "tools" in source  # If not, we describe them ourselves.
         field = _REASONING_FIELD.search(source)
         self._reasoning_field = "reasoning_content" if "reasoning_content" in source else field[1] if field else None
         self._keeps_calls: bool | None = None if "tool_calls" in source else False  # None until it is tried.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from drafttree.backends.ops import Ids, LogitParams, Ranking, Row
+from drafttree.backends.ops import Ids, LogitParams, Ranking, Row, SharedPenalties
 from drafttree.backends.torch.transfer import send, upload
 
 WORD = 0xFFFFFFFF
@@ -79,9 +79,8 @@ def penalized(asked: Sequence[tuple[Row, LogitParams]]) -> torch.Tensor:
     flat = scores.view(-1)
     shared = [(row, rule.shared) for row, rule in enumerate(rules) if rule.shared is not None]
     own = list(enumerate(rules))
-    if repeated := [
-        (row, part.repeated, rules[row].repetition_penalty) for row, part in (*shared, *own) if len(part.repeated)
-    ]:
+    both: list[tuple[int, SharedPenalties | LogitParams]] = [*shared, *own]
+    if repeated := [(row, part.repeated, rules[row].repetition_penalty) for row, part in both if len(part.repeated)]:
         places, penalties = _entries(scores, repeated)
         seen = flat[places]
         flat[places] = torch.where(seen > 0, seen / penalties, seen * penalties)
@@ -99,7 +98,7 @@ def penalized(asked: Sequence[tuple[Row, LogitParams]]) -> torch.Tensor:
 
 
 def apply_rule(row: Row, rule: LogitParams) -> torch.Tensor:
-    (scores,) = penalized([(row, rule)])
+    scores = penalized([(row, rule)])[0]
     if rule.temperature == 0:
         return scores
     if rule.top_k:

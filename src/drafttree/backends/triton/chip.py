@@ -29,7 +29,7 @@ INTERPRETER = Chip(processors=4, shared_bytes=100_000, overlaps=False)
 def chip_of(device: torch.device) -> Chip:
     if device.type != "cuda":
         return INTERPRETER
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the shared memory.
     return Chip(found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9)
 
 

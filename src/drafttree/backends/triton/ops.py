@@ -1,5 +1,8 @@
 """`Ops` on our Triton kernels. Recurrent layers and the routing of experts keep the ops of the torch back end."""
 
+# Its handles differ from those of the class that it extends. A test compares the parameters with those of `Ops`.
+# mypy: disable-error-code="override"
+
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, cast
@@ -50,6 +53,7 @@ class TritonOps(TorchOps):
     """The residual stream and the logits are fp32. What goes into a matmul has the type of its weights."""
 
     backend = "triton"
+    pending: TritonPending
     formats = ("int8",)
     limits = Limits(prefill_rows=1024, tree_nodes=TILE_ROWS - 1, tree_depth=TILE_ROWS - 1, buckets=BUCKETS)
 
@@ -145,7 +149,7 @@ class TritonOps(TorchOps):
         self, x: Tensor, gate: Linear, up: Linear, norm: Norm | None = None, activation: Activation = "silu"
     ) -> Tensor:
         if gate.kind != up.kind:
-            return super().gated(x, gate, up, norm, activation)
+            return super().gated(x, cast(Any, gate), cast(Any, up), norm, activation)
         return matmul(self.chip, self._input(x, norm, gate), [gate], gate.dtype, activation, up=up)[0]
 
     mix_experts, scan, convolve = map(_counted, HOST_OPS)

@@ -25,7 +25,7 @@ class Moment:
         if not self._event or not start._event:
             return self._time - start._time
         self._event.synchronize()
-        return start._event.elapsed_time(self._event) / 1000
+        return float(start._event.elapsed_time(self._event)) / 1000
 
 
 class TritonPending:

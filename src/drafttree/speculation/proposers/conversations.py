@@ -126,7 +126,7 @@ class LiveRetrieval(Retrieval):
         self._live = index
         self._turn = turn
         self._decode = tokenizer.decode
-        self._encode = lambda text: list(encode(text))
+        self._encode: Callable[[str], list[int]] = lambda text: list(encode(text))
         self._conversations = conversations
         self._waiting: list[Conversation] = []  # Where it leaves the conversation.
         self._prompt_length = 0
