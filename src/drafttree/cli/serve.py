@@ -64,7 +64,7 @@ def serve(
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="DRAFTTREE_API_KEY", metavar="KEY", help="Needed for every route but /health.")
+        str | None, Option(envvar="DRAFTTREE_API_KEY", metavar="KEY", help="Needed for all but /health and the page.")
     ] = None,
     model_name: Annotated[
         list[str] | None, Option(metavar="NAME", help="What clients call the model. May be repeated.")
