@@ -85,33 +85,28 @@ endif
 fuzz: .venv/built .venv/tools
 	DRAFTTREE_FUZZ=$(TIMES) $(PYTEST) tests/test_fuzz.py tests/test_traffic.py
 
-emulated: | .venv/new-pip
+emulated: | $(BIN)/pip
 	DRAFTTREE_SETS=all $(BIN)/pip install -q --no-deps --upgrade --target build/emulated \
 		-Ccmake.define.DRAFTTREE_EMULATE=ON -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
 
 # The other sets of x86-64 have the same source as AVX2, and each takes minutes to instrument.
-sanitized: | .venv/new-pip
+sanitized: | $(BIN)/pip
 	DRAFTTREE_SETS=$(if $(filter x86_64,$(shell uname -m)),avx2,runnable) \
 		$(BIN)/pip install -q --no-deps --no-compile --upgrade --target build/sanitized \
 		-Ccmake.define.DRAFTTREE_SANITIZE=ON -Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 .
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
-
-# The checks need --group and -C, which the pip that comes with Python may lack.
-.venv/new-pip: | $(BIN)/pip
-	$(BIN)/pip install -q --no-compile --upgrade pip
-	@touch $@
+	$(BIN)/pip install -q --upgrade pip
 
 # Running needs the fastest kernels, and testing needs all that this processor can run.
 .venv/ready: SETS := fastest
 .venv/built: SETS := runnable
-.venv/built: | .venv/new-pip
 .venv/ready .venv/built: pyproject.toml $(NATIVE) | $(BIN)/pip
 	@echo "Installing drafttree into .venv and compiling its kernels..." >&2
 	DRAFTTREE_SETS=$${DRAFTTREE_SETS:-$(SETS)} $(BIN)/pip install -q --no-compile -e .
 	@touch .venv/ready $@
 
-.venv/tools: pyproject.toml | .venv/new-pip
+.venv/tools: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q --no-compile --group dev
 	@touch $@
