@@ -124,6 +124,12 @@ def test_only_a_large_model_is_worth_measuring_for(remembered):
     assert list(json.loads(remembered.read_text())["layouts"].values()) == [ops.weight_layout.name]
 
 
+def test_the_portable_kernels_are_not_measured(remembered, monkeypatch):
+    monkeypatch.setenv(native.KERNELS_VARIABLE, "portable")
+    NativeOps(2).tune(native.TUNED_WEIGHTS)
+    assert not remembered.exists()
+
+
 def test_an_unknown_layout_is_refused(monkeypatch):
     monkeypatch.setenv(LAYOUT_VARIABLE, "fast")
     with pytest.raises(DrafttreeError, match=r"'fast'.*1x4096-bf16"):

@@ -145,6 +145,7 @@ class NativeOps:
         threads = threads or usable_cores()
         self.name = f"native ({kernels}, {threads} {'threads' if threads > 1 else 'thread'})"
         self.weight_layout = forced_layout() or WeightLayout()
+        self._is_tunable = kernels != "portable"  # Those are bound by arithmetic, and would take a minute to time.
         self._open = partial(_native.Device, kernels, threads)
         self._device = self._open()
         forks.watch(self)
@@ -169,7 +170,8 @@ class NativeOps:
         return free_memory_bytes()
 
     def tune(self, weights: int) -> None:
-        if weights >= TUNED_WEIGHTS and not forced_layout() and self.free_bytes() > 2 * TRIAL_BYTES:
+        is_worth_it = self._is_tunable and weights >= TUNED_WEIGHTS
+        if is_worth_it and not forced_layout() and self.free_bytes() > 2 * TRIAL_BYTES:
             machine = f"{processor_name()}, {self.name}"
             self.weight_layout = choose_layout(machine, lambda trials: self._device.time_matmuls(trials, TRIAL_BYTES))
 
