@@ -70,15 +70,16 @@ def test_every_op_has_the_declared_parameters():
 @pytest.mark.parametrize(("outputs", "inputs"), [(70, 300), *on_gpu((4096, 4096), (14336, 2048))])
 def test_matmuls(outputs, inputs, dtype, is_int8):
     x, before = normal(70, inputs), norm(inputs)
-    first, second = (weight(outputs, inputs, dtype, seed == 1, is_int8, seed) for seed in (1, 2))
+    first, second, third = (weight(outputs, inputs, dtype, seed == 1, is_int8, seed) for seed in (1, 2, 3))
     narrow = weight(outputs // 4, inputs, dtype, False, is_int8)
 
     def linear(ops, x, residual):
         return ops.linear(x, first[ops], before[ops], residual, "", 0.5)
 
     check_rows(linear, dtype, x, normal(70, outputs))
-    check_rows(lambda ops, x: ops.gated(x, first[ops], second[ops]), dtype, x)
-    check_rows(lambda ops, x: torch.cat(ops.linears(x, [first[ops], narrow[ops], second[ops]]), 1), dtype, x)
+    check_rows(lambda ops, x: ops.gated(x, first[ops], second[ops]), dtype, x)  # Only one has a bias: two launches.
+    check_rows(lambda ops, x: ops.gated(x, third[ops], second[ops]), dtype, x)
+    check_rows(lambda ops, x: torch.cat(ops.linears(x, [third[ops], narrow[ops], second[ops]]), 1), dtype, x)
     check_rows(lambda ops, x: ops.embed(first[ops], x.tolist()), dtype, torch.arange(70).flip(0))
 
 

@@ -149,7 +149,8 @@ class TritonOps(TorchOps):
         self, x: Tensor, gate: Linear, up: Linear, norm: Norm | None = None, activation: Activation = "silu"
     ) -> Tensor:
         if gate.kind != up.kind:
-            return super().gated(x, cast(Any, gate), cast(Any, up), norm, activation)
+            gates, values = self.linear(x, gate, norm, None, activation), self.linear(x, up, norm)
+            return gates * (values.clamp(-7, 7) + 1 if activation == "clamped_swiglu" else values)
         return matmul(self.chip, self._input(x, norm, gate), [gate], gate.dtype, activation, up=up)[0]
 
     mix_experts, scan, convolve = map(_counted, HOST_OPS)
