@@ -24,7 +24,7 @@ pytest_on = OMP_NUM_THREADS=1 PYTHONPATH=$(1):$$($(BIN)/python -c "import site; 
 # Each of the two workers takes a run of neighbouring tests, so that a file's fixtures are seldom built twice.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --durations 10
 
-.PHONY: run test test-slow lint format check-neon check-avx512 check-sanitizers check-pool check-gpu fuzz emulated sanitized
+.PHONY: run test test-slow test-thorough lint format check-neon check-avx512 check-sanitizers check-pool check-gpu fuzz emulated sanitized
 
 run: .venv/ready
 	@$(BIN)/drafttree generate $(FLAGS) -- "$$PROMPT"
@@ -34,6 +34,10 @@ test: .venv/built .venv/tools
 
 test-slow: .venv/built .venv/tools
 	$(PYTEST) -m slow
+
+# Also the cases that would take CI past half an hour.
+test-thorough: .venv/built .venv/tools
+	$(PYTEST) --thorough
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .

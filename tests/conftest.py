@@ -1,3 +1,4 @@
+import collections
 import functools
 import io
 import os
@@ -20,6 +21,7 @@ costs.PROBE_SWEEPS = 1  # Tests load hundreds of models, and none relies on how 
 
 
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="Run every case of the tests marked thorough.")
     parser.addoption("--gpu", action="store_true", help="Use the GPU, and let backend='auto' take the Triton kernels.")
 
 
@@ -33,6 +35,21 @@ def pytest_configure(config):
         return "triton" if (backend, chosen) == ("auto", "torch") else chosen
 
     runtime.choose_backend = choose_triton
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test's cases with the mark `thorough(every=N)`, each Nth runs by default. Without `every`, none does."""
+    if config.getoption("--thorough"):
+        return
+    seen, kept, left_out = collections.Counter(), [], []
+    for item in items:
+        mark, runs = item.get_closest_marker("thorough"), True
+        if mark:
+            runs = "every" in mark.kwargs and seen[item.function] % mark.kwargs["every"] == 0
+            seen[item.function] += 1
+        (kept if runs else left_out).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left_out)
 
 
 @pytest.fixture(scope="session")

@@ -198,6 +198,7 @@ def test_int8_weights_give_nearly_the_same_logits(checkpoint, assistant):
 
 
 @pytest.mark.parametrize(("family", "options"), [(E2B, CLUSTERS), (UNIFIED, {})])
+@pytest.mark.thorough(every=2)
 def test_every_method_gives_the_tokens_of_plain(checkpoint, assistant, family, options):
     check_each_method_once(LLM(checkpoint(family), assistant(family, **options)), BASE)
 

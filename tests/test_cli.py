@@ -88,6 +88,7 @@ def test_bench_compares_methods(run):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_bench_kernels(run, tmp_path):
     needless = ["--input", "nowhere", "--top-k", "3", "--budget", "2"]
     text, notes = run("bench", "--kernels", "--plot", tmp_path / "passes.png", *needless)

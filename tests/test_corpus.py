@@ -38,6 +38,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.slow
+@pytest.mark.thorough(every=7)
 def test_a_corpus_loads_in_under_20_times_its_size(checkpoint, tmp_path, monkeypatch, name):
     """The tiny tokenizer has a token for each byte, which is the worst case."""
     path = tmp_path / name

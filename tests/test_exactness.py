@@ -59,6 +59,7 @@ def test_verifiers_are_exact(name, kind):
 @pytest.mark.parametrize("name", ["branching 2x2", "beam 2x2", "beam 2x3", "dyspec", "2 chains"])
 @pytest.mark.parametrize("kind", ["random", "with an end token"])
 @pytest.mark.slow
+@pytest.mark.thorough(every=4)
 def test_the_real_dice_draw_the_enumerated_trees(name, kind):
     _, policy, *size = TREES[name]
     toy, found = enumerated(name, kind)

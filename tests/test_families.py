@@ -32,6 +32,7 @@ def pair_of(checkpoint):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.thorough(every=2)
 def test_every_method_equals_plain(pair_of, family):
     llm = pair_of(family)
     check_each_method_once(llm, vary(repetition_penalty=1.3))
@@ -45,7 +46,14 @@ def test_a_drafter_equal_to_the_target_guesses_every_sample(checkpoint, family):
         assert twins.generate(PROMPT, vary(max_tokens=31), speculation).stats.decode_passes == 10
 
 
-@pytest.mark.parametrize(("family", "backend"), [*product(FAMILIES, ["native"]), *product(ON_TORCH, ["torch"])])
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        *product(FAMILIES, ["native"]),
+        ("mamba2", "torch"),
+        *(pytest.param(name, "torch", marks=pytest.mark.thorough) for name in ON_TORCH if name != "mamba2"),
+    ],
+)
 def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, monkeypatch):
     small = with_costs(pair_of(family, backend=backend), 12)
     cold = pair_of(family, backend=backend, prefix_cache=False)
@@ -62,6 +70,7 @@ def test_a_request_is_the_same_alone_and_crowded_out(pair_of, family, backend, m
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.thorough(every=3)
 def test_a_preempted_request_resumes_with_the_same_tokens(pair_of, family, monkeypatch):
     llm, params = pair_of(family), [vary(seed=seed, max_tokens=70) for seed in range(3)]
     expected = [outcome(llm.generate(PROMPT, own, PLAIN)) for own in params]

@@ -54,7 +54,7 @@ def speculations_for(llm):
     return [Speculation(kind), Speculation(kind, 60, 4, width=20), Speculation()], [Speculation("rsd-s")]
 
 
-@pytest.fixture(params=["model", *TRAINED])
+@pytest.fixture(params=["model", *(pytest.param(kind, marks=pytest.mark.thorough(every=5)) for kind in TRAINED)])
 def drafter(request, checkpoint, trained):
     """Gives the drafter of each kind for a family."""
     kind = request.param
@@ -162,6 +162,7 @@ def test_every_option_holds_at_every_node(llm, option):
 
 @pytest.mark.parametrize("option", ["greedy", "presence", "top_k and top_p"])
 @pytest.mark.slow
+@pytest.mark.thorough(every=5)
 def test_the_torch_back_end_speculates_exactly(pair, option):
     params = vary(**OPTIONS[option], logprobs=None)
     check_against_plain(pair(backend="torch", device="cpu"), params)

@@ -260,6 +260,7 @@ def test_whatever_else_a_record_holds_is_kept(read):
     ids=["text", "jsonl", "array", "csv"],
 )
 @pytest.mark.slow
+@pytest.mark.thorough(every=4)
 def test_a_corpus_takes_little_more_memory_than_its_texts(read, name, text):
     read("first.txt", "Imports the library.", read_corpus)
     tracemalloc.start()

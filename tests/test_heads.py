@@ -94,6 +94,7 @@ def test_guesses_do_not_depend_on_the_cache_or_the_batch(checkpoint, trained, ki
     ("backend", "int8", "tolerance"), [("torch", False, 0.02), ("native", False, 0.01), ("native", True, 0.12)]
 )
 @pytest.mark.parametrize(("kind", "family"), [*CASES, ("specdec", "bart")])
+@pytest.mark.thorough(every=2)
 def test_training_logits_equal_drafting_logits(
     checkpoint, tmp_path, monkeypatch, kind, family, backend, int8, tolerance
 ):

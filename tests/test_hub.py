@@ -126,6 +126,7 @@ def test_a_missing_shard_is_fetched(hub, checkpoint):
 
 @pytest.mark.parametrize("listed", [True, False])
 @pytest.mark.parametrize("file", ["chat_template.jinja", "generation_config.json", "tokenizer_config.json"])
+@pytest.mark.thorough(every=5)
 def test_offline_missing_settings_get_a_warning(hub, expected, go_offline, file, listed):
     remove(hub.cached(NAME) / file)
     if not listed:
@@ -195,6 +196,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("file", [*ESSENTIAL, "tokenizer_config.json", "chat_template.jinja", "generation_config.json"])
+@pytest.mark.thorough(every=5)
 def test_a_damaged_file_is_downloaded_again(hub, expected, file, damage):
     DAMAGES[damage](hub.cached(NAME) / file)
     with pytest.warns(UserWarning, match=f"{file} .* damaged") as caught:

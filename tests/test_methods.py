@@ -20,6 +20,7 @@ LOOPING = dataclasses.replace(GREEDY, max_tokens=150, logit_bias=dict.fromkeys(r
 
 @pytest.mark.parametrize("method", [name for name in UNTRAINED if name != "plain"])
 @pytest.mark.parametrize(("budget", "depth"), [(None, None), (1, None), (7, None), (None, 3), (9, 2), (2, 5)])
+@pytest.mark.thorough(every=4)
 def test_budget_and_depth_alone_pick_a_shape_within_them(llm, method, budget, depth):
     with_costs(llm, 12, draft_seconds=0.01)
     chunks = list(llm.stream(PROMPT, dataclasses.replace(LOOPING, max_tokens=40), Speculation(method, budget, depth)))

@@ -33,6 +33,7 @@ def named(process, title):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_killed_worker_loses_and_repeats_no_prompt(checkpoint, llm, tmp_path):
     source, target, prompts = tmp_path / "in.jsonl", tmp_path / "out.jsonl", [f"Prompt {n}" for n in range(256)]
     source.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
@@ -125,6 +126,7 @@ def cluster(monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_servers_with_one_port_number_share_a_cluster(checkpoint, cluster, tmp_path):
     def served(name, model, *flags):
         (tmp_path / name).mkdir()

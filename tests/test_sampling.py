@@ -26,6 +26,7 @@ from drafttree.sampling.sampler import Sampler, noise_key
     ids=lambda own: f"{own.method}-{own.verifier}-{own.trim}",
 )
 @pytest.mark.slow
+@pytest.mark.thorough(every=3)
 def test_sampled_texts_follow_the_targets_distribution(checkpoint, speculation):
     folder, prompt, allowed, temperature = checkpoint(dtype="float32"), random_tokens(4), [10, 20, 30], 1.3
     reference, texts = reference_model(folder), list(itertools.product(allowed, repeat=4))

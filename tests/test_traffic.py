@@ -51,6 +51,7 @@ def random_params(rng):
         ("t5", "specdec"),
     ],
 )
+@pytest.mark.thorough(every=3)
 def test_random_traffic_equals_plain_decoding(checkpoint, trained, family, kind):
     drafter = trained(kind, family)[0] if kind else checkpoint(family, disturb=0.01)
     cold, models = (

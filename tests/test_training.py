@@ -128,6 +128,7 @@ def test_a_resumed_run_stores_each_prompt_once(checkpoint, tmp_path, always_chec
 
 @pytest.mark.parametrize("failing", range(4))
 @pytest.mark.slow
+@pytest.mark.thorough(every=2)
 def test_a_full_disk_keeps_the_last_checkpoint(checkpoint, tmp_path, data, always_checkpoint, monkeypatch, failing):
     """A checkpoint writes four files, and each may be the one that fails."""
     folder, syncs = tmp_path / "drafter", []
