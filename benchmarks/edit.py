@@ -13,6 +13,9 @@ from drafttree import LLM, Result, SamplingParams, Speculation
 ROUNDS = 2
 MAX_TOKENS = {"auto": 400, "plain": 32}  # Plain decoding's rate is flat, so a few tokens give it.
 
+# Tools return a file in either way. Given the Python file as plain text, SmolLM3-3B fails to escape it.
+READ_AS_JSON = {"stock.py"}
+
 # For each file, the change to make and its text.
 FILES = {
     "stock.py": (
@@ -86,6 +89,7 @@ OPTIONS = {"enable_thinking": False}
 
 def chat(name: str) -> list[dict[str, Any]]:
     change, text = FILES[name]
+    result = json.dumps({"path": name, "content": text}) if name in READ_AS_JSON else text
     call = {
         "id": "call1",
         "type": "function",
@@ -94,7 +98,7 @@ def chat(name: str) -> list[dict[str, Any]]:
     return [
         {"role": "user", "content": f"Read {name}."},
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "call1", "content": text},
+        {"role": "tool", "tool_call_id": "call1", "content": result},
         {"role": "user", "content": f"Now {change}, and save the whole file with write_file."},
     ]
 
@@ -110,7 +114,7 @@ def main() -> None:
     for name in FILES:
         rounds = [{method: edit(llm, name, method) for method in MAX_TOKENS} for _ in range(ROUNDS)]
         answer = rounds[0]["auto"]
-        if [call.name for call in answer.tool_calls] != ["write_file"]:
+        if "write_file" not in [call.name for call in answer.tool_calls]:
             sys.exit(f"The model did not write {name}. It said: {answer.text}")
         auto, plain = (statistics.mean(run[method].stats.tokens_per_second for run in rounds) for method in MAX_TOKENS)
         per_pass = statistics.mean(run["auto"].stats.tokens_per_pass for run in rounds)

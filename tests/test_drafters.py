@@ -18,6 +18,7 @@ from drafttree.models.lm_head import LmHead
 from drafttree.sampling.verify import ScoredTree
 from drafttree.speculation.draft import Draft, DraftLimits, Guess
 from drafttree.speculation.policies.fusion import Fusion
+from drafttree.speculation.proposers.conversations import LiveRetrieval, Turn
 from drafttree.speculation.proposers.katz import Katz
 from drafttree.speculation.proposers.retrieval import LENGTHS, OCCURRENCES, TAIL, CorpusIndex, Retrieval, TextIndex
 from drafttree.tree import ROOT, Tree
@@ -63,6 +64,25 @@ def test_retrieval_prefers_long_matches_and_never_matches_itself():
     index.add([1, 2, 3, 90, 7, 3, 91], 0)
     assert [guess.token for guess in Retrieval(index, 1).guess((0, 1, 2, 3), ())] == [4, 90, 91]
     assert [guess.token for guess in Retrieval(index, 4).guess((0, 1, 2, 3), ())] == [4]
+
+
+def test_retrieval_goes_on_copying_past_a_replaced_token():
+    source = list(range(100, 160))
+    tokenizer = SimpleNamespace(decode=lambda tokens: "")
+    retrieval = LiveRetrieval(TextIndex("own"), 1, Turn(), tokenizer, list, None)
+
+    def guesses(answer, path=()):
+        sampler = SimpleNamespace(tokens=source + answer, prompt_length=len(source))
+        retrieval.observe(SimpleNamespace(sampler=sampler), answer[-1:])
+        return [guess.token for guess in retrieval.guess(sampler.tokens, path)]
+
+    assert guesses([100, 101]) == [102]
+    assert guesses([100, 101, 7]) == []  # Too little was copied for this to be an edit.
+    renamed = [100, 101, 7, *range(103, 120), 8]
+    assert guesses(renamed) == [121]
+    [after] = retrieval.guess(source + renamed, (121,))
+    assert after.token == 122 and after.prior > 0.9  # A match of one token would claim 0.2.
+    assert retrieval.guess(source + renamed, (9,)) == []
 
 
 @pytest.mark.parametrize("length", [0, 1, 8, 3000])

@@ -134,6 +134,8 @@ class LiveRetrieval(Retrieval):
         self._respelled = 0
 
     def observe(self, scored: ScoredTree, tokens: Sequence[int]) -> None:
+        if self._prompt_length:
+            self.note_edit(scored.sampler.tokens)
         self._read(scored.sampler.tokens, scored.sampler.prompt_length)
 
     def _read(self, text: Sequence[int], prompt_length: int) -> None:

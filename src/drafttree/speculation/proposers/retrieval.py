@@ -19,6 +19,8 @@ PRIORS = {1: 0.2, 2: 0.45, 3: 0.6, 4: 0.7, 6: 0.76, 9: 0.85, 16: 0.93, TAIL: 0.9
 LENGTHS = tuple(PRIORS)
 OCCURRENCES = 6  # Remembered per suffix: the latest.
 GUESSES = 4
+COPYING = 6  # A text that departs from a match of this length has probably edited what it copies...
+REPLACED_ONE = 0.6  # ...and this is a first estimate of how often it has replaced just one token, as in a renaming.
 BREAK = -1  # Between the texts of a corpus.
 BIG_ENDIAN = np.dtype(">i4")
 
@@ -141,12 +143,32 @@ class Retrieval:
         self.name = index.name
         self._index = index
         self._min_match = min_match
+        self._edit: tuple[int, int] | None = None  # Where the text last departed from a match, and the match's token.
+
+    def note_edit(self, text: Sequence[int]) -> None:
+        """Notes whether the last token departs from a long match. Call it before that token is in the index."""
+        length, next_tokens = next(self._index.matches(tuple(text[-TAIL - 1 : -1])), (0, ()))
+        if length >= max(COPYING, self._min_match) and text[-1] not in next_tokens:
+            self._edit = len(text) - 1, next_tokens[0]
+
+    def _guess_past_edit(self, tail: tuple[int, ...], end: int) -> Guess | None:
+        """What would follow if the edit had replaced one token. `tail` has the tokens up to the position `end`."""
+        if not self._edit or (back := end - self._edit[0]) >= len(tail):
+            return None
+        place = len(tail) - back
+        length, next_tokens = next(self._index.matches((*tail[:place], self._edit[1], *tail[place + 1 :])), (0, ()))
+        if length <= back:  # The match does not reach across the edit.
+            return None
+        prior = REPLACED_ONE if back == 1 else PRIORS[length]
+        return Guess(next_tokens[0], prior, self.name, kind=("past an edit", min(back, 3)))
 
     def guess(self, text: Sequence[int], path: tuple[int, ...]) -> list[Guess]:
         """Longer matches come first. Each shorter one divides what probability they have left among its new tokens."""
-        guesses: dict[int, Guess] = {}
-        left = 1.0
-        for length, next_tokens in self._index.matches(last_tokens(text, path, TAIL)):
+        tail = last_tokens(text, path, TAIL)
+        resumed = self._guess_past_edit(tail, len(text) + len(path))
+        guesses = {resumed.token: resumed} if resumed else {}
+        left = 1 - resumed.prior if resumed else 1.0
+        for length, next_tokens in self._index.matches(tail):
             if length < self._min_match or len(guesses) >= GUESSES:
                 break
             is_longest = not guesses
