@@ -7,6 +7,7 @@ With fewer layers, the vocabulary shrinks in proportion, so that the experts kee
 
 The embedding outweighs what the layers add, so it decides the routing. Each token's embedding resembles that of the one
 before it, just enough that the two share 38% of their experts. The output head answers token t with t + 1.
+That holds with Qwen's 8 layers and gpt-oss's 6. All 40 of Qwen's outweigh the embedding.
 """
 
 import argparse
