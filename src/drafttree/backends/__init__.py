@@ -16,9 +16,9 @@ def choose_backend(backend: str, device: str, quantized: bool = False) -> str:
     check_choice("backend", backend, ("auto", "native", "torch", "triton"))
     if backend != "auto":
         return backend
-    if device == "cpu" or (device == "auto" and (quantized or not _has_cuda())):
-        return "native"
-    return "torch"
+    if device == "auto":
+        return "torch" if not quantized and _has_cuda() else "native"
+    return "native" if device == "cpu" else "torch"
 
 
 def open_backend(backend: str, device: str, threads: int | None) -> Ops:

@@ -92,15 +92,6 @@ class TorchOps:
         self.remote = self.device.type != "cpu"
         self._frequencies: dict[tuple[float, ...], Tensor] = {}
 
-    @property
-    def suits_triton(self) -> bool:
-        """Whether the device is an NVIDIA GPU with bf16 arithmetic: Ampere or newer."""
-        return (
-            self.device.type == "cuda"
-            and not torch.version.hip
-            and torch.cuda.get_device_capability(self.device)[0] >= 8
-        )
-
     def as_ops(self) -> Ops:
         """Itself, typed so that its tensors are opaque handles."""
         return cast(Ops, self)

@@ -26,6 +26,13 @@ class Chip(NamedTuple):
 INTERPRETER = Chip(processors=4, shared_bytes=100_000, overlaps=False)
 
 
+def suits_kernels(device: torch.device) -> bool:
+    """Whether the device is an NVIDIA GPU from Ampere on or, under Triton's interpreter, the CPU."""
+    if triton.knobs.runtime.interpret:
+        return device.type == "cpu"
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def chip_of(device: torch.device) -> Chip:
     if device.type != "cuda":
         return INTERPRETER

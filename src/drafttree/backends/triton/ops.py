@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from drafttree.backends.ops import (
@@ -27,7 +26,7 @@ from drafttree.backends.torch.attention import TorchKvStore
 from drafttree.backends.torch.ops import Norm, TorchOps
 from drafttree.backends.torch.transfer import send, upload
 from drafttree.backends.triton import attention, rows, sampling
-from drafttree.backends.triton.chip import chip_of
+from drafttree.backends.triton.chip import chip_of, suits_kernels
 from drafttree.backends.triton.graphs import Hazards, Replayed
 from drafttree.backends.triton.heads import Heads, Rope, prepare_heads
 from drafttree.backends.triton.layout import BUCKETS, TritonLayout
@@ -59,7 +58,7 @@ class TritonOps(TorchOps):
 
     def __init__(self, device: str = "auto", threads: int | None = None) -> None:
         super().__init__(device, threads)
-        if not (self.device.type == "cpu" if triton.knobs.runtime.interpret else self.suits_triton):
+        if not suits_kernels(self.device):
             raise DrafttreeError(
                 f"The triton back end needs an NVIDIA GPU from Ampere on, and the device is {str(self.device)!r}; "
                 "use backend='torch' or 'native'."
