@@ -74,7 +74,7 @@ elseif(DRAFTTREE_SETS MATCHES "^(fastest|runnable)$")
 else()
   string(REPLACE "," ";" sets "${DRAFTTREE_SETS}")
 endif()
-if(avx512_bf16 IN_LIST sets)
+if("avx512_bf16" IN_LIST sets)
   list(APPEND sets avx512_vnni)  # It has one kernel of its own.
   list(APPEND definitions -DDRAFTTREE_HAS_BF16)
 endif()

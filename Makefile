@@ -101,7 +101,6 @@ sanitized: | $(BIN)/pip
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --upgrade pip
 
 # Running needs the fastest kernels, and testing needs all that this processor can run.
 .venv/ready: SETS := fastest
@@ -112,5 +111,6 @@ $(BIN)/pip:
 	@touch .venv/ready $@
 
 .venv/tools: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q "pip>=25.1"
 	$(BIN)/pip install -q --no-compile --group dev
 	@touch $@

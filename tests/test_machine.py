@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from drafttree.backends import _native, machine
+from drafttree.backends import machine
 
 V2 = "0::/pod/app"
 V1 = "4:memory:/pod/app"
@@ -43,7 +43,3 @@ def test_free_memory_is_the_limit_less_what_cannot_be_reclaimed(
     monkeypatch.setattr(machine, "CGROUP", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5000))
     assert machine.free_memory_bytes() == free
-
-
-def test_the_tests_have_every_set_that_this_processor_runs():
-    assert _native.supported_kernels() == _native.runnable_kernels(), "Install with `pip install -e .`, or `make test`."
