@@ -78,7 +78,8 @@ def test_the_command_needs_no_data_and_resumes_after_a_real_kill(checkpoint, tmp
     assert report["methods"]["redrafter"]["tokens_per_pass"] > 1 == report["methods"]["plain"]["decode_speedup"]
 
 
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(checkpoint, tmp_path, data, always_checkpoint):
+def test_a_resumed_run_ends_with_the_same_weights(checkpoint, tmp_path, data, always_checkpoint, monkeypatch):
+    monkeypatch.setattr(Run, "seconds", 0.0)  # The learning rate follows the clock.
     train(checkpoint(), "specdec", tmp_path / "whole", steps=6, data=data, minutes=1e6)
     with pytest.raises(Killed):
         train(checkpoint(), "specdec", tmp_path / "broken", kill_at("Step", 3), steps=6, data=data, minutes=1e6)
@@ -87,7 +88,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(checkpoint, tmp_
     train(checkpoint(), "specdec", tmp_path / "broken", lines.append, steps=6, data=data, minutes=1e6)
     assert "Step 4." in next(line for line in lines if "Step" in line)
     broken, whole = (load_file(tmp_path / name / "model.safetensors") for name in ("broken", "whole"))
-    assert all(np.allclose(broken[name], whole[name], rtol=2e-3, atol=1e-5) for name in whole)
+    assert all(np.array_equal(broken[name], whole[name]) for name in whole)
 
 
 def test_features_written_after_the_last_checkpoint_are_dropped(checkpoint, tmp_path, always_checkpoint):
