@@ -110,6 +110,7 @@ $(BIN)/pip:
 	DRAFTTREE_SETS=$${DRAFTTREE_SETS:-$(SETS)} $(BIN)/pip install -q --no-compile -e .
 	@touch .venv/ready $@
 
+# `--group` needs pip 25.1.
 .venv/tools: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q "pip>=25.1"
 	$(BIN)/pip install -q --no-compile --group dev
